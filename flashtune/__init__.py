@@ -1,0 +1,50 @@
+"""Exact, fused attention for NVIDIA GPUs. The names in `__all__` are the whole public interface."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .runtime.explain import explain
+    from .runtime.flash_api import (
+        flash_attn_func,
+        flash_attn_kvpacked_func,
+        flash_attn_qkvpacked_func,
+        flash_attn_varlen_func,
+        flash_attn_varlen_kvpacked_func,
+        flash_attn_varlen_qkvpacked_func,
+    )
+    from .runtime.kvcache_api import flash_attn_with_kvcache
+    from .runtime.sdpa_api import scaled_dot_product_attention
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "explain",
+    "flash_attn_func",
+    "flash_attn_kvpacked_func",
+    "flash_attn_qkvpacked_func",
+    "flash_attn_varlen_func",
+    "flash_attn_varlen_kvpacked_func",
+    "flash_attn_varlen_qkvpacked_func",
+    "flash_attn_with_kvcache",
+    "scaled_dot_product_attention",
+]
+
+_MODULES = {
+    "explain": "explain",
+    "flash_attn_with_kvcache": "kvcache_api",
+    "scaled_dot_product_attention": "sdpa_api",
+}
+
+
+def __getattr__(name: str) -> Any:
+    """Resolve public names on first use, so that the command line starts without torch."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    module = importlib.import_module(f".runtime.{_MODULES.get(name, 'flash_api')}", __name__)
+    value = globals()[name] = getattr(module, name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,1 @@
+"""flashtune beside its peers."""

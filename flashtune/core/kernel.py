@@ -1,0 +1,51 @@
+"""The interface between a kernel and everything that chooses, tunes or launches one."""
+
+from abc import ABC, abstractmethod
+from dataclasses import asdict
+from typing import Any, ClassVar, NamedTuple
+
+from .call import Call
+from .device import Device
+from .plan import Plan
+from .problem import Problem
+
+
+class Kernel(ABC):
+    """One pass of one family. Its configs are frozen dataclasses of ints, bools and strings."""
+
+    family: ClassVar[str]
+    pass_: ClassVar[str]
+
+    @property
+    def name(self) -> str:
+        return f"{self.family}.{self.pass_}"
+
+    def rejects(self, call: Call, device: Device) -> str | None:
+        """Why this kernel cannot run `call`, or None if it can."""
+        return None
+
+    @abstractmethod
+    def configs(self, problem: Problem, device: Device) -> list[Any]:
+        """The configs that should fit the card, best guess first. No other config is ever launched."""
+
+    @abstractmethod
+    def plan(self, call: Call, config: Any, device: Device) -> Plan:
+        """The launches that carry out `call`."""
+
+
+class Choice(NamedTuple):
+    """A kernel's name and a config for it, as plain data."""
+
+    kernel: str
+    settings: tuple[tuple[str, Any], ...]
+
+    @classmethod
+    def of(cls, kernel: Kernel, config: Any) -> "Choice":
+        return cls.from_dict(kernel.name, asdict(config))
+
+    @classmethod
+    def from_dict(cls, kernel: str, settings: dict[str, Any]) -> "Choice":
+        return cls(kernel, tuple(sorted(settings.items())))
+
+    def __str__(self) -> str:
+        return " ".join([self.kernel, *(f"{name}={value}" for name, value in self.settings)])

@@ -1,0 +1,141 @@
+"""An attention problem: shapes, dtype, pass and features, never tensors."""
+
+from dataclasses import dataclass
+
+PASSES = ("forward", "backward", "decode")
+DTYPES = ("float16", "bfloat16", "float32")
+MASKS = ("none", "keys", "dense")
+FP8 = "float8_e4m3fn"
+ITEM_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4, FP8: 1, "int32": 4, "int64": 8, "bool": 1}
+MAX_HEAD_DIM = 512
+
+
+@dataclass(frozen=True)
+class Problem:
+    """For a packed batch, `batch` counts the sequences, and `queries` and `keys` are the longest lengths."""
+
+    pass_: str
+    dtype: str
+    batch: int
+    heads: int
+    kv_heads: int
+    queries: int
+    keys: int
+    head_dim: int
+    v_dim: int
+    causal: bool = False
+    window: tuple[int, int] = (-1, -1)  # reach to the left and to the right; -1 is unlimited
+    dropout: float = 0.0
+    softcap: float = 0.0
+    alibi: bool = False
+    sinks: bool = False
+    varlen: bool = False
+    mask: str = "none"  # "keys" is a mask that all queries and heads of a sequence share
+    page_size: int = 0
+    fp8_cache: bool = False
+    deterministic: bool = False
+
+    @property
+    def group(self) -> int:
+        """Query heads for each KV head."""
+        return self.heads // self.kv_heads
+
+    @property
+    def reach(self) -> tuple[int, int]:
+        """The window, with the causal edge as a right reach of 0."""
+        return self.window[0], 0 if self.causal else self.window[1]
+
+    @property
+    def suits_decode(self) -> bool:
+        """Whether there are so few queries that the keys must be split, or the heads packed, to fill a card."""
+        few_rows = self.queries <= 16 or self.queries * self.group <= 128
+        few_tiles = self.batch * self.heads * self.queries <= 48 * 128 and self.keys >= 2048
+        return not self.dropout and self.keys >= 4 * self.queries > 0 and (few_rows or few_tiles)
+
+    @property
+    def item_bytes(self) -> int:
+        return ITEM_BYTES[self.dtype]
+
+    @property
+    def kv_item_bytes(self) -> int:
+        return 1 if self.fp8_cache else self.item_bytes
+
+    @property
+    def visible_pairs(self) -> float:
+        """The area of one head's visible scores. A causal square counts as exactly half, as is the custom."""
+        left, right = self.reach
+        diagonal = self.keys - self.queries
+
+        def below(offset: float) -> float:
+            """The area where key < query + offset."""
+            corners = (offset + self.queries, offset + self.queries - self.keys, offset, offset - self.keys)
+            a, b, c, d = (max(corner, 0) ** 2 / 2 for corner in corners)
+            return a - b - c + d
+
+        upper = self.queries * self.keys if right < 0 else below(diagonal + right)
+        return max(upper - (0 if left < 0 else below(diagonal - left)), min(self.queries, self.keys))
+
+    @property
+    def flops(self) -> float:
+        forward = 2 * self.batch * self.heads * self.visible_pairs * (self.head_dim + self.v_dim)
+        return 2.5 * forward if self.pass_ == "backward" else forward
+
+    @property
+    def bytes_moved(self) -> int:
+        """The least memory traffic: each input read once and each output written once."""
+        left = self.window[0]
+        keys = self.keys if left < 0 else min(self.keys, left + self.queries)
+        per_dim = self.queries * self.heads * self.item_bytes + keys * self.kv_heads * self.kv_item_bytes
+        return self.batch * per_dim * (self.head_dim + self.v_dim) * (2 if self.pass_ == "backward" else 1)
+
+    @property
+    def features(self) -> tuple[str, ...]:
+        """Names of the features that are on."""
+        on = {
+            "causal": self.causal,
+            "window": self.window != (-1, -1),
+            "dropout": self.dropout > 0,
+            "softcap": self.softcap > 0,
+            "alibi": self.alibi,
+            "sinks": self.sinks,
+            "varlen": self.varlen,
+            "key-mask": self.mask == "keys",
+            "dense-mask": self.mask == "dense",
+            "paged": self.page_size > 0,
+            "fp8": self.fp8_cache,
+            "deterministic": self.deterministic,
+        }
+        return tuple(name for name, is_on in on.items() if is_on)
+
+    def flaw(self) -> str | None:
+        """Why no such problem can exist, if so. For problems that come from a file."""
+        for name, allowed in (("pass_", PASSES), ("dtype", DTYPES), ("mask", MASKS)):
+            if getattr(self, name) not in allowed:
+                return f"{name.rstrip('_')} is {getattr(self, name)!r}; expected one of {', '.join(allowed)}"
+        for name in ("batch", "heads", "kv_heads", "queries", "keys", "head_dim", "v_dim"):
+            if not 0 < getattr(self, name) < 2**31:
+                return f"{name} is {getattr(self, name)}; expected a number from 1 to 2^31 - 1"
+        cached = self.page_size > 0 or self.fp8_cache
+        flaws = {
+            f"heads ({self.heads}) must be a multiple of kv_heads ({self.kv_heads})": self.heads % self.kv_heads != 0,
+            f"head_dim and v_dim can be at most {MAX_HEAD_DIM}": max(self.head_dim, self.v_dim) > MAX_HEAD_DIM,
+            "dropout must be at least 0 and under 1": not 0 <= self.dropout < 1,
+            "softcap must be 0 (off) or positive": not 0 <= self.softcap < float("inf"),
+            "a window's reach must be -1 (unlimited) or more": min(self.window) < -1,
+            "page_size must be 0 (not paged) or positive": self.page_size < 0,
+            "a paged or FP8 cache has no backward pass": cached and self.pass_ == "backward",
+            "a paged or FP8 cache takes no dropout and no mask": cached and (self.dropout > 0 or self.mask != "none"),
+            "an FP8 cache needs float16 or bfloat16 queries": self.fp8_cache and self.dtype == "float32",
+            "a varlen batch takes no mask and no FP8 cache": self.varlen and (self.mask != "none" or self.fp8_cache),
+            "decode takes no dropout": self.pass_ == "decode" and self.dropout > 0,
+        }
+        return next((flaw for flaw, holds in flaws.items() if holds), None)
+
+    def __str__(self) -> str:
+        dtype = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32"}[self.dtype]
+        lengths = f"{self.keys}" if self.queries == self.keys else f"{self.queries}:{self.keys}"
+        heads = f"{self.heads}" if self.group == 1 else f"{self.heads}/{self.kv_heads}"
+        dims = f"{self.head_dim}" if self.head_dim == self.v_dim else f"{self.head_dim}/{self.v_dim}"
+        valued = {"window": f"window={self.window[0]},{self.window[1]}", "paged": f"page={self.page_size}"}
+        features = (valued.get(name, name) for name in self.features)
+        return " ".join([self.pass_, dtype, f"{self.batch}x{lengths}x{heads}x{dims}", *features])

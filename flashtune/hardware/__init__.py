@@ -1,0 +1,1 @@
+"""What cards are present, and what is known of cards that are not."""

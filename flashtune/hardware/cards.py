@@ -1,0 +1,61 @@
+"""Cards that can be tuned for without being present, from their datasheets."""
+
+from dataclasses import dataclass
+
+from ..core.device import Device
+from ..core.errors import UsageError
+
+_MIB = 2**20
+# Shared memory of an SM, by compute capability. A block may have all but 1 KiB of it.
+_SHARED_KIB = {80: 164, 86: 100, 89: 100, 90: 228, 100: 228, 120: 100}
+
+
+@dataclass(frozen=True)
+class Card:
+    """A device and its datasheet's ceilings."""
+
+    device: Device
+    bandwidth_gbs: float
+    tflops: float
+
+
+def _card(name: str, capability: int, sms: int, l2_mib: int, memory_gib: int, bandwidth_gbs: int, tflops: int) -> Card:
+    shared = _SHARED_KIB[capability] * 1024
+    device = Device(name, capability, sms, shared, shared - 1024, l2_mib * _MIB, memory_gib * 1024 * _MIB)
+    return Card(device, bandwidth_gbs, tflops)
+
+
+CARDS = {
+    "a100": _card("NVIDIA A100-SXM4-80GB", 80, 108, 40, 80, 2039, 312),
+    "rtx3090": _card("NVIDIA GeForce RTX 3090", 86, 82, 6, 24, 936, 71),
+    "l4": _card("NVIDIA L4", 89, 58, 48, 24, 300, 121),
+    "l40s": _card("NVIDIA L40S", 89, 142, 96, 48, 864, 362),
+    "rtx4090": _card("NVIDIA GeForce RTX 4090", 89, 128, 72, 24, 1008, 165),
+    "h100": _card("NVIDIA H100 80GB HBM3", 90, 132, 50, 80, 3352, 989),
+    "h200": _card("NVIDIA H200", 90, 132, 60, 141, 4814, 989),
+    "b200": _card("NVIDIA B200", 100, 148, 126, 180, 7700, 2250),
+    "rtx5090": _card("NVIDIA GeForce RTX 5090", 120, 170, 96, 32, 1792, 210),
+}
+
+# What the portable kernels plan for on CPU tensors. Few SMs, since the interpreter runs programs one by one.
+INTERPRETER = Device("Triton's interpreter", 89, 4, 100 * 1024, 99 * 1024, 4 * _MIB, 2**34)
+
+
+def known_card(name: str) -> Card:
+    """By short name, in any case, with or without spaces and dashes; or by the full name."""
+
+    def plain(text: str) -> str:
+        return "".join(filter(str.isalnum, text.lower()))
+
+    for short, card in CARDS.items():
+        if plain(name) in (short, plain(card.device.name)):
+            return card
+    raise UsageError(f"unknown card {name!r}; choose one of {', '.join(CARDS)}")
+
+
+def card_for(device: Device) -> Card:
+    """The datasheet of a card that is present, or a guess from the nearest known one. Good enough to order configs."""
+    exact = [card for card in CARDS.values() if card.device.name == device.name]
+    like = min(exact or CARDS.values(), key=lambda card: abs(card.device.capability - device.capability))
+    share = device.sms / like.device.sms
+    return Card(device, like.bandwidth_gbs * share, like.tflops * share)

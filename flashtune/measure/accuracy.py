@@ -1,0 +1,89 @@
+"""The accuracy rule: one for the tuner, the benchmark and the tests.
+
+Against a float64 reference (fp32 on large inputs), the largest and the RMS error may each be at most twice those of
+plain attention in the input's precision, plus a floor. The floor is the dtype's eps times the same statistic of the
+reference. For gradients it is at least eps / 64 times that of d_out, since saturated rows have gradients near 0.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from .inputs import Inputs
+from .reference import reference
+
+_LARGE_SCORES = 2**28
+_STATISTICS: dict[str, Callable[[Tensor], Tensor]] = {
+    "largest": lambda x: x.abs().max(),
+    "RMS": lambda x: x.square().mean().sqrt(),
+}
+
+
+class Judge:
+    """Computes the references of some inputs once, and then judges any number of results."""
+
+    def __init__(self, inputs: Inputs, d_lse: Tensor | None = None) -> None:
+        problem, q = inputs.problem, inputs.tensors["q"]
+        self._inputs, self._d_lse = inputs, d_lse
+        with self._seeded():  # draws what `attend` will draw
+            seed = torch.randint(-(2**31), 2**31 - 1, (3,), dtype=torch.int32, device=q.device).tolist()
+        large = problem.batch * problem.heads * problem.queries * problem.keys > _LARGE_SCORES
+        self._wide = torch.float32 if large and q.dtype != torch.float32 else torch.float64
+        self.expected = reference(inputs, self._wide, seed, d_lse)
+        self._allowed = {
+            name: self._allowance(name, plain) for name, plain in reference(inputs, q.dtype, seed, d_lse).items()
+        }
+
+    @contextmanager
+    def _seeded(self) -> Iterator[None]:
+        device = self._inputs.tensors["q"].device
+        generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+        state = generator.get_state()
+        generator.manual_seed(0)
+        try:
+            yield
+        finally:
+            generator.set_state(state)
+
+    def _error(self, name: str, result: Tensor) -> Tensor:
+        expected = self.expected[name]
+        return (result.to(self._wide) - expected).where(result != expected, 0.0)
+
+    def _allowance(self, name: str, plain: Tensor) -> dict[str, float]:
+        if plain.numel() == 0:
+            return {}
+        eps = torch.finfo(self._inputs.tensors["q"].dtype).eps
+        # Where plain attention overflows, it earns nothing.
+        plain_error, expected = (x.nan_to_num(0, 0, 0) for x in (self._error(name, plain), self.expected[name]))
+        allowed = {}
+        for label, statistic in _STATISTICS.items():
+            floor = float(statistic(expected))
+            if name.startswith("d_") and self._inputs.d_out.numel():
+                floor = max(floor, float(statistic(self._inputs.d_out.to(self._wide))) / 64)
+            allowed[label] = 2 * float(statistic(plain_error)) + eps * floor
+        return allowed
+
+    def flashtune_results(self) -> dict[str, Tensor]:
+        """Run flashtune with the dropout mask that the references used."""
+        with self._seeded():
+            out, lse = self._inputs.run(return_lse=True)
+        results, leaves = {"out": out.detach(), "lse": lse.detach()}, self._inputs.leaves
+        if leaves:
+            incoming = [self._inputs.d_out, *([] if self._d_lse is None else [self._d_lse])]
+            gradients = torch.autograd.grad([out, lse][: len(incoming)], list(leaves.values()), incoming)
+            results |= {f"d_{name}": gradient for name, gradient in zip(leaves, gradients, strict=True)}
+        return results
+
+    def objection(self, results: dict[str, Tensor]) -> str | None:
+        """How `results` break the rule, if they do."""
+        for name, result in results.items():
+            if result.shape != self.expected[name].shape:
+                return f"{name} has shape {tuple(result.shape)}, not {tuple(self.expected[name].shape)}"
+            error = self._error(name, result)
+            for label, allowed in self._allowed[name].items():
+                found = float(_STATISTICS[label](error))
+                if not found <= allowed:
+                    return f"{name}: {label} error {found:.3g}, where {allowed:.3g} is allowed"
+        return None

@@ -1,0 +1,127 @@
+"""Attention as the textbook has it, in any precision. It shares no code with the kernels or the CPU path."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .inputs import Inputs
+
+_SLAB_SCORES = 2**26
+_INF = float("inf")
+
+
+def dropout_keeps(seed: list[int], flat_head: Tensor, query: Tensor, key: Tensor, rate: float) -> Tensor:
+    """The kernels' dropout mask (kernels/common/dropout.py), in int64 arithmetic. The tensors broadcast."""
+    low32 = 2**32 - 1
+    round_key, x, y = (seed[0] ^ flat_head) & low32, (seed[1] + (query & ~8)) & low32, (seed[2] + (key & ~8)) & low32
+    for _ in range(7):
+        product = x * 0xD256D193  # wraps, which leaves the bits as they are
+        x, y = (product >> 32 & low32) ^ round_key ^ y, product & low32
+        round_key = (round_key + 0x9E3779B9) & low32
+    word = torch.where(query & 8 == 0, x, y)
+    return torch.where(key & 8 == 0, word >> 16, word & 0xFFFF) >= min(round(rate * 2**16), 2**16 - 1)
+
+
+class _Slab(NamedTuple):
+    """Some queries of some sequences of equal lengths, with heads first."""
+
+    numbers: Tensor
+    at: tuple[slice, ...]  # in the output
+    rows: Tensor  # within the sequence
+    shift: int
+    q: Tensor
+    k: Tensor
+    v: Tensor
+
+
+def _slabs(inputs: Inputs, tensors: dict[str, Tensor]) -> Iterator[_Slab]:
+    problem, (q, k, v) = inputs.problem, (tensors[name] for name in "qkv")
+    alone = problem.varlen or inputs.cached
+    together = 1 if alone else max(1, _SLAB_SCORES // max(problem.heads * problem.queries * problem.keys, 1))
+    q_start = k_start = 0
+    for first in range(0, problem.batch, together):
+        entries = slice(first, min(first + together, problem.batch))
+        queries, keys = inputs.q_lengths[first], inputs.k_lengths[first] if alone else problem.keys
+        if problem.page_size:
+            pages = tensors["block_table"][first, : -(-keys // problem.page_size)].long()
+            kv = [cache[pages].flatten(0, 1)[None, :keys] for cache in (k, v)]
+        else:
+            kv = [t[None, k_start : k_start + keys] if problem.varlen else t[entries, :keys] for t in (k, v)]
+        if problem.fp8_cache:
+            scales = (inputs.tensors[f"{name}_descale"].expand(problem.batch, problem.kv_heads) for name in "kv")
+            kv = [(t * scale[entries, None, :, None]).to(q.dtype) for t, scale in zip(kv, scales, strict=True)]
+        step = max(1, _SLAB_SCORES // max(problem.heads * keys, 1))
+        for row in range(0, queries, step):
+            end = min(row + step, queries)
+            at = (slice(q_start + row, q_start + end),) if problem.varlen else (entries, slice(row, end))
+            numbers, rows = torch.arange(first, entries.stop, device=q.device), torch.arange(row, end, device=q.device)
+            q_slab = q[at][None] if problem.varlen else q[at]
+            yield _Slab(numbers, at, rows, keys - queries, *(t.transpose(1, 2) for t in (q_slab, *kv)))
+        q_start, k_start = q_start + queries, k_start + keys
+
+
+def _attend(inputs: Inputs, tensors: dict[str, Tensor], slab: _Slab, seed: list[int] | None) -> tuple[Tensor, Tensor]:
+    problem, dtype = inputs.problem, slab.q.dtype
+    k, v = (tensor.repeat_interleave(problem.group, 1) for tensor in (slab.k, slab.v))
+    scale = inputs.extra.get("softmax_scale", problem.head_dim**-0.5)
+    scores = slab.q @ k.mT * scale
+    if problem.softcap:
+        scores = torch.tanh(scores / problem.softcap) * problem.softcap
+    key = torch.arange(k.shape[2], device=k.device)
+    ahead = key - (slab.rows[:, None] + slab.shift)
+    if "alibi_slopes" in tensors:
+        slopes = tensors["alibi_slopes"].expand(problem.batch, problem.heads)[slab.numbers]
+        scores = scores - (slopes[:, :, None, None] * ahead.abs()).to(dtype)
+    left, right = problem.reach
+    visible = ((ahead >= -left) | (left < 0)) & ((ahead <= right) | (right < 0))
+    if "cache_leftpad" in tensors:
+        visible = visible & (key >= tensors["cache_leftpad"][slab.numbers])
+    if "attn_mask" in tensors:
+        mask = tensors["attn_mask"].expand(problem.batch, problem.heads, problem.queries, problem.keys)[
+            slab.at[0], :, slab.at[1]
+        ]
+        visible = visible & (mask if mask.dtype == torch.bool else mask != -_INF)
+        scores = scores if mask.dtype == torch.bool else scores + mask
+
+    # A last column holds the sink. Where a row has neither sink nor key, it soaks up the weight.
+    empty = ~visible.any(-1, keepdim=True).expand(*scores.shape[:-1], 1)
+    last = (
+        tensors["sinks"][:, None, None].expand_as(empty)
+        if "sinks" in tensors
+        else torch.where(empty, 0.0, -_INF).to(dtype)
+    )
+    logits = torch.cat([scores.where(visible, -_INF), last], -1)
+    weights, lse = logits.softmax(-1)[..., :-1], logits.logsumexp(-1)
+    if problem.dropout:
+        assert seed is not None
+        flat_head = slab.numbers[:, None] * problem.heads + torch.arange(problem.heads, device=k.device)
+        keeps = dropout_keeps(seed, flat_head[:, :, None, None], slab.rows[:, None], key, problem.dropout)
+        weights = weights * keeps / (1 - problem.dropout)
+    lse = lse if "sinks" in tensors else lse.where(~empty[..., 0], -_INF)
+    return (weights @ v).transpose(1, 2), lse.transpose(1, 2)
+
+
+def reference(
+    inputs: Inputs, dtype: torch.dtype, seed: list[int] | None = None, d_lse: Tensor | None = None
+) -> dict[str, Tensor]:
+    """out, lse, and d_<name> for each input that requires a gradient, all computed in `dtype`."""
+    tensors = {n: t.detach().to(dtype) if t.is_floating_point() else t for n, t in inputs.tensors.items()}
+    if "alibi_slopes" in tensors:
+        tensors["alibi_slopes"] = inputs.tensors["alibi_slopes"].to(torch.promote_types(dtype, torch.float32))
+    leaves = {name: tensors[name].requires_grad_() for name in inputs.leaves}
+    wide = torch.promote_types(dtype, torch.float32)
+    results = {f"d_{name}": torch.zeros_like(leaf, dtype=wide) for name, leaf in leaves.items()}
+    out = torch.zeros_like(inputs.d_out, dtype=dtype)
+    lse = torch.full_like(out[..., 0], -_INF)
+    for slab in _slabs(inputs, tensors):
+        parts = [part[0] if inputs.problem.varlen else part for part in _attend(inputs, tensors, slab, seed)]
+        out[slab.at], lse[slab.at] = (part.detach() for part in parts)
+        if leaves:
+            upstream = [inputs.d_out, *([] if d_lse is None else [d_lse.mT])]
+            incoming = [gradient[slab.at].to(dtype) for gradient in upstream]
+            gradients = torch.autograd.grad(parts[: len(incoming)], list(leaves.values()), incoming, retain_graph=True)
+            for name, gradient in zip(leaves, gradients, strict=True):
+                results[f"d_{name}"] += gradient
+    return {"out": out, "lse": lse.mT} | {name: total.to(dtype) for name, total in results.items()}

@@ -1,0 +1,1 @@
+"""From a public call to a kernel launch."""

@@ -1,0 +1,49 @@
+"""The cache append in plain PyTorch, for CPU tensors."""
+
+import torch
+from torch import Tensor
+
+from .request import Options, Tensors
+
+
+@torch.no_grad()
+def append(options: Options, interleaved: bool, tensors: Tensors) -> None:
+    q, cache = tensors["q"], tensors["k"]
+    batch, table = q.shape[0], tensors.get("block_table")
+    capacity = cache.shape[1] * (1 if table is None else table.shape[1])
+    lengths = tensors.get("cache_seqlens", torch.tensor(options.cache_length)).expand(batch).long().clamp(0, capacity)
+    positions = lengths[:, None] + torch.arange(options.appended)
+    wide = torch.promote_types(q.dtype, torch.float32)
+    new = {"k": tensors["new_k"].to(wide), "v": tensors["new_v"].to(wide)}
+    if "rotary_cos" in tensors:
+        advances = options.causal or options.left >= 0 or options.right >= 0
+        new["k"] = _rotate(new["k"], positions, tensors, interleaved)
+        q_positions = lengths[:, None] + torch.arange(q.shape[1]) * advances
+        tensors["rotated_q"].copy_(_rotate(q.to(wide), q_positions, tensors, interleaved))
+
+    entries, rows = tensors.get("cache_batch_idx", torch.arange(batch)).long()[:, None].expand_as(positions), positions
+    if table is not None and capacity:
+        entries = table.gather(1, positions.clamp(max=capacity - 1) // cache.shape[1]).long()
+        rows = positions % cache.shape[1]
+    inside = (positions < capacity) & (entries >= 0) & (entries < cache.shape[0])
+    for name, values in new.items():
+        if f"{name}_descale" in tensors:
+            values = values / tensors[f"{name}_descale"].expand(batch, cache.shape[2])[:, None, :, None]
+        if cache.dtype == torch.float8_e4m3fn:
+            values = values.clamp(-torch.finfo(cache.dtype).max, torch.finfo(cache.dtype).max)
+        tensors[name][entries[inside], rows[inside]] = values[inside].to(cache.dtype)
+
+
+def _rotate(x: Tensor, positions: Tensor, tensors: Tensors, interleaved: bool) -> Tensor:
+    table_rows, pairs = tensors["rotary_cos"].shape
+    cos, sin = (
+        tensors[name][positions.clamp(max=table_rows - 1)][:, :, None].to(x.dtype)
+        for name in ("rotary_cos", "rotary_sin")
+    )
+    first, second = (
+        (slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)) if interleaved else (slice(pairs), slice(pairs, 2 * pairs))
+    )
+    turned = x.clone()
+    turned[..., first] = x[..., first] * cos - x[..., second] * sin
+    turned[..., second] = x[..., first] * sin + x[..., second] * cos
+    return turned

@@ -1,0 +1,94 @@
+"""Chooses a kernel and a config for a call: from a profile if one fits, else the default for the card."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from ..core.call import Call
+from ..core.device import Device
+from ..core.errors import FlashtuneError, brief, warn_once
+from ..core.kernel import Choice, Kernel
+from ..core.plan import Plan
+from ..core.problem import Problem
+from ..hardware.cards import INTERPRETER
+from ..hardware.cuda import cuda_device
+from ..kernels.common.numerics import INTERPRETED
+from ..kernels.registry import kernels_for
+from ..store.lookup import Match, matches
+from .executable import TooLargeError, compile_plan
+from .policy import Policy
+
+_broken: dict[tuple[Any, ...], str] = {}  # variants that failed to compile, and why
+
+
+@dataclass(frozen=True)
+class Selection:
+    choice: Choice
+    plan: Plan
+    match: Match | None  # None for the default
+    passed_over: dict[str, str] = field(default_factory=dict)  # why each preferred kernel was not taken
+
+
+def device_of(where: torch.device) -> Device:
+    return cuda_device(where.index) if where.type == "cuda" else INTERPRETER
+
+
+def require_support(problem: Problem, device: Device) -> None:
+    if not kernels_for(device, problem.pass_):
+        raise FlashtuneError(
+            f"flashtune needs compute capability 8.0 or later; {device.name} has {device.capability / 10}"
+        )
+    if problem.fp8_cache and not device.has_fp8:
+        raise FlashtuneError(f"an FP8 cache needs compute capability 8.9 or later, which {device.name} lacks")
+
+
+def select(call: Call, device: Device, policy: Policy) -> Selection:
+    """Never launches or synchronises. It compiles, since only that shows whether a config fits."""
+    problem = call.problem
+    require_support(problem, device)
+    kernels = [k for k in kernels_for(device, problem.pass_) if policy.family in (None, k.family)]
+    refusals = {kernel.name: reason for kernel in kernels if (reason := kernel.rejects(call, device))}
+
+    for kernel, config, match in _candidates(call, device, policy, [k for k in kernels if k.name not in refusals]):
+        variant = kernel.name, device.capability, problem.dtype, problem.head_dim, problem.features
+        if variant in _broken:
+            refusals[kernel.name] = _broken[variant]
+            continue
+        plan = kernel.plan(call, config, device)
+        try:
+            if not INTERPRETED:
+                compile_plan(plan, device)
+        except TooLargeError as error:
+            refusals[kernel.name] = f"its config {error}"
+            continue
+        except Exception as error:
+            if kernel is kernels[-1] or problem.pass_ in policy.forced:
+                raise
+            refusals[kernel.name] = _broken[variant] = f"it does not compile on this Triton ({brief(error)})"
+            warn_once(kernel.family, f"{kernel.name}: {_broken[variant]}; using the portable kernel.")
+            continue
+        preferred = (other.name for other in kernels[: kernels.index(kernel)])
+        reasons = {name: refusals.get(name, "the profile has this one as faster") for name in preferred}
+        return Selection(Choice.of(kernel, config), plan, match, reasons)
+    reasons_text = "; ".join(f"{name}: {reason}" for name, reason in refusals.items())
+    raise FlashtuneError(f"no kernel can run {problem} on {device.name}: {reasons_text or 'no such config'}")
+
+
+def _candidates(
+    call: Call, device: Device, policy: Policy, kernels: list[Kernel]
+) -> Iterator[tuple[Kernel, Any, Match | None]]:
+    """A stored config counts only if its kernel offers it for this very problem, so a profile cannot make a call wrong."""
+    offered = {Choice.of(k, config): (k, config) for k in kernels for config in k.configs(call.problem, device)}
+    forced = policy.forced.get(call.problem.pass_)
+    if forced is not None:
+        if forced in offered:
+            yield *offered[forced], None
+        return
+    if policy.use_profiles:
+        for match in matches(call.problem, device):
+            if match.entry.choice in offered:
+                yield *offered.pop(match.entry.choice), match
+    for kernel, config in offered.values():
+        yield kernel, config, None

@@ -1,0 +1,81 @@
+"""A plan made ready to run: on a GPU, or in Triton's interpreter."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from ..core.device import Device
+from ..core.errors import FlashtuneError
+from ..core.plan import COUNTER, Constant, Plan, Pointer, Stride
+from ..kernels.common.numerics import INTERPRETED
+from ..kernels.compiler import Binary, compile_launch, leaves, rebuild
+from .driver import BoundLaunch, context_of, is_capturing
+from .memory import allocate
+
+Executable = Callable[[dict[str, torch.Tensor]], None]
+
+_TENSOR_MEMORY_COLUMNS = 512
+
+
+class TooLargeError(FlashtuneError):
+    """A compiled kernel needs more on-chip memory than the card has."""
+
+
+def compile_plan(plan: Plan, device: Device) -> list[Binary]:
+    binaries = [compile_launch(launch, device.capability) for launch in plan.launches]
+    for binary in binaries:
+        if binary.shared_bytes > device.shared_per_block:
+            raise TooLargeError(f"needs {binary.shared_bytes} bytes of shared memory, of {device.shared_per_block}")
+        if binary.tensor_memory_columns > _TENSOR_MEMORY_COLUMNS:
+            raise TooLargeError(f"needs {binary.tensor_memory_columns} columns of tensor memory")
+    return binaries
+
+
+def make_executable(plan: Plan, device: Device, where: torch.device) -> Executable:
+    """The result takes the call's tensors by buffer name, and adds scratch memory itself."""
+    if INTERPRETED:
+        return lambda tensors: _interpret(plan, tensors, where)
+    index, context = where.index, context_of(where.index)
+    launches = [BoundLaunch(*pair, context) for pair in zip(plan.launches, compile_plan(plan, device), strict=True)]
+    counts = any(leaf == Pointer(COUNTER) for launch in plan.launches for _, leaf in leaves(launch.arguments))
+    scratch_shape, current_stream = (plan.scratch_bytes,), torch._C._cuda_getCurrentRawStream
+
+    def run(tensors: dict[str, torch.Tensor]) -> None:
+        stream = current_stream(index)
+        if scratch_shape[0]:
+            tensors["scratch"] = allocate(scratch_shape, (1,), torch.uint8, where)
+        addresses = {name: tensor.data_ptr() for name, tensor in tensors.items()}
+        with context:
+            if counts:
+                # Launches on one stream run in turn and can share a counter. A graph may be replayed on any stream.
+                own = torch.zeros(1, dtype=torch.int32, device=where) if is_capturing(stream) else None
+                addresses["counter"] = context.counter(stream) if own is None else own.data_ptr()
+            for launch in launches:
+                launch(addresses, stream)
+
+    return run
+
+
+def _interpret(plan: Plan, tensors: dict[str, torch.Tensor], where: torch.device) -> None:
+    tensors["scratch"] = allocate((plan.scratch_bytes,), (1,), torch.uint8, where)
+    for launch in plan.launches:
+        launch.function[(launch.programs,)](*(_interpreted(argument, tensors) for argument in launch.arguments))
+
+
+def _interpreted(argument: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
+    import triton.language as tl
+
+    if isinstance(argument, tuple):
+        return rebuild(argument, (_interpreted(member, tensors) for member in argument))
+    if isinstance(argument, Constant):
+        return tl.constexpr(argument.value)
+    if isinstance(argument, Stride):
+        return argument.value
+    if isinstance(argument, Pointer):
+        view, tensor = argument.view, tensors[argument.view.buffer]
+        first = (int(tensor.storage_offset()) * tensor.element_size() + view.offset) // view.item_bytes
+        dtype = torch.uint8 if view.dtype == "bool" else getattr(torch, view.dtype)
+        room = int(tensor.untyped_storage().nbytes() >= (first + 1) * view.item_bytes)
+        return tensor.new_empty(0, dtype=dtype).set_(tensor.untyped_storage(), first, (room,))
+    return argument

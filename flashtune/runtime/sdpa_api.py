@@ -1,0 +1,89 @@
+"""PyTorch's scaled_dot_product_attention."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from .checks import require_tensor
+from .entry import attend, number
+from .request import Options, Tensors
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """`torch.nn.functional.scaled_dot_product_attention`, on flashtune's kernels.
+
+    Tensors are (..., heads, positions, dim), and their leading axes broadcast. `is_causal` keeps the keys j <= i,
+    counted from the top left, and may be combined with `attn_mask`. A query that sees no key gives zeros.
+    """
+    tensors = {"q": query, "k": key, "v": value}
+    if attn_mask is not None:
+        tensors["attn_mask"] = attn_mask
+    leading = None
+    if not _is_regular(query, key, value, enable_gqa):
+        leading = _regularise(tensors, enable_gqa)
+    strides = tensors["q"].stride()
+    options = Options(
+        None if scale is None else number("scale", scale),
+        bool(is_causal),
+        dropout=number("dropout_p", dropout_p),
+        sdpa=True,
+        heads_outer=bool(strides[1] >= strides[2]),
+    )
+    out = attend(tensors, options)[0]
+    return out if leading is None else out.reshape(*leading, *out.shape[2:])
+
+
+def _is_regular(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> bool:
+    """Whether all three are (batch, heads, positions, dim) with nothing to broadcast."""
+    for tensor in (query, key, value):
+        if not isinstance(tensor, Tensor) or tensor.is_nested or tensor.ndim != 4:
+            return False
+    q, k, v = query.shape, key.shape, value.shape
+    return q[0] == k[0] and k[0] == v[0] and k[1] == v[1] and (q[1] == k[1] or (enable_gqa and q[1] > 1))
+
+
+def _regularise(tensors: Tensors, enable_gqa: bool) -> tuple[int, ...]:
+    """Bring the tensors to four axes, in place in the dict. Returns the leading axes of the result."""
+    for name, label in (("q", "query"), ("k", "key"), ("v", "value"), ("attn_mask", "attn_mask")):
+        if name in tensors:
+            require_tensor(label, tensors[name])
+            if name != "attn_mask" and tensors[name].ndim < 2:
+                raise ValueError(f"{label} has shape {tuple(tensors[name].shape)}; expected (..., positions, dim)")
+    rank = max(tensors[name].ndim for name in "qkv")
+    if "attn_mask" in tensors and tensors["attn_mask"].ndim > rank:
+        raise ValueError(f"attn_mask has shape {tuple(tensors['attn_mask'].shape)}; expected at most {rank} axes")
+    padded = {name: tensor[(None,) * (max(rank, 4) - tensor.ndim)] for name, tensor in tensors.items()}
+
+    counts = [padded[name].shape[-3] for name in "qkv"]
+    heads = max(counts) if counts[0] == 1 else counts[0]
+    if not all(n in (1, heads) or (enable_gqa and n > 0 and heads % n == 0) for n in counts):
+        hint = "the heads of key and value must divide those of query" if enable_gqa else "for GQA pass enable_gqa=True"
+        raise ValueError(f"query, key and value have {counts[0]}, {counts[1]} and {counts[2]} heads; {hint}")
+    kv_heads = max(counts[1:]) if counts[1] == counts[2] or 1 in counts[1:] else heads
+    wanted_heads = {"q": heads, "k": kv_heads, "v": kv_heads}
+    try:
+        batch = tuple(torch.broadcast_shapes(*(padded[name].shape[:-3] for name in "qkv")))
+        if "attn_mask" in padded and math.prod(padded["attn_mask"].shape[:-3]) != 1:
+            padded["attn_mask"] = padded["attn_mask"].expand(*batch, -1, -1, -1)
+    except RuntimeError:
+        shapes = ", ".join(str(tuple(tensor.shape)) for tensor in tensors.values())
+        raise ValueError(f"the leading axes of query, key, value and attn_mask do not broadcast: {shapes}") from None
+
+    for name, tensor in padded.items():
+        if name in wanted_heads:
+            if tensor.shape[-3] not in (1, wanted_heads[name]):
+                tensor = tensor.repeat_interleave(wanted_heads[name] // tensor.shape[-3], -3)
+            tensor = tensor.expand(*batch, wanted_heads[name], -1, -1)
+        tensors[name] = tensor.flatten(0, -4)
+    return (*batch, heads)[max(4 - rank, 0) :]

@@ -1,0 +1,1 @@
+"""Finding, reading, merging and writing profiles."""

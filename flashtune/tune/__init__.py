@@ -1,0 +1,1 @@
+"""The search for the best config of each problem."""

@@ -1,0 +1,142 @@
+"""Compiles a launch for a card. Needs neither a GPU nor torch."""
+
+import functools
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from flashtune.core.plan import Constant, Launch, Pointer, Stride, TensorMap
+
+TRITON_TYPES = {
+    "float16": "fp16",
+    "bfloat16": "bf16",
+    "float32": "fp32",
+    "float8_e4m3fn": "fp8e4nv",
+    "int32": "i32",
+    "int64": "i64",
+    "bool": "u8",
+}
+TENSOR_MAP_BYTES = 128
+
+Path = tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Binary:
+    """A compiled kernel, with what the CUDA driver needs to launch it."""
+
+    name: str
+    cubin: bytes
+    threads: int
+    shared_bytes: int
+    tensor_memory_columns: int
+    parameter_bytes: tuple[int, ...]
+    tensor_maps: tuple[dict[str, Any], ...]  # box and swizzle of each TensorMap, as the compiler settled them
+
+
+def leaves(arguments: tuple[Any, ...], path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """Every argument that is not a tuple, in the order of the kernel's parameters."""
+    for index, argument in enumerate(arguments):
+        if isinstance(argument, tuple):
+            yield from leaves(argument, (*path, index))
+        else:
+            yield (*path, index), argument
+
+
+def compile_launch(launch: Launch, capability: int) -> Binary:
+    """Compile, or fetch from this process's memory or from Triton's cache on disk."""
+    kinds = tuple(map(_kind, launch.arguments))
+    return _compile(launch.function, kinds, capability, launch.warps, launch.stages, launch.registers)
+
+
+@dataclass(frozen=True)
+class _Kind:
+    """All that the compiler knows of an argument that is passed at run time."""
+
+    type: str
+    sizes: tuple[int, ...]  # bytes of the parameters that it takes up
+    multiple: int = 1
+
+
+_INT, _FLOAT, _ABSENT = _Kind("i32", (4,)), _Kind("fp32", (4,)), Constant(None)
+
+
+def _kind(argument: Any) -> Any:
+    if argument is None:
+        return _ABSENT
+    if isinstance(argument, int):
+        return _INT
+    if isinstance(argument, float):
+        return _FLOAT
+    if isinstance(argument, tuple):
+        return rebuild(argument, map(_kind, argument))
+    if isinstance(argument, Stride):
+        return _Kind("i64", (8,), argument.multiple)
+    if isinstance(argument, Pointer):
+        view = argument.view
+        return _Kind("*" + TRITON_TYPES[view.dtype], (8,), 16 if argument.aligned else view.item_bytes)
+    if isinstance(argument, TensorMap):
+        rank, box = len(argument.block), ",".join(map(str, argument.block))
+        name = f"tensordesc<{TRITON_TYPES[argument.view.dtype]}[{box}],{argument.layout!r}>"
+        return _Kind(name, (TENSOR_MAP_BYTES, *[4] * rank, *[8] * rank))
+    return argument
+
+
+def rebuild(like: tuple[Any, ...], items: Iterator[Any]) -> tuple[Any, ...]:
+    """A tuple of the same class as `like`."""
+    return tuple.__new__(type(like), items)
+
+
+def _signature(kind: Any) -> Any:
+    if isinstance(kind, tuple):
+        return rebuild(kind, map(_signature, kind))
+    return "constexpr" if isinstance(kind, Constant) else kind.type
+
+
+@functools.cache
+def _compile(
+    function: Any, kinds: tuple[Any, ...], capability: int, warps: int, stages: int, registers: int | None
+) -> Binary:
+    flat = dict(leaves(kinds))
+    passed = {path: kind for path, kind in flat.items() if isinstance(kind, _Kind)}
+    source_class = ASTSource
+    if function.is_gluon():
+        from triton.experimental.gluon._runtime import GluonASTSource as source_class  # type: ignore[no-redef]
+    source = source_class(
+        function,
+        dict(zip(function.arg_names, map(_signature, kinds), strict=True)),
+        {path: kind.value for path, kind in flat.items() if isinstance(kind, Constant)},
+        {path: [["tt.divisibility", kind.multiple]] for path, kind in passed.items() if kind.multiple > 1},
+    )
+    options = {"num_warps": warps, "num_stages": stages, "maxnreg": registers, "enable_fp_fusion": True}
+    compiled = triton.compile(source, GPUTarget("cuda", capability, 32), options)
+    metadata = compiled.metadata
+    return Binary(
+        name=metadata.name,
+        cubin=compiled.asm["cubin"],
+        threads=32 * metadata.num_warps,
+        shared_bytes=metadata.shared,
+        tensor_memory_columns=getattr(metadata, "tmem_size", None) or 0,
+        parameter_bytes=_parameter_bytes(compiled, [size for kind in passed.values() for size in kind.sizes]),
+        tensor_maps=tuple(getattr(metadata, "tensordesc_meta", None) or ()),
+    )
+
+
+def _parameter_bytes(compiled: Any, expected: list[int]) -> tuple[int, ...]:
+    """The sizes of the kernel's parameters, checked against the calling convention that the launcher follows.
+
+    Triton appends pointers to scratch memory of its own. They stay null, so the kernel must not need any.
+    """
+    ptx, metadata = compiled.asm["ptx"], compiled.metadata
+    start = ptx.index(".entry")
+    declared = re.findall(r"\.param[^,]*?\.[busf](\d+)[^,\[]*(?:\[(\d+)\])?", ptx[start : ptx.index(")", start)])
+    sizes = [int(bits) // 8 * int(count or 1) for bits, count in declared]
+    needs_scratch = metadata.global_scratch_size or getattr(metadata, "profile_scratch_size", 0)
+    if sizes[: len(expected)] != expected or set(sizes[len(expected) :]) - {8} or needs_scratch:
+        raise RuntimeError(f"Triton {triton.__version__} passes kernel arguments in a way that flashtune does not know")
+    return tuple(sizes)

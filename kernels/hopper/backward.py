@@ -1,0 +1,276 @@
+"""The Hopper backward kernel, in one pass: a program owns 128 keys and sweeps the queries that see them.
+
+Each of two warp groups keeps dK and dV of 64 keys in registers, and works on transposed scores, [keys, queries].
+dQ needs both groups' keys, so they swap the scores' gradients through shared memory, and each adds half of the
+tile's dQ to an fp32 sum by TMA. The order of those additions varies from run to run.
+"""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma, warpgroup_mma_wait
+
+from ..common.dropout import Dropout, kept, open_stream
+from ..common.numerics import INF
+from ..common.ranges import query_tiles, seen_by_queries
+from ..common.schedule import Schedule
+from ..common.scores import Scoring, add_alibi, apply_mask, squash
+from ..common.sequences import Batch, find_sequence
+from .backward_loader import KEYS, Shape, Shared, Tensors, load_tiles
+from .backward_rows import DELTA, LOG_SUM, SHIFT, SHIFTED, TERMS
+from .boxes import Boxes, Span, corner, matrix
+from .channel import (
+    box_buffers,
+    buffer_of,
+    full_barrier,
+    open_channel,
+    phase_of,
+    receive,
+    release,
+    slot_of,
+    start_count,
+)
+from .primitives import (
+    GROUP_ROWS,
+    as_operand,
+    finish_first,
+    named_barrier,
+    product_layout,
+    ptx,
+    reinterpret,
+    sync_warps,
+    tma_add,
+    tma_store,
+)
+from .work import STOP, Item, in_every_thread, next_item, open_work
+
+
+class Arguments(NamedTuple):
+    """The kernel's arguments that the warp groups need."""
+
+    tensors: Any
+    shared: Any
+    batch: Any
+    scoring: Any
+    dropout: Any
+
+
+class Context(NamedTuple):
+    """What stays the same while a warp group works on one tile of keys."""
+
+    tensors: Any
+    shared: Any
+    batch: Any
+    scoring: Any
+    dropout: Any
+    sequence: Any
+    tiles: Any
+    first_key: Any  # of this warp group
+
+
+@gluon.jit
+def terms_of(shared: Shared, steps: gl.tensor, TERM: gl.constexpr) -> gl.shared_memory_descriptor:
+    QUERIES: gl.constexpr = shared.terms.shape[2]
+    FLAT: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
+    rows = reinterpret(shared.terms, gl.float32, [shared.terms.shape[0] * TERMS, QUERIES], FLAT)
+    return rows.index(slot_of(shared.q, steps) * TERMS + TERM)
+
+
+@gluon.jit
+def to_scores(
+    context: Context, squashed: gl.tensor, shifted: gl.tensor, steps: gl.tensor, tile: gl.tensor, head: gl.tensor
+) -> gl.tensor:
+    sequence, scoring, tiles = context.sequence, context.scoring, context.tiles
+    COLUMNS: gl.constexpr = gl.SliceLayout(0, squashed.type.layout)
+    first_query, columns = tile * squashed.shape[1], gl.arange(0, squashed.shape[1], COLUMNS)
+    queries = (first_query + columns)[None, :]
+    keys = context.first_key + gl.arange(0, GROUP_ROWS, gl.SliceLayout(1, squashed.type.layout))
+    scores = add_alibi(scoring, sequence, head, squashed, queries, keys[:, None])
+    if shifted | (tile < tiles.inner_first) | (tile >= tiles.inner_end) | (sequence.holes != 0):
+        scores = apply_mask(scoring, sequence, head, scores, queries, keys[:, None])
+        scores = gl.where(seen_by_queries(context.batch, sequence, keys, first_query, columns), scores, -INF)
+        if shifted:
+            shift = terms_of(context.shared, steps, SHIFT).load(COLUMNS)[None, :]
+            scores = gl.where(shift != 0, gl.minimum(scores - shift, 0.0), scores)
+    return scores
+
+
+@gluon.jit
+def step(
+    context: Context,
+    d_k: gl.tensor,
+    d_v: gl.tensor,
+    steps: gl.tensor,
+    tile: gl.tensor,
+    head: gl.tensor,
+    GROUP: gl.constexpr,
+    shape: Shape,
+) -> tuple[gl.tensor, gl.tensor]:
+    """Five products on one tile of queries of one head."""
+    shared, scoring, sequence = context.shared, context.scoring, context.sequence
+    LAYOUT: gl.constexpr = product_layout(shape.block_q)
+    COLUMNS: gl.constexpr = gl.SliceLayout(0, LAYOUT)
+    # This is 0. With a constant, the compiler hoists some forty operand descriptors out of the loop and spills them.
+    only = (steps >> 31).to(gl.int32)
+    all_k = matrix(shared.k.buffers.index(only))
+    k = all_k.slice(GROUP * GROUP_ROWS, GROUP_ROWS)
+    v = matrix(shared.v.buffers.index(only)).slice(GROUP * GROUP_ROWS, GROUP_ROWS)
+    unused = gl.zeros([GROUP_ROWS, shape.block_q], gl.float32, LAYOUT)
+
+    q = matrix(receive(shared.q, steps))
+    dots = warpgroup_mma(k, q.permute((1, 0)), unused, use_acc=False, is_async=True)
+    d_out = matrix(receive(shared.d_out, steps))
+    d_weights = warpgroup_mma(v, d_out.permute((1, 0)), unused, use_acc=False, is_async=True)
+    shifted = gl.max(terms_of(shared, steps, SHIFTED).slice(0, 1).load(in_every_thread(1, 4)), 0) != 0
+    log_sum = terms_of(shared, steps, LOG_SUM).load(COLUMNS)
+
+    squashed = squash(scoring, warpgroup_mma_wait(1, deps=[dots]))
+    weights = gl.exp2(to_scores(context, squashed, shifted, steps, tile, head) * scoring.to_log2 - log_sum[None, :])
+    if shape.weights_first:
+        weights = finish_first(weights, full_barrier(shared.q, steps), phase_of(shared.q, steps))
+    slope = weights * (1.0 - squashed * squashed) if scoring.capped else weights
+    delta = terms_of(shared, steps, DELTA).load(COLUMNS)
+    d_weights = warpgroup_mma_wait(0, deps=[d_weights])
+    if context.dropout is not None:
+        stream = open_stream(context.dropout, sequence.number * context.batch.heads + head)
+        rows = gl.arange(0, GROUP_ROWS, gl.SliceLayout(1, LAYOUT))[:, None]
+        keep = kept(
+            stream, tile * shape.block_q, gl.arange(0, shape.block_q, COLUMNS)[None, :], context.first_key, rows
+        )
+        kept_share = keep.to(gl.float32)
+        weights, d_weights = weights * kept_share, d_weights * (kept_share * context.dropout.rescale)
+    d_scores = (slope * (d_weights - delta[None, :])).to(q.dtype)
+
+    all_d_scores = shared.d_scores.index((steps & 1).to(gl.int32))
+    all_d_scores.slice(GROUP * GROUP_ROWS, GROUP_ROWS).store(d_scores)
+    d_scores, weights = as_operand(d_scores, shape.width), as_operand(weights.to(q.dtype), shape.width)
+    d_v = warpgroup_mma(weights, d_out, d_v, is_async=True)
+    fence_async_shared()
+    tma.store_wait(0)
+    ptx(named_barrier("sync", 0))  # both halves are there, and the staging buffer is free
+
+    # A warp group's share of dQ is [64, 64]: half of the columns, or at head dim 64 half of the rows.
+    ROW: gl.constexpr = GROUP * GROUP_ROWS if shape.width == 64 else 0
+    COLUMN: gl.constexpr = 0 if shape.width == 64 else GROUP * GROUP_ROWS
+    d_q = warpgroup_mma(
+        all_d_scores.slice(ROW, GROUP_ROWS, dim=1).permute((1, 0)),
+        all_k.slice(COLUMN, GROUP_ROWS, dim=1),
+        gl.zeros([GROUP_ROWS, GROUP_ROWS], gl.float32, product_layout(GROUP_ROWS)),
+        use_acc=False,
+        is_async=True,
+    )
+    d_k = warpgroup_mma(d_scores, q, d_k, is_async=True)
+    d_q = warpgroup_mma_wait(1, deps=[d_q])
+    release(shared.d_out, steps)
+    d_q_sum = context.tensors.d_q_sum
+    buffer = staging_buffer(shared, d_q_sum, GROUP, 0)
+    matrix(buffer).store(d_q)
+    fence_async_shared()
+    span = Span(sequence.q_batch, sequence.q_start, sequence.queries, head)
+    tma_add(d_q_sum.descriptor, corner(d_q_sum, span, tile * shape.block_q + ROW, COLUMN), buffer)
+    d_v, d_k, weights, d_scores = warpgroup_mma_wait(0, deps=[d_v, d_k, weights, d_scores])
+    release(shared.q, steps)
+    return d_k, d_v
+
+
+@gluon.jit
+def staging_buffer(
+    shared: Shared, boxes: Boxes, GROUP: gl.constexpr, PLACE: gl.constexpr
+) -> gl.shared_memory_descriptor:
+    """Box `PLACE` of those that fit in this warp group's staging buffer."""
+    descriptor = boxes.descriptor
+    COUNT: gl.constexpr = shared.staging.numel * 2 // descriptor.block_type.nbytes
+    all_boxes = reinterpret(
+        shared.staging, descriptor.dtype, [COUNT, 1, 1, 1, GROUP_ROWS, descriptor.block_shape[4]], descriptor.layout
+    )
+    return all_boxes.index(GROUP * (COUNT // 2) + PLACE)
+
+
+@gluon.jit
+def store_gradient(
+    context: Context,
+    boxes: Boxes,
+    gradient: gl.tensor,
+    head: gl.tensor,
+    GROUP: gl.constexpr,
+    PLACE: gl.constexpr,
+    WAIT: gl.constexpr,
+) -> None:
+    if WAIT:
+        tma.store_wait(0)
+        sync_warps()
+    buffer, sequence = staging_buffer(context.shared, boxes, GROUP, PLACE), context.sequence
+    matrix(buffer).store(gradient.to(buffer.dtype))
+    fence_async_shared()
+    span = Span(sequence.k_batch, sequence.k_start, sequence.key_end, head)
+    tma_store(boxes.descriptor, corner(boxes, span, context.first_key), buffer)
+
+
+@gluon.jit
+def compute(arguments: Arguments, GROUP: gl.constexpr, shape: Shape) -> None:
+    tensors, shared, batch, scoring, dropout = arguments
+    items, keys, steps = start_count(), start_count(), start_count()
+    item = next_item(shared.work, items)
+    while item.order != STOP:
+        sequence = find_sequence(batch, item.number)
+        tiles = query_tiles(batch, sequence, item.start, KEYS, shape.block_q)
+        context = Context(tensors, shared, batch, scoring, dropout, sequence, tiles, item.start + GROUP * GROUP_ROWS)
+        d_k = gl.zeros([GROUP_ROWS, shape.width], gl.float32, product_layout(shape.width))
+        d_v = gl.zeros([GROUP_ROWS, shape.width], gl.float32, product_layout(shape.width))
+        if tiles.end > tiles.first:
+            receive(shared.k, keys)
+            receive(shared.v, keys)
+        first_head = item.head * tensors.share
+        tile, head = tiles.end - 1, first_head
+        for _ in range((tiles.end - tiles.first) * tensors.share):
+            d_k, d_v = step(context, d_k, d_v, steps, tile, head, GROUP, shape)
+            steps += 1
+            wraps = head + 1 == first_head + tensors.share
+            tile, head = tile - wraps, gl.where(wraps, first_head, head + 1)
+        if tiles.end > tiles.first:
+            release(shared.k, keys)
+            release(shared.v, keys)
+            keys += 1
+
+        if dropout is not None:
+            d_v *= dropout.rescale
+        SHARES: gl.constexpr = tensors.d_k.descriptor.dtype == gl.float32  # twice the bytes: one at a time
+        store_gradient(context, tensors.d_v, d_v, item.head, GROUP, 0, True)
+        store_gradient(context, tensors.d_k, d_k * scoring.scale, item.head, GROUP, 0 if SHARES else 1, SHARES)
+        release(shared.work, items)
+        items += 1
+        item = next_item(shared.work, items)
+    tma.store_wait(0)
+
+
+@gluon.jit
+def backward_kernel(
+    tensors: Tensors,
+    batch: Batch,
+    schedule: Schedule,
+    scoring: Scoring,
+    dropout: Dropout | None,
+    counter: gl.tensor,
+    shape: Shape,
+) -> None:
+    DTYPE: gl.constexpr = tensors.q.descriptor.dtype
+    k = open_channel(box_buffers(tensors.k, 1, KEYS, shape.width), 2)
+    v = open_channel(box_buffers(tensors.v, 1, KEYS, shape.width), 2)
+    q = open_channel(box_buffers(tensors.q, shape.stages, shape.block_q, shape.width), 2)
+    d_out = open_channel(box_buffers(tensors.d_out, shape.stages, shape.block_q, shape.width), 2)
+    terms = gl.allocate_shared_memory(gl.float32, [shape.stages, TERMS, shape.block_q], tensors.terms.layout)
+    d_scores = gl.allocate_shared_memory(DTYPE, [2, KEYS, shape.block_q], gl.NVMMASharedLayout(128, 16))
+    staging = box_buffers(tensors.q, 4, GROUP_ROWS, shape.width)
+    shared = Shared(open_work(2), k, v, q, d_out, terms, d_scores, staging)
+    fence_async_shared()
+    arguments = Arguments(tensors, shared, batch, scoring, dropout)
+    gl.warp_specialize(
+        [
+            (compute, (arguments, 0, shape)),
+            (compute, (arguments, 1, shape)),
+            (load_tiles, (tensors, shared, batch, schedule, counter, shape)),
+        ],
+        [4, 1],
+        [240, 24],
+    )

@@ -1,0 +1,154 @@
+"""The forward kernel's loading warp: it picks tiles, and streams their Q, K and V into shared memory."""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+
+from ..common.ranges import KeyTiles, key_tiles, nth_key_tile
+from ..common.schedule import Schedule
+from ..common.sequences import Batch, Sequence, clamp, find_sequence
+from ..common.tensors import PerHead
+from .boxes import Boxes, Span, corner
+from .channel import Channel, buffer_of, full_barrier, send, slot_of, start_count, wait_until_free
+from .primitives import GROUP_ROWS, reinterpret, tma_load
+from .work import CAREFUL, FIRST_TRY, IDLE, STOP, Item, claim, draw_ticket, publish, read_item
+
+
+class Shape(NamedTuple):
+    """All that the kernel knows at compile time. The first members are the config's."""
+
+    groups: Any
+    block_k: Any
+    stages: Any
+    fixed_max: Any
+    row_sums: Any
+    take_turns: Any
+    q_in_registers: Any
+    width: Any
+    page_size: Any
+    seed_with_first: Any  # treat the first key tile as an edge, so that it has a say in the maximum
+    out_through_q: Any  # the output leaves through Q's buffer
+    registers: Any
+    loader_registers: Any
+
+
+class Tensors(NamedTuple):
+    q: Any  # `Boxes`, as are the next three
+    k: Any
+    v: Any
+    out: Any
+    block_table: Any  # `PerHead` strides of (batch, pages), or None
+
+
+class Shared(NamedTuple):
+    """The program's shared memory."""
+
+    work: Any  # a `Channel`, as are the next three
+    q: Any  # one slot for each warp group
+    k: Any
+    v: Any
+    out: Any
+    ones: Any
+    verdicts: Any  # for each slot of `work` and each row: whether the first try left the safe range
+
+
+@gluon.jit
+def tiles_to_visit(batch: Batch, sequence: Sequence, first_query: gl.tensor, shape: Shape) -> KeyTiles:
+    """Never none: queries that see no key visit the tile past the last key, which TMA fills with zeros."""
+    tiles = key_tiles(batch, sequence, first_query, shape.groups * GROUP_ROWS, shape.block_k, shape.seed_with_first)
+    none = tiles.count == 0
+    first = gl.where(none, gl.cdiv(sequence.key_end - tiles.origin, shape.block_k), tiles.first)
+    inner_end, end = gl.where(none, first, tiles.inner_end), gl.where(none, first + 1, tiles.end)
+    return KeyTiles(tiles.origin, first, tiles.inner_first, inner_end, end, tiles.edges + none, tiles.count + none)
+
+
+@gluon.jit
+def send_keys(
+    channel: Channel,
+    n: gl.tensor,
+    boxes: Boxes,
+    block_table: PerHead | None,
+    span: Span,
+    first_key: gl.tensor,
+    shape: Shape,
+) -> None:
+    if block_table is None:
+        send(channel, n, boxes, span, first_key)
+    else:
+        # One box for each page and each panel of columns.
+        ROWS: gl.constexpr = boxes.descriptor.block_shape[3]
+        COLUMNS: gl.constexpr = boxes.descriptor.block_shape[4]
+        PAGES: gl.constexpr = shape.block_k // ROWS
+        PANELS: gl.constexpr = shape.width // COLUMNS
+        pieces = reinterpret(
+            channel.buffers,
+            boxes.descriptor.dtype,
+            [shape.stages * PANELS * PAGES, 1, 1, 1, ROWS, COLUMNS],
+            boxes.descriptor.layout,
+        )
+        entries = block_table.base + span.batch * block_table.batch
+        wait_until_free(channel, n)
+        mbarrier.expect(full_barrier(channel, n), boxes.descriptor.block_type.nbytes * PAGES * PANELS)
+        for piece in range(PAGES):
+            key = first_key + piece * ROWS
+            entry = key // shape.page_size
+            page = gl.load(entries + entry * block_table.head, key < span.length, 0)
+            filled = Span(page, 0, clamp(span.length - entry * shape.page_size, 0, shape.page_size), span.head)
+            for panel in gl.static_range(PANELS):
+                target = pieces.index((slot_of(channel, n) * PANELS + panel) * PAGES + piece)
+                at = corner(boxes, filled, key % shape.page_size, panel * COLUMNS)
+                tma_load(boxes.descriptor, at, full_barrier(channel, n), target)
+
+
+@gluon.jit
+def failed_item(shared: Shared, n: gl.tensor) -> Item:
+    """The item that last held the slot of item `n`, as CAREFUL if any of its rows asks for that, or else as IDLE."""
+    item = read_item(buffer_of(shared.work, n))
+    GROUPS: gl.constexpr = shared.verdicts.shape[0] // 2
+    ROWS: gl.constexpr = gl.BlockedLayout([2], [32], [1], [0])
+    failed = gl.zeros([GROUP_ROWS], gl.int32, ROWS)
+    for group in gl.static_range(GROUPS):
+        failed |= shared.verdicts.index(slot_of(shared.work, n) * GROUPS + group).load(ROWS)
+    again = (n >= 2) & (item.order == FIRST_TRY) & (gl.max(failed, 0) != 0)
+    return Item(gl.where(again, CAREFUL, IDLE), item.number, item.head, item.start)
+
+
+@gluon.jit
+def load_tiles(
+    tensors: Tensors, shared: Shared, batch: Batch, schedule: Schedule, counter: gl.tensor, shape: Shape
+) -> None:
+    """K runs one tile ahead of V, as the warp groups need them. It stops once both slots of work come back clean."""
+    ticket, idle_slots = gl.program_id(0), 0
+    items, queries, keys = start_count(), start_count(), start_count()
+    while idle_slots < 2:
+        wait_until_free(shared.work, items)
+        item = failed_item(shared, items)
+        if item.order == IDLE:
+            item, ticket = claim(ticket, counter, schedule, batch, shape.groups * GROUP_ROWS, False)
+        idle_slots = gl.where(item.order == IDLE, idle_slots + 1, 0)
+        publish(
+            shared.work, items, Item(gl.where(idle_slots == 2, STOP, item.order), item.number, item.head, item.start)
+        )
+        items += 1
+        if item.order != IDLE:
+            sequence = find_sequence(batch, item.number)
+            tiles = tiles_to_visit(batch, sequence, item.start, shape)
+            q_span = Span(sequence.q_batch, sequence.q_start, sequence.queries, item.head)
+            span = Span(sequence.k_batch, sequence.k_start, sequence.key_end, item.head // batch.group)
+            first_key = nth_key_tile(tiles, ticket * 0, shape.block_k)
+            send_keys(shared.k, keys, tensors.k, tensors.block_table, span, first_key, shape)
+            for group in gl.static_range(shape.groups):
+                send(shared.q, queries + group, tensors.q, q_span, item.start + group * GROUP_ROWS)
+            queries += shape.groups
+            for n in range(1, tiles.count):
+                next_key = nth_key_tile(tiles, n, shape.block_k)
+                send_keys(shared.k, keys + 1, tensors.k, tensors.block_table, span, next_key, shape)
+                send_keys(shared.v, keys, tensors.v, tensors.block_table, span, first_key, shape)
+                first_key = next_key
+                keys += 1
+            if item.order == FIRST_TRY:  # as late as its latency still hides, so that the SMs finish together
+                ticket = draw_ticket(counter, schedule)
+            send_keys(shared.v, keys, tensors.v, tensors.block_table, span, first_key, shape)
+            keys += 1

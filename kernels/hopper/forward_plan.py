@@ -1,0 +1,96 @@
+"""The host side of the Hopper forward kernel: what it takes, its configs and its launch."""
+
+from dataclasses import asdict, dataclass
+
+from flashtune.core.call import Call
+from flashtune.core.device import Device
+from flashtune.core.kernel import Kernel
+from flashtune.core.plan import COUNTER, Constant, Plan, Pointer
+from flashtune.core.problem import Problem
+
+from ..common.dropout import dropout_argument
+from ..common.schedule import schedule_argument
+from ..common.scores import scoring_argument
+from ..common.sequences import batch_argument
+from ..common.softmax import statistics_argument
+from ..common.tensors import per_head_argument
+from .boxes import PANEL, boxes_argument, key_boxes_argument, tile_width, tma_obstacle
+from .forward import forward_kernel
+from .forward_loader import Shape, Tensors
+from .limits import feature_obstacle
+from .primitives import GROUP_ROWS
+
+
+@dataclass(frozen=True)
+class Config:
+    groups: int  # warp groups, of 64 queries each
+    block_k: int
+    stages: int
+    fixed_max: bool
+    row_sums: str  # "product" with a matrix of ones, or in registers "early" or "late"
+    take_turns: bool
+    q_in_registers: bool
+
+
+class Forward(Kernel):
+    family, pass_ = "hopper", "forward"
+
+    def rejects(self, call: Call, device: Device) -> str | None:
+        problem = call.problem
+        if problem.fp8_cache:
+            return "it reads no FP8 cache"
+        if problem.page_size:
+            if problem.page_size % 128 and problem.page_size not in (16, 32, 64):
+                return "it needs pages of 16, 32, 64 or a multiple of 128 tokens"
+            if problem.window[0] >= 0 or "cache_leftpad" in call.views:
+                return "its key tiles must start on a page, which a window or a left pad prevents"
+        return feature_obstacle(problem, largest_dim=256) or tma_obstacle(call, "q", "k", "v", "out")
+
+    def configs(self, problem: Problem, device: Device) -> list[Config]:
+        width = tile_width(problem.head_dim)
+        found = []
+        shapes = {64: ((2, 128, 3), (3, 128, 3)), 128: ((2, 128, 2),), 256: ((2, 64, 2),)}[width]
+        for fixed_max in (False,) if problem.alibi else (True, False):
+            for shape in shapes:
+                for row_sums in ("early",) if problem.dropout else ("early", "late", "product"):
+                    for take_turns in (True, False):
+                        for q_in_registers in (False, True) if width < 256 and shape[0] == 2 else (False,):
+                            found.append(Config(*shape, fixed_max, row_sums, take_turns, q_in_registers))
+        return found
+
+    def plan(self, call: Call, config: Config, device: Device) -> Plan:
+        problem, views, plan = call.problem, call.views, Plan()
+        width = tile_width(problem.head_dim)
+        # An SM's 64K registers: every warp group gets `at_launch` a thread, and the loader's then gives most away.
+        at_launch, registers, loader_registers = {2: (168, 232, 40), 3: (128, 160, 32)}[config.groups]
+        shape = Shape(
+            **asdict(config),
+            width=width,
+            page_size=problem.page_size,
+            # fp16 weights overflow at 2^16, and real models put a far larger score on the first token.
+            seed_with_first=config.fixed_max and problem.dtype == "float16",
+            out_through_q=width == 256,
+            registers=registers,
+            loader_registers=loader_registers,
+        )
+        key_box = (
+            (min(problem.page_size, config.block_k), PANEL.value) if problem.page_size else (config.block_k, width)
+        )
+        q, out = (boxes_argument(views[name], GROUP_ROWS.value, width, problem.varlen) for name in ("q", "out"))
+        k, v = (key_boxes_argument(call, views[name], *key_box) for name in ("k", "v"))
+        head_bytes = 4 * problem.keys * problem.head_dim // problem.group
+        schedule = schedule_argument(call, device, "q", config.groups * GROUP_ROWS.value, problem.heads, head_bytes)
+        plan.add(
+            forward_kernel,
+            min(schedule.tickets, device.sms),
+            Tensors(q, k, v, out, per_head_argument(views.get("block_table"))),
+            statistics_argument(call),
+            batch_argument(call, plan),
+            schedule,
+            scoring_argument(call),
+            dropout_argument(call),
+            Pointer(COUNTER),
+            Shape(*map(Constant, shape)),
+            registers=at_launch,
+        )
+        return plan

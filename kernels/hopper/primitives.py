@@ -1,0 +1,91 @@
+"""Hopper instructions, spelled so that they compile on Triton 3.6 to 3.9."""
+
+from typing import Any
+
+from triton._C.libtriton import ir
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language._core import builtin
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+
+GROUP_ROWS = gl.constexpr(64)  # rows of one warp group's product
+
+
+@builtin
+def _reduce_add(descriptor: Any, coordinates: Any, source: Any, _semantic: Any = None) -> None:
+    coordinates = _semantic._convert_to_ir_values(coordinates, require_i64=False)
+    add = ir.DESCRIPTOR_REDUCE_KIND.ADD
+    _semantic.builder.create_async_tma_reduce(add, descriptor.handle, coordinates, source.handle)
+
+
+tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
+tma_add = getattr(tma, "async_atomic_add", _reduce_add)
+sync_warps = getattr(gl, "barrier", None) or gl.thread_barrier  # the warps of one role
+
+
+@builtin
+def reinterpret(buffer: Any, dtype: Any, shape: Any, layout: Any, _semantic: Any = None) -> Any:
+    method = getattr(buffer, "reinterpret", None) or buffer._reinterpret
+    return method(dtype, shape, layout, _semantic=_semantic)
+
+
+@gluon.constexpr_function
+def product_layout(columns: int) -> gl.NVMMADistributedLayout:
+    """The registers that hold one warp group's [64, columns] product."""
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
+
+
+@gluon.jit
+def as_operand(x: gl.tensor, COLUMNS: gl.constexpr) -> gl.tensor:
+    """`x` as the left side of a product with `COLUMNS` columns. No data moves."""
+    return gl.convert_layout(x, gl.DotOperandLayout(0, product_layout(COLUMNS), 2))
+
+
+@gluon.jit
+def widen(x: gl.tensor) -> gl.tensor:
+    """`x.to(float32)`, here and not earlier, and on pairs: the compiler would otherwise split and repack each pair."""
+    if x.dtype == gl.bfloat16:
+        TEXT: gl.constexpr = "shl.b32 $0, $2, 16; and.b32 $1, $2, 0xffff0000;"
+    else:
+        TEXT: gl.constexpr = "{ .reg .b16 a, b; mov.b32 {a, b}, $2; cvt.f32.f16 $0, a; cvt.f32.f16 $1, b; }"  # type: ignore[no-redef]
+    return gl.inline_asm_elementwise(TEXT, "=&r,=r,r", [x], dtype=gl.float32, is_pure=False, pack=2)
+
+
+@gluon.jit
+def keep_where(x: gl.tensor, keep: gl.tensor) -> gl.tensor:
+    """`where(keep, x, 0)` on pairs of 16-bit values."""
+    TEXT: gl.constexpr = (
+        "{ .reg .pred a, b; .reg .b32 pair; setp.eq.b32 a, $2, 0; setp.eq.b32 b, $3, 0; mov.b32 pair, $1;"
+        " @a and.b32 pair, pair, 0xffff0000; @b and.b32 pair, pair, 0xffff; mov.b32 $0, pair; }"
+    )
+    return gl.inline_asm_elementwise(TEXT, "=r,r,r,r", [x, keep.to(gl.int32)], dtype=x.dtype, is_pure=True, pack=2)
+
+
+@gluon.jit
+def ptx(TEXT: gl.constexpr) -> None:
+    gl.inline_asm_elementwise(TEXT + " mov.u32 $0, 0;", "=r", [], dtype=gl.int32, is_pure=False, pack=1)
+
+
+@gluon.constexpr_function
+def named_barrier(verb: str, number: int) -> str:
+    """An instruction on a barrier between two warp groups. Triton uses the numbers under 10 itself."""
+    return f"bar.{verb} {10 + number}, 256;"
+
+
+@gluon.jit
+def pin(x: gl.tensor) -> gl.tensor:
+    """Keep the compiler from computing `x` any later than here."""
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [x], dtype=gl.float32, is_pure=False, pack=1)
+
+
+@gluon.jit
+def finish_first(x: gl.tensor, passed_barrier: gl.shared_memory_descriptor, phase: gl.tensor) -> gl.tensor:
+    """Compute `x` before the next wait for a product.
+
+    ptxas hoists that wait above independent arithmetic, which ends the overlap of softmax and tensor cores.
+    It does not hoist across the branch of a barrier wait, so wait again on a barrier that has passed.
+    """
+    x = pin(x)
+    mbarrier.wait(passed_barrier, phase)
+    return x

@@ -1,0 +1,18 @@
+"""Triton kernels for sm80 and later. They take every problem."""
+
+from flashtune.core.device import Device
+from flashtune.core.kernel import Kernel
+
+PRIORITY = 0
+
+
+def supports(device: Device) -> bool:
+    return device.capability >= 80
+
+
+def kernels() -> list[Kernel]:
+    from .backward import Backward
+    from .decode import Decode
+    from .forward import Forward
+
+    return [Forward(), Backward(), Decode()]

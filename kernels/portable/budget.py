@@ -1,0 +1,24 @@
+"""Estimates of what a tile shape needs of an SM, to bound the configs before any is compiled."""
+
+from flashtune.core.device import Device
+from flashtune.core.plan import padded_dim
+from flashtune.core.problem import Problem
+
+ACCUMULATOR_REGISTERS = 208  # of a thread's 255; addresses and statistics take the rest
+
+
+def row_widths(problem: Problem) -> tuple[int, int]:
+    """Columns of a tile of Q or K, and of a tile of V."""
+    return padded_dim(problem.head_dim), padded_dim(problem.v_dim)
+
+
+def fits(problem: Problem, device: Device, shared_bytes: int, accumulators: float, warps: int) -> bool:
+    """`accumulators` counts the fp32 values that a program keeps in registers."""
+    if problem.dtype == "float32":  # no tensor cores: the operands pass through registers too
+        accumulators *= 4
+    return shared_bytes + 2048 <= device.shared_per_block and accumulators <= ACCUMULATOR_REGISTERS * 32 * warps
+
+
+def mask_bytes(problem: Problem, rows: int, columns: int, stages: int) -> int:
+    """A dense mask is staged like K and V, and may be fp32."""
+    return rows * columns * 4 * stages if problem.mask == "dense" else 0

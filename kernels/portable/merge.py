@@ -1,0 +1,119 @@
+"""Merges the partial softmaxes of a sequence whose keys were split over several programs."""
+
+from math import prod
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from flashtune.core.call import Call
+from flashtune.core.plan import Constant, Plan, Pointer, ceil_div
+
+from ..common.numerics import INF
+from ..common.scores import Scoring, scoring_argument
+from ..common.sequences import Batch, find_sequence, statistic_index
+from ..common.softmax import Statistics, finish_rows, shrink_factor, statistics_argument
+from ..common.tensors import Rows, address, padded, rows_argument, store_tile
+from .overlap import wait_for_earlier_kernels
+
+SPLITS = tl.constexpr(32)  # parts merged in one step
+FILL = tl.constexpr(2048)
+
+
+class Parts(NamedTuple):
+    """A split leaves at most two parts: the end of a sequence that it took over, and the start of one it left."""
+
+    splits: Any
+    row_tiles: Any
+    queries: Any
+    owners: Any  # (batch, 2): the first and the last split of each sequence
+    statistics: Any  # (splits, 2, queries, heads, 2): maximum and sum
+    outs: Any  # (splits, 2, queries, heads, padded dim), not normalised
+
+
+@triton.jit
+def part_index(
+    parts: Parts, batch: Batch, split: tl.tensor, starts: tl.tensor, row: tl.tensor, head: tl.tensor
+) -> tl.tensor:
+    return ((2 * split.to(tl.int64) + starts.to(tl.int64)) * parts.queries + row) * batch.heads + head
+
+
+@triton.jit
+def store_part(
+    parts: Parts,
+    batch: Batch,
+    split: tl.tensor,
+    starts: tl.tensor,
+    rows: tl.tensor,
+    heads: tl.tensor,
+    valid: tl.tensor,
+    row_max: tl.tensor,
+    row_sum: tl.tensor,
+    out: tl.tensor,
+) -> None:
+    """`starts` says whether this part holds the sequence's first keys."""
+    index = part_index(parts, batch, split, starts, rows, heads)
+    tl.store(parts.statistics + 2 * index, row_max, valid)
+    tl.store(parts.statistics + 2 * index + 1, row_sum, valid)
+    tl.store(parts.outs + index[:, None] * out.shape[1] + tl.arange(0, out.shape[1])[None, :], out, valid[:, None])
+
+
+def plan_merge(plan: Plan, call: Call, batch: Batch, parts: Parts, overlaps: bool) -> None:
+    problem = call.problem
+    if parts.splits > 1:
+        programs = problem.batch * problem.queries * problem.heads
+        arguments = rows_argument(call.views["out"]), statistics_argument(call), batch, scoring_argument(call), parts
+        plan.add(merge_kernel, programs, *arguments, Constant(problem.v_dim), Constant(overlaps), overlaps=overlaps)
+
+
+@triton.jit
+def merge_kernel(
+    out: Rows,
+    statistics: Statistics,
+    batch: Batch,
+    scoring: Scoring,
+    parts: Parts,
+    V_DIM: tl.constexpr,
+    OVERLAPS: tl.constexpr,
+) -> None:
+    """A program merges one row of one head."""
+    head, query = tl.program_id(0) % batch.heads, tl.program_id(0) // batch.heads
+    number, row = query // parts.queries, query % parts.queries
+    wait_for_earlier_kernels(OVERLAPS)
+    first, last = tl.load(parts.owners + 2 * number), tl.load(parts.owners + 2 * number + 1)
+    sequence = find_sequence(batch, number)
+    if (first == last) | (row >= sequence.queries):
+        return
+
+    WIDTH: tl.constexpr = padded(V_DIM)
+    row_max, row_sum = tl.full([1], -INF, tl.float32), tl.zeros([1], tl.float32)
+    total = tl.zeros([1, WIDTH], tl.float32)
+    for start in range(first, last + 1, SPLITS):
+        split = start + tl.arange(0, SPLITS)
+        index, present = part_index(parts, batch, split, split == first, row, head), split <= last
+        part_max = tl.load(parts.statistics + 2 * index, present, -INF)
+        part_sum = tl.load(parts.statistics + 2 * index + 1, present, 0.0)
+        part_out = tl.load(parts.outs + index[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :], present[:, None], 0.0)
+        new_max = tl.maximum(row_max, tl.max(part_max))
+        shrink, weights = shrink_factor(scoring, row_max, new_max), shrink_factor(scoring, part_max, new_max)
+        row_max, row_sum = new_max, row_sum * shrink + tl.sum(part_sum * weights)
+        total = total * shrink[:, None] + tl.sum(part_out * weights[:, None], 0, keep_dims=True)
+
+    rows = row + tl.arange(0, 1)
+    index = statistic_index(batch, sequence, head, rows)
+    total *= finish_rows(statistics, scoring, head, row_max, row_sum, index, rows >= 0)[:, None]
+    store_tile(out, address(out, sequence.q_batch, sequence.q_start + rows, head), total, rows >= 0, V_DIM)
+
+
+def plan_blank_rows(plan: Plan, call: Call) -> None:
+    """Decoding visits only real sequences, so the rows of a packed batch that none owns are filled beforehand."""
+    for name, value in (("out", 0.0), ("lse", float("-inf"))):
+        if call.problem.varlen and name in call.views:
+            size = prod(call.views[name].shape)
+            plan.add(fill_kernel, ceil_div(size, FILL.value), Pointer(call.views[name]), size, value)
+
+
+@triton.jit
+def fill_kernel(target: tl.tensor, size: tl.tensor, value: tl.tensor) -> None:
+    index = tl.program_id(0) * FILL + tl.arange(0, FILL)
+    tl.store(target + index, tl.full([FILL], value, tl.float32), index < size)

@@ -1,0 +1,52 @@
+"""Finds the kernel families by folder, so that a new GPU generation is one new folder.
+
+A family is a package with `PRIORITY` (the highest is tried first), `supports(device)` and `kernels()`.
+"""
+
+import functools
+import hashlib
+import importlib
+from pathlib import Path
+
+import triton
+
+from flashtune.core.device import Device
+from flashtune.core.errors import brief, warn_once
+from flashtune.core.kernel import Kernel
+from flashtune.core.profile import Entry
+
+_ROOT = Path(__file__).resolve().parent
+
+
+@functools.cache
+def kernels_for(device: Device, pass_: str) -> tuple[Kernel, ...]:
+    """The kernels of one pass that were written for this card, the preferred one first."""
+    folders = sorted(path.parent.name for path in _ROOT.glob("*/__init__.py"))
+    packages = [importlib.import_module(f"{__package__}.{folder}") for folder in folders]
+    families = [package for package in packages if hasattr(package, "supports") and package.supports(device)]
+    found: list[Kernel] = []
+    for family in sorted(families, key=lambda family: -family.PRIORITY):
+        try:
+            found += family.kernels()
+        except Exception as error:
+            if family.PRIORITY == 0:
+                raise
+            name = family.__name__.rpartition(".")[2]
+            warn_once(name, f"The {name} kernels do not load on this Triton ({brief(error)}); using the portable ones.")
+    return tuple(kernel for kernel in found if kernel.pass_ == pass_)
+
+
+@functools.cache
+def source_hash(kernel_name: str) -> str:
+    """Changes when the source of the kernel's family, or the code that all families share, changes."""
+    digest = hashlib.sha256()
+    for folder in _ROOT.iterdir():
+        if folder.name == kernel_name.partition(".")[0]:
+            for path in sorted([*folder.glob("*.py"), *(_ROOT / "common").glob("*.py")]):
+                digest.update(path.read_bytes().replace(b"\r\n", b"\n"))
+    return digest.hexdigest()[:12]
+
+
+def is_stale(entry: Entry) -> bool:
+    """A stale entry is still used, but its config may no longer be the best."""
+    return (entry.triton, entry.source_hash) != (triton.__version__, source_hash(entry.choice.kernel))

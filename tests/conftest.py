@@ -1,0 +1,55 @@
+"""With no GPU, the portable kernels run in Triton's interpreter. That must be settled before Triton is imported."""
+
+import os
+
+import pytest
+import torch
+
+HAS_GPU = torch.cuda.is_available()
+if not HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture(autouse=True)
+def profile_dir(tmp_path, monkeypatch):
+    """No test sees or changes the user's own profiles."""
+    from flashtune.core import errors
+    from flashtune.runtime import policy
+    from flashtune.store import lookup
+
+    monkeypatch.setenv("FLASHTUNE_PROFILE_DIR", str(tmp_path / "profiles"))
+    monkeypatch.setattr(errors, "_said", set())
+    lookup.forget()
+    with policy.using(policy.Policy()):
+        yield tmp_path / "profiles"
+
+
+def _backend(name, monkeypatch):
+    from flashtune.runtime import passes, policy
+
+    if name == "hopper" and (not HAS_GPU or torch.cuda.get_device_capability() != (9, 0)):
+        pytest.skip("needs a Hopper GPU")
+    if name == "cpu":
+        monkeypatch.setattr(passes, "uses_kernels", lambda q: False)
+    family = "portable" if name == "portable" else None
+    with policy.using(policy.Policy(family=family, use_profiles=False, poison=True)):
+        yield "cuda" if HAS_GPU and name != "cpu" else "cpu"
+
+
+@pytest.fixture(params=["cpu", "portable", "hopper"])
+def device(request, monkeypatch):
+    """Runs a test on the plain PyTorch path and on each family of kernels. Gives the device for its tensors."""
+    yield from _backend(request.param, monkeypatch)
+
+
+@pytest.fixture(params=["portable", "hopper"])
+def kernel_device(request, monkeypatch):
+    """Like `device`, for kernels only."""
+    yield from _backend(request.param, monkeypatch)

@@ -1,0 +1,58 @@
+"""Small problems, and the accuracy rule as an assertion."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+
+from flashtune.core.problem import Problem
+from flashtune.measure.accuracy import Judge
+from flashtune.measure.inputs import make_inputs
+
+ROOT = Path(__file__).resolve().parents[1]
+NAN, INF = float("nan"), float("inf")
+
+
+def problem(pass_="backward", batch=2, queries=130, keys=None, heads=2, kv_heads=None, dim=64, v_dim=None, **more):
+    keys, dtype = queries if keys is None else keys, more.pop("dtype", "bfloat16")
+    return Problem(pass_, dtype, batch, heads, kv_heads or heads, queries, keys, dim, v_dim or dim, **more)
+
+
+def inputs_for(device, *args, lengths=None, spread=1.0, **kwargs):
+    return make_inputs(problem(*args, **kwargs), device, lengths, spread=spread)
+
+
+def assert_accurate(inputs, d_lse=None):
+    """Returns flashtune's results."""
+    judge = Judge(inputs, d_lse)
+    results = judge.flashtune_results()
+    assert judge.objection(results) is None, inputs.problem
+    return results
+
+
+def replace_tensor(inputs, name, tensor):
+    inputs.tensors[name] = tensor.detach().requires_grad_(inputs.tensors[name].requires_grad)
+
+
+def randn(device, *shape, dtype=torch.bfloat16, grad=False):
+    return torch.randn(shape, device=device, dtype=dtype).requires_grad_(grad)
+
+
+def python(*arguments, interpret=False, cwd=None, timeout=600, **variables):
+    """Run Python in a fresh process that imports this checkout."""
+    return subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        env=environment(interpret, **variables),
+        cwd=cwd,
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+    )
+
+
+def environment(interpret=False, **variables):
+    paths = [str(ROOT), str(ROOT / "tests"), *filter(None, [os.environ.get("PYTHONPATH")])]
+    kept = {name: value for name, value in os.environ.items() if interpret or name != "TRITON_INTERPRET"}
+    return kept | {"PYTHONPATH": os.pathsep.join(paths), "COLUMNS": "200"} | {n: str(v) for n, v in variables.items()}
