@@ -51,7 +51,9 @@ def leaves(arguments: tuple[Any, ...], path: Path = ()) -> Iterator[tuple[Path, 
 def compile_launch(launch: Launch, capability: int) -> Binary:
     """Compile, or fetch from this process's memory or from Triton's cache on disk."""
     kinds = tuple(map(_kind, launch.arguments))
-    return _compile(launch.function, kinds, capability, launch.warps, launch.stages, launch.registers)
+    return _compile(
+        launch.function, kinds, capability, launch.warps, launch.stages, launch.registers, launch.spare_shared
+    )
 
 
 @dataclass(frozen=True)
@@ -100,7 +102,7 @@ def _signature(kind: Any) -> Any:
 
 @functools.cache
 def _compile(
-    function: Any, kinds: tuple[Any, ...], capability: int, warps: int, stages: int, registers: int | None
+    function: Any, kinds: tuple[Any, ...], capability: int, warps: int, stages: int, registers: int | None, spare: int
 ) -> Binary:
     flat = dict(leaves(kinds))
     passed = {path: kind for path, kind in flat.items() if isinstance(kind, _Kind)}
@@ -120,7 +122,7 @@ def _compile(
         name=metadata.name,
         cubin=compiled.asm["cubin"],
         threads=32 * metadata.num_warps,
-        shared_bytes=metadata.shared,
+        shared_bytes=-(-metadata.shared // 16) * 16 + spare,
         tensor_memory_columns=getattr(metadata, "tmem_size", None) or 0,
         parameter_bytes=_parameter_bytes(compiled, [size for kind in passed.values() for size in kind.sizes]),
         tensor_maps=tuple(getattr(metadata, "tensordesc_meta", None) or ()),

@@ -28,7 +28,8 @@ def assert_accurate(inputs, d_lse=None):
     """Returns flashtune's results."""
     judge = Judge(inputs, d_lse)
     results = judge.flashtune_results()
-    assert judge.objection(results) is None, inputs.problem
+    objection = judge.objection(results)
+    assert objection is None, f"{inputs.problem}: {objection}"
     return results
 
 

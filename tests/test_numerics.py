@@ -20,7 +20,10 @@ def set_lead(inputs, lead):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(("nats", "key"), [(10, 0), (20, 0), (30, 0), (20, 200), (30, 399), (100, 140), (3000, 140)])
+@pytest.mark.parametrize(
+    ("nats", "key"),
+    [(10, 0), (20, 0), (30, 0), (20, 200), (30, 399), (100, 140), pytest.param(3000, 140, marks=pytest.mark.gpu)],
+)
 def test_one_hot_rows(device, dtype, nats, key):
     inputs = inputs_for(device, batch=1, queries=400 if device == "cuda" else 40, keys=400, dtype=dtype)
     set_lead(inputs, (torch.arange(400, device=device) == key) * nats)

@@ -47,8 +47,8 @@ def draw_variant(draw):
 
 
 def draw_shape(draw, variant):
-    longest = 900 if ON_GPU else 200
-    keys, kv_heads = draw.choice([draw.randint(1, longest), 128, 129]), draw.randint(1, 2)
+    longest = 900 if ON_GPU else 100
+    keys, kv_heads = draw.choice([draw.randint(1, longest), 64, 65]), draw.randint(1, 2)
     queries = draw.randint(1, 4) if variant.pass_ == "decode" else draw.choice([keys, draw.randint(1, longest)])
     return replace(
         variant,

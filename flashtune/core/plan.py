@@ -50,6 +50,7 @@ class Launch(NamedTuple):
     warps: int = 4
     stages: int = 1
     registers: int | None = None
+    spare_shared: int = 0  # bytes of shared memory past those that the compiler lays out
     overlaps: bool = False  # may start early; the function itself waits for the kernel before it
 
 

@@ -1,6 +1,6 @@
 """An attention problem: shapes, dtype, pass and features, never tensors."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 PASSES = ("forward", "backward", "decode")
 DTYPES = ("float16", "bfloat16", "float32")
@@ -106,6 +106,15 @@ class Problem:
             "deterministic": self.deterministic,
         }
         return tuple(name for name, is_on in on.items() if is_on)
+
+    def as_dispatched(self) -> "Problem":
+        """The problem that a call of this shape looks up in the profiles."""
+        pass_ = "forward" if self.pass_ == "decode" and not self.suits_decode else self.pass_
+        left, right = self.reach
+        if pass_ == "decode" and self.queries == 1:  # the last query sees to the end anyway
+            right = -1
+        deterministic = self.deterministic and pass_ == "backward"
+        return replace(self, pass_=pass_, causal=right == 0, window=(left, right or -1), deterministic=deterministic)
 
     def flaw(self) -> str | None:
         """Why no such problem can exist, if so. For problems that come from a file."""

@@ -23,3 +23,7 @@ def cuda_device(index: int) -> Device:
 
 def device_count() -> int:
     return torch.cuda.device_count() if torch.version.cuda and torch.cuda.is_available() else 0
+
+
+def uuid_of(index: int) -> str:
+    return str(torch.cuda.get_device_properties(index).uuid)

@@ -76,9 +76,11 @@ class Judge:
             results |= {f"d_{name}": gradient for name, gradient in zip(leaves, gradients, strict=True)}
         return results
 
-    def objection(self, results: dict[str, Tensor]) -> str | None:
+    def objection(self, results: dict[str, Tensor], skip: tuple[str, ...] = ()) -> str | None:
         """How `results` break the rule, if they do."""
         for name, result in results.items():
+            if name in skip:
+                continue
             if result.shape != self.expected[name].shape:
                 return f"{name} has shape {tuple(result.shape)}, not {tuple(self.expected[name].shape)}"
             error = self._error(name, result)

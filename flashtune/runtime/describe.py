@@ -45,8 +45,8 @@ def problem_of(tensors: Tensors, options: Options, sizes: Sizes, pass_: str | No
         deterministic=pass_ == "backward" and (options.deterministic or torch.are_deterministic_algorithms_enabled()),
     )
     if pass_ is None and not options.training and problem.suits_decode:
-        return replace(problem, pass_="decode")
-    return problem
+        problem = replace(problem, pass_="decode")
+    return problem.as_dispatched() if pass_ is None and not options.sdpa else problem
 
 
 def _full_mask(mask: torch.Tensor, sizes: Sizes) -> torch.Tensor:

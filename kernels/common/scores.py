@@ -29,13 +29,14 @@ class Scoring(NamedTuple):
     precise: Any  # compile-time
     slopes: Any
     mask: Any  # `Rows` of (batch, queries, heads, keys)
-    key_mask: Any  # compile-time: whether all queries and heads share the mask
+    key_mask: Any  # or one that all queries and heads share
 
 
 def scoring_argument(call: Call) -> Scoring:
     problem, scale, cap = call.problem, call.scale, call.problem.softcap
     mask = call.views.get("mask")
     biased = problem.alibi or (mask is not None and mask.dtype != "bool")
+    mask_rows = rows_argument(mask, wide_loads=problem.mask == "dense")
     dot_factor: float | None
     if cap:
         dot_factor, unit = scale / cap, 1.0 if biased else cap
@@ -51,8 +52,8 @@ def scoring_argument(call: Call) -> Scoring:
         cap_factor=cap if cap and biased else None,
         precise=Constant(problem.dtype == "float32"),
         slopes=per_head_argument(call.views.get("alibi_slopes")),
-        mask=rows_argument(mask, wide_loads=problem.mask == "dense"),
-        key_mask=Constant(problem.mask == "keys"),
+        mask=mask_rows if problem.mask == "dense" else None,
+        key_mask=mask_rows if problem.mask == "keys" else None,
     )
 
 
@@ -90,10 +91,10 @@ def apply_mask(
     EDGE: tl.constexpr = True,
 ) -> tl.tensor:
     """The third step. Off the `EDGE` all keys exist, and the loads can be wide."""
-    if scoring.mask is not None:
-        mask = scoring.mask
+    if scoring.mask is not None or scoring.key_mask is not None:
+        mask = scoring.key_mask if scoring.mask is None else scoring.mask
         at = mask.base + sequence.number.to(tl.int64) * mask.batch
-        if not scoring.key_mask:
+        if scoring.mask is not None:
             at += head.to(tl.int64) * mask.head + tl.minimum(queries, sequence.queries - 1).to(tl.int64) * mask.row
         at += keys.to(tl.int64) * mask.column
         value = tl.load(at, keys < sequence.keys, 0) if EDGE else tl.load(at)

@@ -21,11 +21,9 @@ from .backward_loader import KEYS, Shape, Shared, Tensors, load_tiles
 from .backward_rows import DELTA, LOG_SUM, SHIFT, SHIFTED, TERMS
 from .boxes import Boxes, Span, corner, matrix
 from .channel import (
+    Channel,
     box_buffers,
-    buffer_of,
-    full_barrier,
     open_channel,
-    phase_of,
     receive,
     release,
     slot_of,
@@ -36,6 +34,7 @@ from .primitives import (
     as_operand,
     finish_first,
     named_barrier,
+    pin,
     product_layout,
     ptx,
     reinterpret,
@@ -43,7 +42,10 @@ from .primitives import (
     tma_add,
     tma_store,
 )
-from .work import STOP, Item, in_every_thread, next_item, open_work
+from .signals import open_signals, signal, wait_for_signal
+from .work import STOP, in_every_thread, next_item, open_work
+
+HALVES_READY = gl.constexpr(2)  # a signal for each buffer of score gradients
 
 
 class Arguments(NamedTuple):
@@ -128,7 +130,7 @@ def step(
     squashed = squash(scoring, warpgroup_mma_wait(1, deps=[dots]))
     weights = gl.exp2(to_scores(context, squashed, shifted, steps, tile, head) * scoring.to_log2 - log_sum[None, :])
     if shape.weights_first:
-        weights = finish_first(weights, full_barrier(shared.q, steps), phase_of(shared.q, steps))
+        weights = finish_first(weights)
     slope = weights * (1.0 - squashed * squashed) if scoring.capped else weights
     delta = terms_of(shared, steps, DELTA).load(COLUMNS)
     d_weights = warpgroup_mma_wait(0, deps=[d_weights])
@@ -170,6 +172,114 @@ def step(
     span = Span(sequence.q_batch, sequence.q_start, sequence.queries, head)
     tma_add(d_q_sum.descriptor, corner(d_q_sum, span, tile * shape.block_q + ROW, COLUMN), buffer)
     d_v, d_k, weights, d_scores = warpgroup_mma_wait(0, deps=[d_v, d_k, weights, d_scores])
+    release(shared.q, steps)
+    return d_k, d_v
+
+
+@gluon.jit
+def start_query_gradient(shared: Shared, steps: gl.tensor, GROUP: gl.constexpr, shape: Shape) -> gl.tensor:
+    """This warp group's share of dQ of the step before: half of the columns, or at head dim 64 half of the rows."""
+    before = steps - 1
+    wait_for_signal(HALVES_READY + (before & 1).to(gl.int32), (before >> 1 & 1).to(gl.int32))
+    d_scores = shared.d_scores.index((before & 1).to(gl.int32))
+    return warpgroup_mma(
+        d_scores.slice(GROUP * GROUP_ROWS if shape.width == 64 else 0, GROUP_ROWS, dim=1).permute((1, 0)),
+        sole_buffer(shared.k, steps).slice(0 if shape.width == 64 else GROUP * GROUP_ROWS, GROUP_ROWS, dim=1),
+        gl.zeros([GROUP_ROWS, GROUP_ROWS], gl.float32, product_layout(GROUP_ROWS)),
+        use_acc=False,
+        is_async=True,
+    )
+
+
+@gluon.jit
+def sole_buffer(channel: Channel, steps: gl.tensor) -> gl.shared_memory_descriptor:
+    """The index is 0. With a constant, the compiler hoists some forty operand descriptors and spills them."""
+    return matrix(channel.buffers.index((steps >> 31).to(gl.int32)))
+
+
+@gluon.jit
+def stage_query_gradient(context: Context, d_q: gl.tensor, GROUP: gl.constexpr) -> None:
+    tma.store_wait(0)
+    sync_warps()
+    matrix(staging_buffer(context.shared, context.tensors.d_q_sum, GROUP, 0)).store(d_q)
+
+
+@gluon.jit
+def add_query_gradient(context: Context, tile: gl.tensor, head: gl.tensor, GROUP: gl.constexpr, shape: Shape) -> None:
+    d_q_sum, sequence = context.tensors.d_q_sum, context.sequence
+    ROW: gl.constexpr = GROUP * GROUP_ROWS if shape.width == 64 else 0
+    fence_async_shared()
+    span = Span(sequence.q_batch, sequence.q_start, sequence.queries, head)
+    at = corner(d_q_sum, span, tile * shape.block_q + ROW, GROUP * GROUP_ROWS - ROW)
+    tma_add(d_q_sum.descriptor, at, staging_buffer(context.shared, d_q_sum, GROUP, 0))
+
+
+@gluon.jit
+def staggered_step(
+    context: Context,
+    d_k: gl.tensor,
+    d_v: gl.tensor,
+    steps: gl.tensor,
+    tile: gl.tensor,
+    head: gl.tensor,
+    last_tile: gl.tensor,
+    last_head: gl.tensor,
+    GROUP: gl.constexpr,
+    shape: Shape,
+) -> tuple[gl.tensor, gl.tensor]:
+    """Four products on one tile of queries of one head, and dQ of the tile before."""
+    shared, scoring, sequence = context.shared, context.scoring, context.sequence
+    LAYOUT: gl.constexpr = product_layout(shape.block_q)
+    COLUMNS: gl.constexpr = gl.SliceLayout(0, LAYOUT)
+    k = sole_buffer(shared.k, steps).slice(GROUP * GROUP_ROWS, GROUP_ROWS)
+    v = sole_buffer(shared.v, steps).slice(GROUP * GROUP_ROWS, GROUP_ROWS)
+    unused = gl.zeros([GROUP_ROWS, shape.block_q], gl.float32, LAYOUT)
+
+    q = matrix(receive(shared.q, steps))
+    dots = warpgroup_mma(k, q.permute((1, 0)), unused, use_acc=False, is_async=True)
+    d_q = start_query_gradient(shared, steps, GROUP, shape)
+    shifted = gl.max(terms_of(shared, steps, SHIFTED).slice(0, 1).load(in_every_thread(1, 4)), 0) != 0
+    squashed = squash(scoring, warpgroup_mma_wait(1, deps=[dots]))
+    scores = to_scores(context, squashed, shifted, steps, tile, head)
+    weights = gl.exp2(scores * scoring.to_log2 - terms_of(shared, steps, LOG_SUM).load(COLUMNS)[None, :])
+    if context.dropout is not None:  # the sign says which are dropped
+        stream = open_stream(context.dropout, sequence.number * context.batch.heads + head)
+        rows = gl.arange(0, GROUP_ROWS, gl.SliceLayout(1, LAYOUT))[:, None]
+        columns = gl.arange(0, shape.block_q, COLUMNS)[None, :]
+        weights = gl.where(kept(stream, tile * shape.block_q, columns, context.first_key, rows), weights, -weights)
+    slope = weights * (1.0 - squashed * squashed) if scoring.capped else weights
+    if shape.weights_first:
+        slope = pin(slope)
+        weights = weights if scoring.capped else slope
+    d_out = matrix(receive(shared.d_out, steps))
+    stage_query_gradient(context, warpgroup_mma_wait(0, deps=[d_q]), GROUP)
+
+    d_weights = warpgroup_mma(v, d_out.permute((1, 0)), unused, use_acc=False, is_async=True)
+    if context.dropout is not None:
+        weights = gl.maximum(weights, 0.0)
+    if shape.order == "early":
+        operand = as_operand(weights.to(q.dtype), shape.width)
+        d_v = warpgroup_mma(operand, d_out, d_v, is_async=True)
+    add_query_gradient(context, last_tile, last_head, GROUP, shape)
+    d_weights = warpgroup_mma_wait(1 if shape.order == "early" else 0, deps=[d_weights])
+    delta = terms_of(shared, steps, DELTA).load(COLUMNS)[None, :]
+    if context.dropout is not None:
+        d_scores = gl.abs(slope) * gl.where(slope > 0, d_weights * context.dropout.rescale - delta, -delta)
+    else:
+        d_scores = slope * (d_weights - delta)
+    d_scores = d_scores.to(q.dtype)
+
+    shared.d_scores.index((steps & 1).to(gl.int32)).slice(GROUP * GROUP_ROWS, GROUP_ROWS).store(d_scores)
+    d_scores = as_operand(d_scores, shape.width)
+    if shape.order != "early":
+        operand = as_operand(weights.to(q.dtype), shape.width)
+        d_v = warpgroup_mma(operand, d_out, d_v, is_async=True)
+    d_k = warpgroup_mma(d_scores, q, d_k, is_async=True)
+    fence_async_shared()
+    signal(HALVES_READY + (steps & 1).to(gl.int32))
+    d_v, operand = warpgroup_mma_wait(1, deps=[d_v, operand])
+    release(shared.d_out, steps)
+    d_k, d_scores = warpgroup_mma_wait(0, deps=[d_k, d_scores])
     release(shared.q, steps)
     return d_k, d_v
 
@@ -223,14 +333,24 @@ def compute(arguments: Arguments, GROUP: gl.constexpr, shape: Shape) -> None:
             receive(shared.v, keys)
         first_head = item.head * tensors.share
         tile, head = tiles.end - 1, first_head
+        last_tile, last_head = gl.cdiv(sequence.queries, shape.block_q), head  # past the end, so TMA adds nothing
         for _ in range((tiles.end - tiles.first) * tensors.share):
-            d_k, d_v = step(context, d_k, d_v, steps, tile, head, GROUP, shape)
+            if shape.order == "together":
+                d_k, d_v = step(context, d_k, d_v, steps, tile, head, GROUP, shape)
+            else:
+                d_k, d_v = staggered_step(context, d_k, d_v, steps, tile, head, last_tile, last_head, GROUP, shape)
             steps += 1
+            last_tile, last_head = tile, head
             wraps = head + 1 == first_head + tensors.share
             tile, head = tile - wraps, gl.where(wraps, first_head, head + 1)
         if tiles.end > tiles.first:
-            release(shared.k, keys)
             release(shared.v, keys)
+            if shape.order != "together":
+                d_q = warpgroup_mma_wait(0, deps=[start_query_gradient(shared, steps, GROUP, shape)])
+            release(shared.k, keys)
+            if shape.order != "together":
+                stage_query_gradient(context, d_q, GROUP)
+                add_query_gradient(context, last_tile, last_head, GROUP, shape)
             keys += 1
 
         if dropout is not None:
@@ -255,10 +375,11 @@ def backward_kernel(
     shape: Shape,
 ) -> None:
     DTYPE: gl.constexpr = tensors.q.descriptor.dtype
-    k = open_channel(box_buffers(tensors.k, 1, KEYS, shape.width), 2)
-    v = open_channel(box_buffers(tensors.v, 1, KEYS, shape.width), 2)
-    q = open_channel(box_buffers(tensors.q, shape.stages, shape.block_q, shape.width), 2)
-    d_out = open_channel(box_buffers(tensors.d_out, shape.stages, shape.block_q, shape.width), 2)
+    k = open_channel(box_buffers(tensors.k, 1, KEYS, shape.width), 2, 4)
+    v = open_channel(box_buffers(tensors.v, 1, KEYS, shape.width), 2, 5)
+    q = open_channel(box_buffers(tensors.q, shape.stages, shape.block_q, shape.width), 2, 6)
+    d_out = open_channel(box_buffers(tensors.d_out, shape.stages, shape.block_q, shape.width), 2, 6 + shape.stages)
+    open_signals(HALVES_READY, 2, 2)
     terms = gl.allocate_shared_memory(gl.float32, [shape.stages, TERMS, shape.block_q], tensors.terms.layout)
     d_scores = gl.allocate_shared_memory(DTYPE, [2, KEYS, shape.block_q], gl.NVMMASharedLayout(128, 16))
     staging = box_buffers(tensors.q, 4, GROUP_ROWS, shape.width)

@@ -24,6 +24,7 @@ class Shape(NamedTuple):
     block_q: Any
     stages: Any
     weights_first: Any
+    order: Any
 
 
 class Tensors(NamedTuple):

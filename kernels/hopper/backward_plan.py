@@ -23,6 +23,7 @@ from .backward_rows import TERMS, RowTerms, clear_hidden_kernel, finish_kernel, 
 from .boxes import boxes_argument, key_boxes_argument, tile_width, tma_obstacle
 from .limits import feature_obstacle
 from .primitives import GROUP_ROWS
+from .signals import SPARE_BYTES
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Config:
     stages: int
     weights_first: bool  # finish the exponentials before waiting for dO · V
     split_heads: bool
+    order: str
 
 
 class Backward(Kernel):
@@ -42,12 +44,17 @@ class Backward(Kernel):
         return feature_obstacle(call.problem, largest_dim=128) or tma_obstacle(call, *tensors)
 
     def configs(self, problem: Problem, device: Device) -> list[Config]:
-        return [Config(2, first, split) for split in split_options(problem, device) for first in (False, True)]
+        return [
+            Config(2, first, split, order)
+            for split in split_options(problem, device)
+            for order in ("together", "early", "late")
+            for first in (False, True)
+        ]
 
     def plan(self, call: Call, config: Config, device: Device) -> Plan:
         problem, views, plan = call.problem, call.views, Plan()
         width, half = tile_width(problem.head_dim), GROUP_ROWS.value
-        shape = Shape(width, 2 * half * half // width, config.stages, config.weights_first)
+        shape = Shape(width, 2 * half * half // width, config.stages, config.weights_first, config.order)
         batch, scoring = batch_argument(call, plan), scoring_argument(call)
         dims = Constant(problem.head_dim), Constant(problem.v_dim)
         entries, queries, heads, dim = views["q"].shape
@@ -90,7 +97,7 @@ class Backward(Kernel):
             Pointer(COUNTER),
             Shape(*map(Constant, shape)),
         )
-        plan.add(backward_kernel, min(by_keys.tickets, device.sms), *arguments, registers=168)
+        plan.add(backward_kernel, min(by_keys.tickets, device.sms), *arguments, registers=168, spare_shared=SPARE_BYTES)
 
         block = 4096 // width
         arguments = (

@@ -11,12 +11,13 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from .boxes import Boxes, Span, corner
 from .primitives import tma_load
+from .signals import open_signals, signal, wait_for_signal
 
 
 class Channel(NamedTuple):
     buffers: Any
     full: Any
-    empty: Any
+    empty: Any  # the number of the first slot's signal
 
 
 @gluon.jit
@@ -35,8 +36,10 @@ def box_buffers(
 
 
 @gluon.jit
-def open_channel(buffers: gl.shared_memory_descriptor, READERS: gl.constexpr) -> Channel:
-    return Channel(buffers, barriers(buffers.shape[0], 1), barriers(buffers.shape[0], READERS))
+def open_channel(buffers: gl.shared_memory_descriptor, READERS: gl.constexpr, FIRST_SIGNAL: gl.constexpr) -> Channel:
+    """It takes one signal for each slot."""
+    open_signals(FIRST_SIGNAL, buffers.shape[0], READERS)
+    return Channel(buffers, barriers(buffers.shape[0], 1), gl.to_tensor(FIRST_SIGNAL))
 
 
 @gluon.jit
@@ -66,7 +69,7 @@ def full_barrier(channel: Channel, n: gl.tensor) -> gl.shared_memory_descriptor:
 
 @gluon.jit
 def wait_until_free(channel: Channel, n: gl.tensor) -> None:
-    mbarrier.wait(channel.empty.index(slot_of(channel, n)), phase_of(channel, n) ^ 1)
+    wait_for_signal(channel.empty + slot_of(channel, n), phase_of(channel, n) ^ 1)
 
 
 @gluon.jit
@@ -87,5 +90,4 @@ def receive(channel: Channel, n: gl.tensor) -> gl.shared_memory_descriptor:
 
 @gluon.jit
 def release(channel: Channel, n: gl.tensor) -> None:
-    """One thread arrives for its whole warp group."""
-    mbarrier.arrive(channel.empty.index(slot_of(channel, n)))
+    signal(channel.empty + slot_of(channel, n))

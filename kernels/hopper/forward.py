@@ -21,7 +21,7 @@ from ..common.scores import Scoring, add_alibi, apply_mask, squash
 from ..common.sequences import Batch, find_sequence, statistic_index
 from ..common.softmax import Statistics, finish_rows, finite_max, shrink_factor, weights_below
 from .boxes import Span, corner, matrix
-from .channel import box_buffers, full_barrier, open_channel, phase_of, receive, release, slot_of, start_count
+from .channel import box_buffers, open_channel, receive, release, slot_of, start_count
 from .forward_loader import Shape, Shared, Tensors, load_tiles, tiles_to_visit
 from .primitives import (
     GROUP_ROWS,
@@ -29,11 +29,13 @@ from .primitives import (
     finish_first,
     keep_where,
     named_barrier,
+    pack,
     pin,
     product_layout,
     ptx,
     sync_warps,
     tma_store,
+    unpack,
     widen,
 )
 from .work import CAREFUL, IDLE, STOP, Item, next_item, open_work
@@ -77,7 +79,10 @@ class Context(NamedTuple):
 
 
 class State(NamedTuple):
-    """`weights` are those of the last tile, rounded. They are not yet part of `row_sum` and `out`."""
+    """`weights` are those of the last tile, packed. They are not yet part of `row_sum` and `out`.
+
+    `row_sum` is [64, 8]: eight equal sums from the tensor cores, or eight parts that need no exchange between threads.
+    """
 
     row_max: Any
     weights: Any
@@ -101,7 +106,7 @@ def to_scores(context: Context, dots: gl.tensor, n: gl.tensor, MAY_BE_EDGE: gl.c
     keys = (first_key + columns)[None, :]
     scores = add_alibi(context.scoring, sequence, context.head, squash(context.scoring, dots), queries[:, None], keys)
     if MAY_BE_EDGE:
-        if context.scoring.mask is not None:
+        if context.scoring.key_mask is not None:
             if sequence.holes != 0:
                 scores = apply_mask(context.scoring, sequence, context.head, scores, queries[:, None], keys)
         if n < context.tiles.edges:
@@ -110,23 +115,25 @@ def to_scores(context: Context, dots: gl.tensor, n: gl.tensor, MAY_BE_EDGE: gl.c
 
 
 @gluon.jit
-def add_weights(row_sum: gl.tensor, weights: gl.tensor, shape: Shape) -> gl.tensor:
+def add_weights(row_sum: gl.tensor, packed: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
     """Sums are of the rounded weights, the ones that multiply V. Otherwise a one-hot row is a rounding step off."""
-    return pin(row_sum + gl.sum(widen(gl.convert_layout(weights, product_layout(shape.block_k))), 1))
+    parts = gl.sum(widen(packed, dtype).reshape([GROUP_ROWS, packed.shape[1] // 8, 8]), 1)
+    return pin(row_sum + gl.convert_layout(parts, row_sum.type.layout, assert_trivial=True))
 
 
 @gluon.jit
 def start_output(context: Context, state: State, keys: gl.tensor, n: gl.tensor, shape: Shape) -> tuple[gl.tensor, ...]:
     """Start adding the weights of tile `n` to the output and the sums. Also returns the operand that is in use."""
-    weights, row_sum = state.weights, state.row_sum
+    weights, row_sum = unpack(state.weights, context.q.dtype), state.row_sum
     if shape.row_sums == "early":
-        row_sum = add_weights(row_sum, weights, shape)
+        row_sum = add_weights(row_sum, state.weights, context.q.dtype)
     if context.stream is not None:
         LAYOUT: gl.constexpr = product_layout(shape.block_k)
         rows = gl.arange(0, GROUP_ROWS, gl.SliceLayout(1, LAYOUT))[:, None]
         columns = gl.arange(0, shape.block_k, gl.SliceLayout(0, LAYOUT))[None, :]
         keep = kept(context.stream, context.first_query, rows, nth_key_tile(context.tiles, n, shape.block_k), columns)
-        weights = as_operand(keep_where(gl.convert_layout(weights, LAYOUT), keep), shape.width)
+        weights = keep_where(weights, keep)
+    weights = as_operand(weights, shape.width)
     out = warpgroup_mma(weights, matrix(receive(context.shared.v, keys)), state.out, is_async=True)
     if shape.row_sums == "product":
         row_sum = warpgroup_mma(as_operand(weights, 8), context.shared.ones.permute((1, 0)), row_sum, is_async=True)
@@ -144,9 +151,7 @@ def finish_output(out: gl.tensor, row_sum: gl.tensor, weights: gl.tensor, shape:
 
 @gluon.jit
 def scale_rows(x: gl.tensor, factor: gl.tensor) -> gl.tensor:
-    if len(x.shape) == 2:
-        factor = gl.convert_layout(factor, gl.SliceLayout(1, x.type.layout))[:, None]
-    return x * factor
+    return x * gl.convert_layout(factor, gl.SliceLayout(1, x.type.layout))[:, None]
 
 
 @gluon.jit
@@ -162,7 +167,7 @@ def step(
     if shape.take_turns:
         ptx(named_barrier("arrive", (GROUP + 1) % shape.groups))
     if shape.row_sums == "late":
-        row_sum = add_weights(row_sum, operand, shape)
+        row_sum = add_weights(row_sum, state.weights, operand.dtype)
     dots = warpgroup_mma_wait(2 if shape.row_sums == "product" else 1, deps=[dots])
     release(shared.k, keys + 1)
 
@@ -173,14 +178,14 @@ def step(
         weights = weights_below(scoring, scores, row_max)
     else:
         weights = gl.exp2(scores * scoring.to_log2 - (finite_max(row_max) * scoring.to_log2)[:, None])
-    weights = finish_first(weights, full_barrier(shared.v, keys), phase_of(shared.v, keys))
+    weights = finish_first(weights)
 
     out, row_sum = finish_output(out, row_sum, operand, shape)
     release(shared.v, keys)
     if EDGE or not shape.fixed_max:
         shrink = shrink_factor(scoring, state.row_max, row_max)
         out, row_sum = scale_rows(out, shrink), scale_rows(row_sum, shrink)
-    return State(row_max, as_operand(weights.to(operand.dtype), shape.width), row_sum, out)
+    return State(row_max, pack(weights, operand.dtype), row_sum, out)
 
 
 @gluon.jit
@@ -193,15 +198,11 @@ def sweep(
     dots = warpgroup_mma_wait(0, deps=[start_scores(context, keys, shape)])
     release(shared.k, keys)
     if shape.q_in_registers:
-        sync_warps()
         release(shared.q, queries)
     scores = to_scores(context, dots, careful_steps * 0, True)
     row_max = gl.max(scores, 1)
-    weights = as_operand(weights_below(context.scoring, scores, row_max).to(context.q.dtype), shape.width)
-    if shape.row_sums == "product":
-        row_sum = gl.zeros([GROUP_ROWS, 8], gl.float32, product_layout(8))
-    else:
-        row_sum = gl.zeros([GROUP_ROWS], gl.float32, ROWS)
+    weights = pack(weights_below(context.scoring, scores, row_max), context.q.dtype)
+    row_sum = gl.zeros([GROUP_ROWS, 8], gl.float32, product_layout(8))
     state = State(
         row_max, weights, row_sum, gl.zeros([GROUP_ROWS, shape.width], gl.float32, product_layout(shape.width))
     )
@@ -217,14 +218,13 @@ def sweep(
         release(shared.q, queries)
     out, row_sum, operand = start_output(context, state, keys, context.tiles.count - 1, shape)
     if shape.row_sums == "late":
-        row_sum = add_weights(row_sum, operand, shape)
+        row_sum = add_weights(row_sum, state.weights, operand.dtype)
     tma.store_wait(0)
     out, row_sum = finish_output(out, row_sum, operand, shape)
-    sync_warps()  # the last output has left its buffer, and all four warps are done with V
     release(shared.v, keys)
-    if shape.row_sums == "product":
-        row_sum = gl.convert_layout(gl.max(row_sum, 1), ROWS)
-    return state.row_max, row_sum, out
+    sync_warps()  # the last output has left its buffer, and all four warps are done with Q
+    row_sum = gl.max(row_sum, 1) if shape.row_sums == "product" else gl.sum(row_sum, 1)
+    return state.row_max, gl.convert_layout(row_sum, ROWS), out
 
 
 @gluon.jit
@@ -264,7 +264,6 @@ def attend(arguments: Arguments, item: Item, counts: Counts, GROUP: gl.constexpr
     tma_store(tensors.out.descriptor, corner(tensors.out, span, first_query), shared.out.index(GROUP))
     if shape.out_through_q:
         tma.store_wait(0)
-        sync_warps()
         release(shared.q, queries)
     return tiles.count
 
@@ -280,8 +279,6 @@ def compute(arguments: Arguments, GROUP: gl.constexpr, shape: Shape) -> None:
         if item.order != IDLE:
             keys += attend(arguments, item, Counts(items, queries, keys), GROUP, shape).to(gl.uint32)
             queries += shape.groups
-        else:
-            sync_warps()
         release(shared.work, items)
         items += 1
         item = next_item(shared.work, items)
@@ -300,9 +297,11 @@ def forward_kernel(
     shape: Shape,
 ) -> None:
     GROUPS: gl.constexpr = shape.groups
-    q = open_channel(box_buffers(tensors.q, GROUPS, GROUP_ROWS, shape.width), 1)
-    k = open_channel(box_buffers(tensors.k, shape.stages, shape.block_k, shape.width), GROUPS)
-    v = open_channel(box_buffers(tensors.v, shape.stages, shape.block_k, shape.width), GROUPS)
+    q = open_channel(box_buffers(tensors.q, GROUPS, GROUP_ROWS, shape.width), 1, 2)
+    k = open_channel(box_buffers(tensors.k, shape.stages, shape.block_k, shape.width), GROUPS, 2 + GROUPS)
+    v = open_channel(
+        box_buffers(tensors.v, shape.stages, shape.block_k, shape.width), GROUPS, 2 + GROUPS + shape.stages
+    )
     out = q.buffers if shape.out_through_q else box_buffers(tensors.out, GROUPS, GROUP_ROWS, shape.width)
     ones = gl.allocate_shared_memory(q.buffers.dtype, [8, shape.block_k], gl.NVMMASharedLayout(128, 16))
     ones.store(gl.full(ones.shape, 1, ones.dtype, gl.BlockedLayout([1, 4], [2, 16], [4, 1], [1, 0])))

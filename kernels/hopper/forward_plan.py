@@ -19,6 +19,7 @@ from .forward import forward_kernel
 from .forward_loader import Shape, Tensors
 from .limits import feature_obstacle
 from .primitives import GROUP_ROWS
+from .signals import SPARE_BYTES
 
 
 @dataclass(frozen=True)
@@ -92,5 +93,6 @@ class Forward(Kernel):
             Pointer(COUNTER),
             Shape(*map(Constant, shape)),
             registers=at_launch,
+            spare_shared=SPARE_BYTES,
         )
         return plan

@@ -6,7 +6,9 @@ from triton._C.libtriton import ir
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language._core import builtin
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import tma
+
+from .signals import NEVER_SIGNALLED, wait_for_signal
 
 GROUP_ROWS = gl.constexpr(64)  # rows of one warp group's product
 
@@ -43,13 +45,27 @@ def as_operand(x: gl.tensor, COLUMNS: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def widen(x: gl.tensor) -> gl.tensor:
-    """`x.to(float32)`, here and not earlier, and on pairs: the compiler would otherwise split and repack each pair."""
-    if x.dtype == gl.bfloat16:
-        TEXT: gl.constexpr = "shl.b32 $0, $2, 16; and.b32 $1, $2, 0xffff0000;"
-    else:
-        TEXT: gl.constexpr = "{ .reg .b16 a, b; mov.b32 {a, b}, $2; cvt.f32.f16 $0, a; cvt.f32.f16 $1, b; }"  # type: ignore[no-redef]
-    return gl.inline_asm_elementwise(TEXT, "=&r,=r,r", [x], dtype=gl.float32, is_pure=False, pack=2)
+def pack(x: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
+    """Round `x`, and put each pair into the first of its two words. The second is never read, and takes no register.
+
+    A 16-bit tensor that is carried round a loop is split and packed again, at two instructions a pair.
+    """
+    TEXT: gl.constexpr = "cvt.rn.bf16x2.f32 $0, $3, $2;" if dtype == gl.bfloat16 else "cvt.rn.f16x2.f32 $0, $3, $2;"
+    return gl.inline_asm_elementwise(TEXT, "=r,=r,r,r", [x], dtype=gl.int32, is_pure=True, pack=2)
+
+
+@gluon.jit
+def unpack(packed: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r", [packed], dtype=dtype.value, is_pure=True, pack=2)
+
+
+@gluon.jit
+def widen(packed: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
+    """Packed values as fp32, here and not earlier."""
+    BF16: gl.constexpr = "shl.b32 $0, $2, 16; and.b32 $1, $2, 0xffff0000;"
+    FP16: gl.constexpr = "{ .reg .b16 a, b; mov.b32 {a, b}, $2; cvt.f32.f16 $0, a; cvt.f32.f16 $1, b; }"
+    TEXT: gl.constexpr = BF16 if dtype == gl.bfloat16 else FP16
+    return gl.inline_asm_elementwise(TEXT, "=&r,=r,r,r", [packed], dtype=gl.float32, is_pure=False, pack=2)
 
 
 @gluon.jit
@@ -80,12 +96,12 @@ def pin(x: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def finish_first(x: gl.tensor, passed_barrier: gl.shared_memory_descriptor, phase: gl.tensor) -> gl.tensor:
+def finish_first(x: gl.tensor) -> gl.tensor:
     """Compute `x` before the next wait for a product.
 
     ptxas hoists that wait above independent arithmetic, which ends the overlap of softmax and tensor cores.
-    It does not hoist across the branch of a barrier wait, so wait again on a barrier that has passed.
+    It does not hoist across the branch of a barrier wait, so wait on a barrier that has passed.
     """
     x = pin(x)
-    mbarrier.wait(passed_barrier, phase)
+    wait_for_signal(NEVER_SIGNALLED, 1)
     return x

@@ -14,6 +14,7 @@ from ..common.schedule import Schedule, find_tile
 from ..common.sequences import Batch, find_sequence
 from .channel import Channel, buffer_of, full_barrier, open_channel, receive
 from .primitives import sync_warps
+from .signals import NEVER_SIGNALLED, open_signals
 
 # What an item asks for. CAREFUL is a tile whose first try left the safe range.
 STOP, IDLE, FIRST_TRY, CAREFUL = (gl.constexpr(order) for order in range(4))
@@ -28,7 +29,9 @@ class Item(NamedTuple):
 
 @gluon.jit
 def open_work(READERS: gl.constexpr) -> Channel:
-    return open_channel(gl.allocate_shared_memory(gl.int32, [2, 4], gl.SwizzledSharedLayout(1, 1, 1, [0])), READERS)
+    """It takes signals 0 and 1."""
+    open_signals(NEVER_SIGNALLED, 1, 1)
+    return open_channel(gl.allocate_shared_memory(gl.int32, [2, 4], gl.SwizzledSharedLayout(1, 1, 1, [0])), READERS, 0)
 
 
 @gluon.jit

@@ -1,0 +1,76 @@
+"""The built-in benchmark suites. docs/performance.md has their results."""
+
+from dataclasses import replace
+from itertools import pairwise, product
+from typing import Any, NamedTuple
+
+from ..core.problem import Problem
+
+
+class Case(NamedTuple):
+    problem: Problem
+    lengths: tuple[int, ...] | None = None  # of each sequence, in a packed, padded or cached batch
+    with_forward: bool = False  # time a backward pass together with its forward pass
+
+    def __str__(self) -> str:
+        uneven = " uneven" if self.lengths and self.problem.pass_ == "decode" else ""
+        return f"{'forward+' * self.with_forward}{self.problem}{uneven}"
+
+
+def _problem(pass_: str, batch: int, length: int, heads: int, kv_heads: int, dim: int, **more: Any) -> Problem:
+    queries, dtype = 1 if pass_ == "decode" else length, more.pop("dtype", "bfloat16")
+    return Problem(pass_, dtype, batch, heads, kv_heads, queries, length, dim, dim, **more)
+
+
+def _sweep(pass_: str) -> list[Case]:
+    """The FlashAttention papers' setting: 16,384 tokens a batch, and a hidden size of 2,048."""
+    return [
+        Case(_problem(pass_, 16384 // length, length, 2048 // dim, 2048 // dim, dim, causal=causal))
+        for dim, causal, length in product((64, 128), (False, True), (1024, 4096, 16384))
+    ]
+
+
+def _features() -> list[Case]:
+    base = _problem("backward", 4, 4096, 32, 8, 128, causal=True)
+    packed = tuple(end - start for start, end in pairwise((0, 300, 2500, 4096, 8192, 8300, 9000, 12288, 13000, 16384)))
+    cases = [
+        Case(replace(base, dropout=0.1)),
+        Case(replace(base, window=(1023, -1))),
+        Case(replace(base, softcap=30.0)),
+        Case(replace(base, mask="keys"), (4096, 2048, 1024, 512)),
+        Case(replace(base, varlen=True, batch=len(packed)), packed),
+    ]
+    return [case._replace(with_forward=True) for case in cases]
+
+
+def _decode() -> list[Case]:
+    shapes = [
+        (1, 4096, 32, 8),
+        (1, 32768, 32, 8),
+        (1, 131072, 32, 8),
+        (8, 8192, 32, 8),
+        (64, 2048, 32, 8),
+        (4, 32768, 16, 1),
+        (16, 4096, 32, 32),
+    ]
+    return [Case(_problem("decode", *shape, 128)) for shape in shapes]
+
+
+def _caches() -> list[Case]:
+    base, uneven = _problem("decode", 8, 8192, 32, 8, 128), (65536, *[1024] * 31)
+    return [
+        Case(base),
+        Case(replace(base, page_size=16)),
+        Case(replace(base, fp8_cache=True)),
+        Case(replace(base, batch=32, keys=sum(uneven) // 32)),
+        Case(replace(base, batch=32, keys=max(uneven)), uneven),
+    ]
+
+
+SUITES = {
+    "forward": _sweep("forward"),
+    "backward": _sweep("backward"),
+    "features": _features(),
+    "decode": _decode(),
+    "caches": _caches(),
+}

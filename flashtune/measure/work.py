@@ -1,0 +1,52 @@
+"""Turns attention calls into the work that is timed: the same for the tuner, for flashtune's bench and for peers."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from ..core.plan import ceil_div
+from ..core.problem import Problem
+from ..runtime.policy import Policy, using
+from .inputs import Inputs, make_inputs
+from .timing import Graphed, Work
+
+Attend = Callable[[], Tensor]
+
+_MOST_SETS = 64
+_CALLS_IN_A_GRAPH = 16
+
+
+def input_sets(problem: Problem, device: torch.device, lengths: list[int] | None = None) -> list[Inputs]:
+    """Decoding rotates through enough caches that each has left L2 before its next turn, as in a real model."""
+    count = 1
+    if problem.pass_ == "decode":
+        l2_bytes = torch.cuda.get_device_properties(device).L2_cache_size
+        count = min(ceil_div(4 * l2_bytes, problem.bytes_moved), _MOST_SETS)
+    return [make_inputs(problem, device, lengths, seed) for seed in range(count)]
+
+
+def timed_work(sets: Sequence[Inputs], attends: Sequence[Attend], with_forward: bool = False) -> Work:
+    """A backward pass is timed alone, with all its helper kernels, unless `with_forward`."""
+    inputs, attend = sets[0], attends[0]
+    if inputs.problem.pass_ == "decode":
+        return Graphed(list(attends) * ceil_div(_CALLS_IN_A_GRAPH, len(attends)))
+    if inputs.problem.pass_ == "forward":
+        return attend
+    leaves = list(inputs.leaves.values())
+    if with_forward:
+        return lambda: torch.autograd.grad(attend(), leaves, inputs.d_out)
+    return partial(torch.autograd.grad, attend(), leaves, inputs.d_out, retain_graph=True)
+
+
+def flashtune_work(sets: Sequence[Inputs], policy: Policy, with_forward: bool = False) -> Work:
+    calls = (inputs.public_call() for inputs in sets)
+    with using(policy):
+        work = timed_work(sets, [partial(function, *args, **kwargs) for function, args, kwargs in calls], with_forward)
+
+    def under_policy() -> object:
+        with using(policy):
+            return work()
+
+    return work if isinstance(work, Graphed) else under_policy

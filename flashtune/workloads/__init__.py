@@ -1,0 +1,1 @@
+"""What to tune or benchmark: flashtune.yaml and model configs, turned into problems."""
