@@ -10,6 +10,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
+from flashtune.core.device import Device
 from flashtune.core.plan import Constant, Launch, Pointer, Stride, TensorMap
 
 TRITON_TYPES = {
@@ -22,6 +23,7 @@ TRITON_TYPES = {
     "bool": "u8",
 }
 TENSOR_MAP_BYTES = 128
+TENSOR_MEMORY_COLUMNS = 512
 
 Path = tuple[int, ...]
 
@@ -38,6 +40,14 @@ class Binary:
     parameter_bytes: tuple[int, ...]
     tensor_maps: tuple[dict[str, Any], ...]  # box and swizzle of each TensorMap, as the compiler settled them
 
+    def misfit(self, device: Device) -> str | None:
+        """Compiling enforces no limit of the card's."""
+        if self.shared_bytes > device.shared_per_block:
+            return f"needs {self.shared_bytes} bytes of shared memory, of {device.shared_per_block}"
+        if self.tensor_memory_columns > TENSOR_MEMORY_COLUMNS:
+            return f"needs {self.tensor_memory_columns} columns of tensor memory, of {TENSOR_MEMORY_COLUMNS}"
+        return None
+
 
 def leaves(arguments: tuple[Any, ...], path: Path = ()) -> Iterator[tuple[Path, Any]]:
     """Every argument that is not a tuple, in the order of the kernel's parameters."""
@@ -48,12 +58,15 @@ def leaves(arguments: tuple[Any, ...], path: Path = ()) -> Iterator[tuple[Path, 
             yield (*path, index), argument
 
 
+def variant_of(launch: Launch) -> tuple[Any, ...]:
+    """Launches of the same variant share one binary."""
+    kinds = tuple(map(_kind, launch.arguments))
+    return launch.function, kinds, launch.warps, launch.stages, launch.registers, launch.spare_shared
+
+
 def compile_launch(launch: Launch, capability: int) -> Binary:
     """Compile, or fetch from this process's memory or from Triton's cache on disk."""
-    kinds = tuple(map(_kind, launch.arguments))
-    return _compile(
-        launch.function, kinds, capability, launch.warps, launch.stages, launch.registers, launch.spare_shared
-    )
+    return _compile(capability, *variant_of(launch))
 
 
 @dataclass(frozen=True)
@@ -102,7 +115,7 @@ def _signature(kind: Any) -> Any:
 
 @functools.cache
 def _compile(
-    function: Any, kinds: tuple[Any, ...], capability: int, warps: int, stages: int, registers: int | None, spare: int
+    capability: int, function: Any, kinds: tuple[Any, ...], warps: int, stages: int, registers: int | None, spare: int
 ) -> Binary:
     flat = dict(leaves(kinds))
     passed = {path: kind for path, kind in flat.items() if isinstance(kind, _Kind)}

@@ -47,6 +47,11 @@ def source_hash(kernel_name: str) -> str:
     return digest.hexdigest()[:12]
 
 
+def toolchain_stamp() -> tuple[str, ...]:
+    """Changes with Triton's version and with any kernel's source."""
+    return triton.__version__, *(source_hash(path.parent.name) for path in sorted(_ROOT.glob("*/__init__.py")))
+
+
 def is_stale(entry: Entry) -> bool:
     """A stale entry is still used, but its config may no longer be the best."""
     return (entry.triton, entry.source_hash) != (triton.__version__, source_hash(entry.choice.kernel))

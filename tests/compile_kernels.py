@@ -24,7 +24,7 @@ GROUPS = {
     "features": [problem(**LONG | EVERYTHING, kv_heads=1, dropout=0.1, varlen=True)],
     "masks": [problem(**LONG, mask="keys"), problem(**LONG | {"dim": 64}, mask="dense")],
     "caches": [
-        problem("decode", **CACHE | EVERYTHING, page_size=16, fp8_cache=True),
+        problem("decode", **CACHE | EVERYTHING | {"window": (-1, -1)}, page_size=16, fp8_cache=True),
         problem("forward", **LONG, page_size=16, varlen=True),
         problem("forward", **LONG | {"dim": 256}),
     ],

@@ -7,7 +7,9 @@ from pathlib import Path
 
 import torch
 
+from flashtune.core.kernel import Choice
 from flashtune.core.problem import Problem
+from flashtune.core.profile import Entry
 from flashtune.measure.accuracy import Judge
 from flashtune.measure.inputs import make_inputs
 
@@ -22,6 +24,11 @@ def problem(pass_="backward", batch=2, queries=130, keys=None, heads=2, kv_heads
 
 def inputs_for(device, *args, lengths=None, spread=1.0, **kwargs):
     return make_inputs(problem(*args, **kwargs), device, lengths, spread=spread)
+
+
+def entry(wanted, config=None, measured=True, tuned_at="2026"):
+    choice = Choice.from_dict(f"portable.{wanted.pass_}", config or {})
+    return Entry(wanted, choice, 1.0, 2.0, measured, "2.10", "3.6.0", "0" * 12, tuned_at)
 
 
 def assert_accurate(inputs, d_lse=None):

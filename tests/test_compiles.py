@@ -7,11 +7,11 @@ PORTABLE, HOPPER = ["portable.forward", "portable.backward"], ["hopper.forward",
 DECODE = ["portable.decode", "append"]
 CASES = [
     *((card, "plain", PORTABLE + DECODE) for card in ("a100", "rtx4090", "b200", "rtx5090")),
-    ("h100", "plain", HOPPER + DECODE),
+    ("h100", "plain", [*HOPPER, "hopper.decode", "append"]),
     ("a100", "features", PORTABLE),
     ("h100", "features", HOPPER),
     ("h100", "masks", HOPPER + PORTABLE),
-    ("h100", "caches", [*DECODE, "hopper.forward", "hopper.forward"]),
+    ("h100", "caches", ["hopper.decode", "append", "hopper.forward", "hopper.forward"]),
     ("rtx4090", "caches", [*DECODE, "portable.forward", "portable.forward"]),
     ("rtx4090", "wide", PORTABLE * 2),
 ]

@@ -65,8 +65,7 @@ def draw_configs(draw, inputs, device):
     """For each pass, any config that the tuner could pick; the preferred kernel's twice as often."""
     function, tensors, options = inputs.public_call()
     chosen = {}
-    with policy.using(policy.Policy(forced={inputs.problem.pass_.replace("backward", "forward"): None})):
-        calls = calls_of(intercept(function, *tensors, **options))
+    calls = calls_of(intercept(function, *tensors, **options), inputs.problem.pass_.replace("backward", "forward"))
     for call in calls[: 2 if inputs.leaves else 1]:
         able = [kernel for kernel in kernels_for(device, call.problem.pass_) if not kernel.rejects(call, device)]
         while call.problem.pass_ not in chosen:

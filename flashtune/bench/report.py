@@ -43,7 +43,9 @@ def _summary(reports: list[CaseReport]) -> dict[str, Any]:
     }
 
 
-def bench_json(device: Device, ceilings: Ceilings, groups: dict[str, list[CaseReport]], notes: list[str]) -> dict[str, Any]:
+def bench_json(
+    device: Device, ceilings: Ceilings, groups: dict[str, list[CaseReport]], notes: list[str]
+) -> dict[str, Any]:
     """`groups` holds the cases of each suite or workload."""
     return {
         "device": device.name,

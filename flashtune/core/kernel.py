@@ -10,6 +10,18 @@ from .plan import Plan
 from .problem import Problem
 
 
+class Footprint(NamedTuple):
+    """What the tuner's cost model needs to know of a config."""
+
+    owned: int  # rows of the result that a program works on
+    swept: int  # rows of the other side that it takes in one step
+    warps: int
+    stages: int
+    shared_bytes: int
+    peak_share: float  # of the datasheet's rate, that the kernel reaches with ideal tiles
+    programs_per_sm: int = 1  # when decoding
+
+
 class Kernel(ABC):
     """One pass of one family. Its configs are frozen dataclasses of ints, bools and strings."""
 
@@ -27,6 +39,9 @@ class Kernel(ABC):
     @abstractmethod
     def configs(self, problem: Problem, device: Device) -> list[Any]:
         """The configs that should fit the card, best guess first. No other config is ever launched."""
+
+    @abstractmethod
+    def footprint(self, problem: Problem, config: Any) -> Footprint: ...
 
     @abstractmethod
     def plan(self, call: Call, config: Any, device: Device) -> Plan:

@@ -22,6 +22,7 @@ class Entry:
     source_hash: str
     tuned_at: str  # ISO 8601, in UTC
     exhaustive: bool = False
+    rejected: tuple[str, ...] = ()  # each candidate that was dropped, and why
 
 
 @dataclass(frozen=True)

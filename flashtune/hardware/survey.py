@@ -33,7 +33,10 @@ def facts(index: int) -> dict[str, Fact]:
         "l2_bytes": Fact(device.l2_bytes, "CUDA"),
         "memory_bytes": Fact(read.memory_bytes, "NVML") if read.memory_bytes else Fact(device.memory_bytes, "CUDA"),
         "bandwidth_gbs": bandwidth,
-        **{name: Fact(getattr(read, name), "NVML") for name in ("bus_bits", "memory_clock_mhz", "sm_clock_mhz", "power_limit_w")},
+        **{
+            name: Fact(getattr(read, name), "NVML")
+            for name in ("bus_bits", "memory_clock_mhz", "sm_clock_mhz", "power_limit_w")
+        },
     }
     return {name: Fact(None, "not reported") if fact.value is None else fact for name, fact in found.items()}
 
@@ -66,6 +69,11 @@ def toolchain_problems() -> list[str]:
         if device.capability < 80:
             found.append(f"{device.name} has compute capability {device.capability / 10}; flashtune needs 8.0 or later")
     return found
+
+
+def require_compiler() -> None:
+    if importlib.util.find_spec("triton") is None or os.environ.get("TRITON_INTERPRET", "0") != "0":
+        raise FlashtuneError(toolchain_problems()[0])
 
 
 def chosen_gpus(choice: str, hint: str) -> list[int]:

@@ -32,6 +32,10 @@ def measure_ceilings(where: torch.device) -> Ceilings:
         data = torch.randn(words, device=where)
         a, b = torch.randn(2, size, size, device=where, dtype=torch.bfloat16)
         read = make_executable(plan_read(words), device, where)
-        rivals: dict[str, Work] = {"read": lambda: read({"data": data}), "sum": data.sum, "matmul": partial(torch.mm, a, b.T)}
+        rivals: dict[str, Work] = {
+            "read": lambda: read({"data": data}),
+            "sum": data.sum,
+            "matmul": partial(torch.mm, a, b.T),
+        }
         times = {name: timing.microseconds for name, timing in race(rivals).items()}
     return Ceilings(data.nbytes / min(times["read"], times["sum"]) / 1e3, 2 * size**3 / times["matmul"] / 1e6)

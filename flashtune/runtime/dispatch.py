@@ -79,7 +79,7 @@ def select(call: Call, device: Device, policy: Policy) -> Selection:
 def _candidates(
     call: Call, device: Device, policy: Policy, kernels: list[Kernel]
 ) -> Iterator[tuple[Kernel, Any, Match | None]]:
-    """A stored config counts only if its kernel offers it for this very problem, so a profile cannot make a call wrong."""
+    """A stored config counts only if its kernel offers it for this problem, so no profile can make a call wrong."""
     offered = {Choice.of(k, config): (k, config) for k in kernels for config in k.configs(call.problem, device)}
     forced = policy.forced.get(call.problem.pass_)
     if forced is not None:

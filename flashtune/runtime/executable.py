@@ -15,8 +15,6 @@ from .memory import allocate
 
 Executable = Callable[[dict[str, torch.Tensor]], None]
 
-_TENSOR_MEMORY_COLUMNS = 512
-
 
 class TooLargeError(FlashtuneError):
     """A compiled kernel needs more on-chip memory than the card has."""
@@ -25,10 +23,8 @@ class TooLargeError(FlashtuneError):
 def compile_plan(plan: Plan, device: Device) -> list[Binary]:
     binaries = [compile_launch(launch, device.capability) for launch in plan.launches]
     for binary in binaries:
-        if binary.shared_bytes > device.shared_per_block:
-            raise TooLargeError(f"needs {binary.shared_bytes} bytes of shared memory, of {device.shared_per_block}")
-        if binary.tensor_memory_columns > _TENSOR_MEMORY_COLUMNS:
-            raise TooLargeError(f"needs {binary.tensor_memory_columns} columns of tensor memory")
+        if misfit := binary.misfit(device):
+            raise TooLargeError(misfit)
     return binaries
 
 

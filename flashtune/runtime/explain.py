@@ -120,12 +120,12 @@ def intercept(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Reques
     raise TypeError(f"explain takes a flashtune attention function, not {function!r}")
 
 
-def calls_of(request: Request) -> list[Call]:
+def calls_of(request: Request, first_pass: str | None = None) -> list[Call]:
     """The forward or decode call, and the backward call if there can be one."""
     tensors, options = request
     sizes = check(tensors, options)
     ran = with_layouts(tensors, forward_specs(tensors, options))
-    calls = [describe(ran, options, sizes, forward_pass_name(options))]
+    calls = [describe(ran, options, sizes, first_pass or forward_pass_name(options))]
     if calls[0].problem.pass_ == "forward" and not options.cached and "block_table" not in tensors:
         saved = forward_specs(tensors, options._replace(training=True, wants_lse=False))
         mask_gradient = "attn_mask" in tensors and tensors["attn_mask"].requires_grad

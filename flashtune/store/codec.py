@@ -41,13 +41,14 @@ def entry_to_json(entry: Entry) -> dict[str, Any]:
         "triton": entry.triton,
         "source_hash": entry.source_hash,
         "tuned_at": entry.tuned_at,
-    }
+    } | ({"rejected": entry.rejected} if entry.rejected else {})
 
 
 def dumps(profile: Profile) -> str:
     """One entry a line, so that a changed profile makes a readable diff."""
     entries = ",\n".join("    " + json.dumps(entry_to_json(entry)) for entry in profile.entries)
-    return f'{{\n  "format": {FORMAT},\n  "device": {json.dumps(asdict(profile.device))},\n  "entries": [\n{entries}\n  ]\n}}\n'
+    device = json.dumps(asdict(profile.device))
+    return f'{{\n  "format": {FORMAT},\n  "device": {device},\n  "entries": [\n{entries}\n  ]\n}}\n'
 
 
 def loads(text: str | bytes) -> Profile:
@@ -100,6 +101,7 @@ def _entry(data: Any) -> Entry:
         choice=Choice.from_dict(_take(data, "kernel", str), config),
         measured=source == "measured",
         exhaustive=data.get("exhaustive") is True,
+        rejected=tuple(map(str, _take(data, "rejected", list))) if "rejected" in data else (),
         **{name: _take(data, name, float) for name in ("time_us", "untuned_us")},
         **{name: _take(data, name, str) for name in ("torch", "triton", "source_hash", "tuned_at")},
     )

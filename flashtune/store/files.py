@@ -90,6 +90,12 @@ def write_atomically(path: Path, text: str) -> None:
         temporary.unlink(missing_ok=True)
 
 
+def set_aside(path: Path, why: str) -> Path:
+    """Rename a file so that it is no longer found. The lock must be held."""
+    names = (path.with_name(f"{path.name}.{why}-{n}") for n in itertools.count(1))
+    return path.rename(next(name for name in names if not name.exists()))
+
+
 def _open_for_update(path: Path, device: Device, notify: Callable[[str], None]) -> Profile:
     """A damaged file is set aside. One of a later format, or that was made read-only, is refused."""
     if not path.exists():
@@ -99,8 +105,7 @@ def _open_for_update(path: Path, device: Device, notify: Callable[[str], None]) 
     try:
         return Profile(device, read(path).entries)
     except DamagedError as error:
-        names = (path.with_name(f"{path.name}.damaged-{n}") for n in itertools.count(1))
-        aside = path.rename(next(name for name in names if not name.exists()))
+        aside = set_aside(path, "damaged")
         notify(f"{error}. It is kept as {aside.name}.")
         return Profile(device)
 

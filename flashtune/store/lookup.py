@@ -84,7 +84,7 @@ def distance(a: Problem, b: Problem) -> float:
 
 
 def matches(problem: Problem, device: Device) -> Iterator[Match]:
-    """Best first: measured before estimated; then the exact problem, the user's before the bundled; then the nearest."""
+    """Measured before estimated; then the exact problem, the user's before the bundled; then the nearest."""
     scored = [
         (not entry.measured, entry.problem != problem, gap, rank, index, path, entry)
         for index, (rank, path, entry) in enumerate(_index(device, user_directory()).get(_kind(problem), ()))

@@ -13,7 +13,18 @@ MOST_PROBLEMS = 10_000
 Settings = Mapping[str, Sequence[Any]]
 
 DEFAULTS: Settings = {"passes": ["forward", "backward"], "dtype": ["bfloat16"], "batch": [1]}
-_AS_THEY_ARE = ("causal", "dropout", "softcap", "alibi", "sinks", "varlen", "mask", "page_size", "fp8_cache", "deterministic")
+_AS_THEY_ARE = (
+    "causal",
+    "dropout",
+    "softcap",
+    "alibi",
+    "sinks",
+    "varlen",
+    "mask",
+    "page_size",
+    "fp8_cache",
+    "deterministic",
+)
 
 
 @dataclass

@@ -71,7 +71,9 @@ def _read(path: Path) -> Workloads:
         for settings in _settings(node, keys, path.parent):
             room -= prod(map(len, {**DEFAULTS, **settings}.values()))
             if room < 0:
-                raise LineError(node, f"the lists multiply out past the limit of {MOST_PROBLEMS:,} problems; shorten them")
+                raise LineError(
+                    node, f"the lists multiply out past the limit of {MOST_PROBLEMS:,} problems; shorten them"
+                )
             try:
                 workloads.add(name, settings)
             except ValueError as error:
@@ -123,6 +125,8 @@ def _refuse_thousands(key: str, items: list[Node]) -> None:
         digits = a.value + b.value
         if len(a.value) <= 3 and len(b.value) == 3 and digits.isdecimal():
             joined, is_length = int(digits), key in ("seq_len", "q_len", "window")
-            if b.value[0] == "0" or (is_length and (joined.bit_count() == 1 or len(tight) < len(pairs) or int(a.value) < 16)):
+            if b.value[0] == "0" or (
+                is_length and (joined.bit_count() == 1 or len(tight) < len(pairs) or int(a.value) < 16)
+            ):
                 fix = f"write {joined} for one number, or `{a.value}, {b.value}` with a space for two"
                 raise LineError(a, f"{key} has {a.value},{b.value}; {fix}")

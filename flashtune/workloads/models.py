@@ -54,7 +54,9 @@ def _read(model: str, base: Path) -> bytes:
         return _download(model)
     except Exception as error:
         hint = "check the name, set HF_TOKEN for a gated model, or give the path of its config.json"
-        raise FlashtuneError(f"model {model!r} is no folder here, and fetching it failed ({brief(error)}); {hint}") from None
+        raise FlashtuneError(
+            f"model {model!r} is no folder here, and fetching it failed ({brief(error)}); {hint}"
+        ) from None
 
 
 def _text_config(config: dict[str, Any]) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from ..core.errors import FlashtuneError
 
 MOST_BYTES = 2**20
 DEEPEST = 8
+_TOO_DEEP = f"nesting is deeper than the limit of {DEEPEST} levels"
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
@@ -49,15 +50,19 @@ def read_root(path: Path) -> Node:
         for event in yaml.parse(text, _LOADER):
             depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
             if depth > DEEPEST:
-                raise LineError(event.start_mark.line + 1, f"nesting is deeper than the limit of {DEEPEST} levels")
+                raise LineError(event.start_mark.line + 1, _TOO_DEEP)
         documents = [node for node in yaml.compose_all(text, _LOADER) if not is_blank(node)]
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line if error.problem_mark else 0
+        if "nesting" in str(error.problem):  # the parser looks ahead, and may meet its own limit first
+            raise LineError(line + 1, _TOO_DEEP) from None
         tabbed = "\t" in "".join(text.splitlines()[line : line + 1])
         hint = "use spaces, not tabs" if tabbed else "check the indentation, brackets and quotes here and just above"
         raise LineError(line + 1, f"this is not valid YAML ({error.problem}); {hint}") from None
     except yaml.reader.ReaderError as error:
-        raise LineError(text.count("\n", 0, error.position) + 1, "this is not text; remove the control character") from None
+        raise LineError(
+            text.count("\n", 0, error.position) + 1, "this is not text; remove the control character"
+        ) from None
     if not documents:
         raise LineError(1, "the file is empty; it needs a `workloads:` list")
     if len(documents) > 1:

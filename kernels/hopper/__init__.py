@@ -12,6 +12,7 @@ def supports(device: Device) -> bool:
 
 def kernels() -> list[Kernel]:
     from .backward_plan import Backward
+    from .decode_plan import Decode
     from .forward_plan import Forward
 
-    return [Forward(), Backward()]
+    return [Forward(), Backward(), Decode()]

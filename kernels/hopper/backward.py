@@ -3,6 +3,9 @@
 Each of two warp groups keeps dK and dV of 64 keys in registers, and works on transposed scores, [keys, queries].
 dQ needs both groups' keys, so they swap the scores' gradients through shared memory, and each adds half of the
 tile's dQ to an fp32 sum by TMA. The order of those additions varies from run to run.
+
+dQ lags one step behind. So the groups need not run in step, and each has a product under way whenever it does
+arithmetic: dQ during the exponentials, and dV during the scores' gradients.
 """
 
 from typing import Any, NamedTuple
@@ -32,12 +35,11 @@ from .channel import (
 from .primitives import (
     GROUP_ROWS,
     as_operand,
-    finish_first,
-    named_barrier,
     pin,
+    pin_pairs,
     product_layout,
-    ptx,
     reinterpret,
+    round_positive,
     sync_warps,
     tma_add,
     tma_store,
@@ -69,6 +71,7 @@ class Context(NamedTuple):
     sequence: Any
     tiles: Any
     first_key: Any  # of this warp group
+    key_bias: Any  # from a key mask
 
 
 @gluon.jit
@@ -89,91 +92,14 @@ def to_scores(
     queries = (first_query + columns)[None, :]
     keys = context.first_key + gl.arange(0, GROUP_ROWS, gl.SliceLayout(1, squashed.type.layout))
     scores = add_alibi(scoring, sequence, head, squashed, queries, keys[:, None])
-    if shifted | (tile < tiles.inner_first) | (tile >= tiles.inner_end) | (sequence.holes != 0):
-        scores = apply_mask(scoring, sequence, head, scores, queries, keys[:, None])
+    if scoring.key_mask is not None:
+        scores += context.key_bias
+    if shifted | (tile < tiles.inner_first) | (tile >= tiles.inner_end):
         scores = gl.where(seen_by_queries(context.batch, sequence, keys, first_query, columns), scores, -INF)
         if shifted:
             shift = terms_of(context.shared, steps, SHIFT).load(COLUMNS)[None, :]
             scores = gl.where(shift != 0, gl.minimum(scores - shift, 0.0), scores)
     return scores
-
-
-@gluon.jit
-def step(
-    context: Context,
-    d_k: gl.tensor,
-    d_v: gl.tensor,
-    steps: gl.tensor,
-    tile: gl.tensor,
-    head: gl.tensor,
-    GROUP: gl.constexpr,
-    shape: Shape,
-) -> tuple[gl.tensor, gl.tensor]:
-    """Five products on one tile of queries of one head."""
-    shared, scoring, sequence = context.shared, context.scoring, context.sequence
-    LAYOUT: gl.constexpr = product_layout(shape.block_q)
-    COLUMNS: gl.constexpr = gl.SliceLayout(0, LAYOUT)
-    # This is 0. With a constant, the compiler hoists some forty operand descriptors out of the loop and spills them.
-    only = (steps >> 31).to(gl.int32)
-    all_k = matrix(shared.k.buffers.index(only))
-    k = all_k.slice(GROUP * GROUP_ROWS, GROUP_ROWS)
-    v = matrix(shared.v.buffers.index(only)).slice(GROUP * GROUP_ROWS, GROUP_ROWS)
-    unused = gl.zeros([GROUP_ROWS, shape.block_q], gl.float32, LAYOUT)
-
-    q = matrix(receive(shared.q, steps))
-    dots = warpgroup_mma(k, q.permute((1, 0)), unused, use_acc=False, is_async=True)
-    d_out = matrix(receive(shared.d_out, steps))
-    d_weights = warpgroup_mma(v, d_out.permute((1, 0)), unused, use_acc=False, is_async=True)
-    shifted = gl.max(terms_of(shared, steps, SHIFTED).slice(0, 1).load(in_every_thread(1, 4)), 0) != 0
-    log_sum = terms_of(shared, steps, LOG_SUM).load(COLUMNS)
-
-    squashed = squash(scoring, warpgroup_mma_wait(1, deps=[dots]))
-    weights = gl.exp2(to_scores(context, squashed, shifted, steps, tile, head) * scoring.to_log2 - log_sum[None, :])
-    if shape.weights_first:
-        weights = finish_first(weights)
-    slope = weights * (1.0 - squashed * squashed) if scoring.capped else weights
-    delta = terms_of(shared, steps, DELTA).load(COLUMNS)
-    d_weights = warpgroup_mma_wait(0, deps=[d_weights])
-    if context.dropout is not None:
-        stream = open_stream(context.dropout, sequence.number * context.batch.heads + head)
-        rows = gl.arange(0, GROUP_ROWS, gl.SliceLayout(1, LAYOUT))[:, None]
-        keep = kept(
-            stream, tile * shape.block_q, gl.arange(0, shape.block_q, COLUMNS)[None, :], context.first_key, rows
-        )
-        kept_share = keep.to(gl.float32)
-        weights, d_weights = weights * kept_share, d_weights * (kept_share * context.dropout.rescale)
-    d_scores = (slope * (d_weights - delta[None, :])).to(q.dtype)
-
-    all_d_scores = shared.d_scores.index((steps & 1).to(gl.int32))
-    all_d_scores.slice(GROUP * GROUP_ROWS, GROUP_ROWS).store(d_scores)
-    d_scores, weights = as_operand(d_scores, shape.width), as_operand(weights.to(q.dtype), shape.width)
-    d_v = warpgroup_mma(weights, d_out, d_v, is_async=True)
-    fence_async_shared()
-    tma.store_wait(0)
-    ptx(named_barrier("sync", 0))  # both halves are there, and the staging buffer is free
-
-    # A warp group's share of dQ is [64, 64]: half of the columns, or at head dim 64 half of the rows.
-    ROW: gl.constexpr = GROUP * GROUP_ROWS if shape.width == 64 else 0
-    COLUMN: gl.constexpr = 0 if shape.width == 64 else GROUP * GROUP_ROWS
-    d_q = warpgroup_mma(
-        all_d_scores.slice(ROW, GROUP_ROWS, dim=1).permute((1, 0)),
-        all_k.slice(COLUMN, GROUP_ROWS, dim=1),
-        gl.zeros([GROUP_ROWS, GROUP_ROWS], gl.float32, product_layout(GROUP_ROWS)),
-        use_acc=False,
-        is_async=True,
-    )
-    d_k = warpgroup_mma(d_scores, q, d_k, is_async=True)
-    d_q = warpgroup_mma_wait(1, deps=[d_q])
-    release(shared.d_out, steps)
-    d_q_sum = context.tensors.d_q_sum
-    buffer = staging_buffer(shared, d_q_sum, GROUP, 0)
-    matrix(buffer).store(d_q)
-    fence_async_shared()
-    span = Span(sequence.q_batch, sequence.q_start, sequence.queries, head)
-    tma_add(d_q_sum.descriptor, corner(d_q_sum, span, tile * shape.block_q + ROW, COLUMN), buffer)
-    d_v, d_k, weights, d_scores = warpgroup_mma_wait(0, deps=[d_v, d_k, weights, d_scores])
-    release(shared.q, steps)
-    return d_k, d_v
 
 
 @gluon.jit
@@ -215,7 +141,13 @@ def add_query_gradient(context: Context, tile: gl.tensor, head: gl.tensor, GROUP
 
 
 @gluon.jit
-def staggered_step(
+def kept_weights(context: Context, weights: gl.tensor, shape: Shape) -> gl.tensor:
+    dtype: gl.constexpr = context.shared.d_scores.dtype
+    return as_operand(weights.to(dtype) if context.dropout is None else round_positive(weights, dtype), shape.width)
+
+
+@gluon.jit
+def step(
     context: Context,
     d_k: gl.tensor,
     d_v: gl.tensor,
@@ -241,27 +173,28 @@ def staggered_step(
     shifted = gl.max(terms_of(shared, steps, SHIFTED).slice(0, 1).load(in_every_thread(1, 4)), 0) != 0
     squashed = squash(scoring, warpgroup_mma_wait(1, deps=[dots]))
     scores = to_scores(context, squashed, shifted, steps, tile, head)
+    if shape.capped:  # the tanh stays in registers, which leaves no room for dQ
+        stage_query_gradient(context, warpgroup_mma_wait(0, deps=[d_q]), GROUP)
     weights = gl.exp2(scores * scoring.to_log2 - terms_of(shared, steps, LOG_SUM).load(COLUMNS)[None, :])
     if context.dropout is not None:  # the sign says which are dropped
         stream = open_stream(context.dropout, sequence.number * context.batch.heads + head)
         rows = gl.arange(0, GROUP_ROWS, gl.SliceLayout(1, LAYOUT))[:, None]
         columns = gl.arange(0, shape.block_q, COLUMNS)[None, :]
         weights = gl.where(kept(stream, tile * shape.block_q, columns, context.first_key, rows), weights, -weights)
-    slope = weights * (1.0 - squashed * squashed) if scoring.capped else weights
-    if shape.weights_first:
-        slope = pin(slope)
-        weights = weights if scoring.capped else slope
+    slope = weights * (1.0 - squashed * squashed) if shape.capped else weights
+    slope = pin(slope)
     d_out = matrix(receive(shared.d_out, steps))
-    stage_query_gradient(context, warpgroup_mma_wait(0, deps=[d_q]), GROUP)
+    if shape.capped:
+        operand = pin_pairs(kept_weights(context, weights, shape))
+    else:
+        stage_query_gradient(context, warpgroup_mma_wait(0, deps=[d_q]), GROUP)
 
     d_weights = warpgroup_mma(v, d_out.permute((1, 0)), unused, use_acc=False, is_async=True)
-    if context.dropout is not None:
-        weights = gl.maximum(weights, 0.0)
-    if shape.order == "early":
-        operand = as_operand(weights.to(q.dtype), shape.width)
-        d_v = warpgroup_mma(operand, d_out, d_v, is_async=True)
+    if not shape.capped:
+        operand = kept_weights(context, slope, shape)
+    d_v = warpgroup_mma(operand, d_out, d_v, is_async=True)
     add_query_gradient(context, last_tile, last_head, GROUP, shape)
-    d_weights = warpgroup_mma_wait(1 if shape.order == "early" else 0, deps=[d_weights])
+    d_weights = warpgroup_mma_wait(1, deps=[d_weights])
     delta = terms_of(shared, steps, DELTA).load(COLUMNS)[None, :]
     if context.dropout is not None:
         d_scores = gl.abs(slope) * gl.where(slope > 0, d_weights * context.dropout.rescale - delta, -delta)
@@ -271,9 +204,6 @@ def staggered_step(
 
     shared.d_scores.index((steps & 1).to(gl.int32)).slice(GROUP * GROUP_ROWS, GROUP_ROWS).store(d_scores)
     d_scores = as_operand(d_scores, shape.width)
-    if shape.order != "early":
-        operand = as_operand(weights.to(q.dtype), shape.width)
-        d_v = warpgroup_mma(operand, d_out, d_v, is_async=True)
     d_k = warpgroup_mma(d_scores, q, d_k, is_async=True)
     fence_async_shared()
     signal(HALVES_READY + (steps & 1).to(gl.int32))
@@ -325,7 +255,12 @@ def compute(arguments: Arguments, GROUP: gl.constexpr, shape: Shape) -> None:
     while item.order != STOP:
         sequence = find_sequence(batch, item.number)
         tiles = query_tiles(batch, sequence, item.start, KEYS, shape.block_q)
-        context = Context(tensors, shared, batch, scoring, dropout, sequence, tiles, item.start + GROUP * GROUP_ROWS)
+        first_key = item.start + GROUP * GROUP_ROWS
+        own_keys = first_key + gl.arange(0, GROUP_ROWS, gl.SliceLayout(1, product_layout(shape.block_q)))[:, None]
+        key_bias = apply_mask(
+            scoring, sequence, item.head, gl.zeros_like(own_keys, dtype=gl.float32), own_keys, own_keys
+        )
+        context = Context(tensors, shared, batch, scoring, dropout, sequence, tiles, first_key, key_bias)
         d_k = gl.zeros([GROUP_ROWS, shape.width], gl.float32, product_layout(shape.width))
         d_v = gl.zeros([GROUP_ROWS, shape.width], gl.float32, product_layout(shape.width))
         if tiles.end > tiles.first:
@@ -335,22 +270,17 @@ def compute(arguments: Arguments, GROUP: gl.constexpr, shape: Shape) -> None:
         tile, head = tiles.end - 1, first_head
         last_tile, last_head = gl.cdiv(sequence.queries, shape.block_q), head  # past the end, so TMA adds nothing
         for _ in range((tiles.end - tiles.first) * tensors.share):
-            if shape.order == "together":
-                d_k, d_v = step(context, d_k, d_v, steps, tile, head, GROUP, shape)
-            else:
-                d_k, d_v = staggered_step(context, d_k, d_v, steps, tile, head, last_tile, last_head, GROUP, shape)
+            d_k, d_v = step(context, d_k, d_v, steps, tile, head, last_tile, last_head, GROUP, shape)
             steps += 1
             last_tile, last_head = tile, head
             wraps = head + 1 == first_head + tensors.share
             tile, head = tile - wraps, gl.where(wraps, first_head, head + 1)
         if tiles.end > tiles.first:
             release(shared.v, keys)
-            if shape.order != "together":
-                d_q = warpgroup_mma_wait(0, deps=[start_query_gradient(shared, steps, GROUP, shape)])
+            d_q = warpgroup_mma_wait(0, deps=[start_query_gradient(shared, steps, GROUP, shape)])
             release(shared.k, keys)
-            if shape.order != "together":
-                stage_query_gradient(context, d_q, GROUP)
-                add_query_gradient(context, last_tile, last_head, GROUP, shape)
+            stage_query_gradient(context, d_q, GROUP)
+            add_query_gradient(context, last_tile, last_head, GROUP, shape)
             keys += 1
 
         if dropout is not None:

@@ -23,8 +23,7 @@ class Shape(NamedTuple):
     width: Any
     block_q: Any
     stages: Any
-    weights_first: Any
-    order: Any
+    capped: Any
 
 
 class Tensors(NamedTuple):
@@ -59,16 +58,18 @@ def load_tiles(
 ) -> None:
     """Queries go from last to first, so programs that start together meet the same tiles while those are in L2."""
     items, keys, steps = start_count(), start_count(), start_count()
-    item, ticket = claim(gl.program_id(0), counter, schedule, batch, KEYS, True)
-    while item.order != IDLE:
+    ticket, order = gl.program_id(0), gl.program_id(0) * 0 + IDLE
+    while order != STOP:
+        item, ticket = claim(ticket, counter, schedule, batch, KEYS, True)
+        order = gl.where(item.order == IDLE, STOP, item.order)
         wait_until_free(shared.work, items)
-        publish(shared.work, items, item)
+        publish(shared.work, items, Item(order, item.number, item.head, item.start))
         items += 1
         sequence = find_sequence(batch, item.number)
         tiles = query_tiles(batch, sequence, item.start, KEYS, shape.block_q)
         first_head = item.head * tensors.share
         tile, head = tiles.end - 1, first_head
-        for n in range((tiles.end - tiles.first) * tensors.share):
+        for n in range(gl.where(order == STOP, 0, (tiles.end - tiles.first) * tensors.share)):
             span = Span(sequence.q_batch, sequence.q_start, sequence.queries, head)
             send(shared.q, steps, tensors.q, span, tile * shape.block_q, tensors.terms.block_type.nbytes)
             block = first_block(batch, sequence, item.number, head, tensors.term_slots, shape.block_q) + tile
@@ -83,6 +84,5 @@ def load_tiles(
                 keys += 1
             wraps = head + 1 == first_head + tensors.share
             tile, head = tile - wraps, gl.where(wraps, first_head, head + 1)
-        item, ticket = claim(draw_ticket(counter, schedule), counter, schedule, batch, KEYS, True)
-    wait_until_free(shared.work, items)
-    publish(shared.work, items, Item(ticket * 0 + STOP, item.number, item.head, item.start))
+        if order != STOP:
+            ticket = draw_ticket(counter, schedule)

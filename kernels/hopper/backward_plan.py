@@ -6,7 +6,7 @@ from triton.experimental.gluon import language as gl
 
 from flashtune.core.call import Call
 from flashtune.core.device import Device
-from flashtune.core.kernel import Kernel
+from flashtune.core.kernel import Footprint, Kernel
 from flashtune.core.plan import COUNTER, Constant, Plan, Pointer, TensorMap, ceil_div
 from flashtune.core.problem import Problem
 
@@ -28,10 +28,9 @@ from .signals import SPARE_BYTES
 
 @dataclass(frozen=True)
 class Config:
+    block_q: int
     stages: int
-    weights_first: bool  # finish the exponentials before waiting for dO · V
     split_heads: bool
-    order: str
 
 
 class Backward(Kernel):
@@ -44,17 +43,20 @@ class Backward(Kernel):
         return feature_obstacle(call.problem, largest_dim=128) or tma_obstacle(call, *tensors)
 
     def configs(self, problem: Problem, device: Device) -> list[Config]:
-        return [
-            Config(2, first, split, order)
-            for split in split_options(problem, device)
-            for order in ("together", "early", "late")
-            for first in (False, True)
-        ]
+        """Registers and shared memory are both full, which leaves one shape of tile for each width."""
+        block_q = 2 * GROUP_ROWS.value**2 // tile_width(problem.head_dim)
+        return [Config(block_q, 2, split) for split in split_options(problem, device)]
+
+    def footprint(self, problem: Problem, config: Config) -> Footprint:
+        shared = (
+            4 * tile_width(problem.head_dim) * (2 * KEYS.value + config.stages * config.block_q) + 512 * config.block_q
+        )
+        return Footprint(KEYS.value, config.block_q, 8, config.stages + 1, shared, peak_share=0.75)
 
     def plan(self, call: Call, config: Config, device: Device) -> Plan:
         problem, views, plan = call.problem, call.views, Plan()
         width, half = tile_width(problem.head_dim), GROUP_ROWS.value
-        shape = Shape(width, 2 * half * half // width, config.stages, config.weights_first, config.order)
+        shape = Shape(width, config.block_q, config.stages, problem.softcap > 0)
         batch, scoring = batch_argument(call, plan), scoring_argument(call)
         dims = Constant(problem.head_dim), Constant(problem.v_dim)
         entries, queries, heads, dim = views["q"].shape

@@ -42,9 +42,12 @@ def boxes_argument(view: View, rows: int, columns: int, bounded: bool) -> Boxes:
 def key_boxes_argument(call: Call, view: View, rows: int, columns: int) -> Boxes:
     """Boxes of K, V or their gradients, which end at each sequence's `key_end`."""
     problem = call.problem
+    batch, keys, *rest = view.shape
+    if not problem.varlen and not problem.page_size:
+        keys = problem.keys  # a cache may have room for more
     if call.top_left and problem.reach[1] >= 0:
-        batch, keys, *rest = view.shape
-        view = view._replace(shape=(batch, min(keys, problem.queries + problem.reach[1]), *rest))
+        keys = min(keys, problem.queries + problem.reach[1])
+    view = view._replace(shape=(batch, keys, *rest))
     bounded = problem.varlen or any(
         n in call.views for n in ("mask", "cache_seqlens", "cache_batch_idx", "block_table")
     )
@@ -55,10 +58,10 @@ def tma_obstacle(call: Call, *names: str) -> str | None:
     """Why TMA cannot move these tensors, if so."""
     for name in names:
         view = call.views[name]
-        if 0 in view.shape:
-            return f"{name} is empty"
-        if not view.rows_aligned or view.shape[-1] % 8:
-            return f"TMA needs the rows of {name} to be contiguous, 16-byte aligned and a multiple of 8 long"
+        if 0 in view.shape or not call.problem.keys:
+            return "there is nothing to read"
+        if not view.rows_aligned or view.shape[-1] * view.item_bytes % 16:
+            return f"TMA needs the rows of {name} to be contiguous, and to start and end on 16-byte boundaries"
         if any(size > 1 and not 0 < stride < 2**38 for size, stride in zip(view.shape, view.strides, strict=True)):
             return f"TMA cannot follow the strides of {name}, {view.strides}"
     return None

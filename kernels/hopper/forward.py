@@ -22,6 +22,7 @@ from ..common.sequences import Batch, find_sequence, statistic_index
 from ..common.softmax import Statistics, finish_rows, finite_max, shrink_factor, weights_below
 from .boxes import Span, corner, matrix
 from .channel import box_buffers, open_channel, receive, release, slot_of, start_count
+from .exponential import inner_weights
 from .forward_loader import Shape, Shared, Tensors, load_tiles, tiles_to_visit
 from .primitives import (
     GROUP_ROWS,
@@ -177,7 +178,8 @@ def step(
     if EDGE:
         weights = weights_below(scoring, scores, row_max)
     else:
-        weights = gl.exp2(scores * scoring.to_log2 - (finite_max(row_max) * scoring.to_log2)[:, None])
+        offset = (finite_max(row_max) * scoring.to_log2)[:, None]
+        weights = inner_weights(scores, scoring.to_log2, offset, shape.polynomial_every)
     weights = finish_first(weights)
 
     out, row_sum = finish_output(out, row_sum, operand, shape)

@@ -4,15 +4,14 @@ from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from ..common.ranges import KeyTiles, key_tiles, nth_key_tile
 from ..common.schedule import Schedule
-from ..common.sequences import Batch, Sequence, clamp, find_sequence
-from ..common.tensors import PerHead
-from .boxes import Boxes, Span, corner
-from .channel import Channel, buffer_of, full_barrier, send, slot_of, start_count, wait_until_free
-from .primitives import GROUP_ROWS, reinterpret, tma_load
+from ..common.sequences import Batch, Sequence, find_sequence
+from .boxes import Span
+from .channel import buffer_of, send, slot_of, start_count, wait_until_free
+from .pages import send_keys
+from .primitives import GROUP_ROWS
 from .work import CAREFUL, FIRST_TRY, IDLE, STOP, Item, claim, draw_ticket, publish, read_item
 
 
@@ -26,6 +25,7 @@ class Shape(NamedTuple):
     row_sums: Any
     take_turns: Any
     q_in_registers: Any
+    polynomial_every: Any
     width: Any
     page_size: Any
     seed_with_first: Any  # treat the first key tile as an edge, so that it has a say in the maximum
@@ -65,44 +65,6 @@ def tiles_to_visit(batch: Batch, sequence: Sequence, first_query: gl.tensor, sha
 
 
 @gluon.jit
-def send_keys(
-    channel: Channel,
-    n: gl.tensor,
-    boxes: Boxes,
-    block_table: PerHead | None,
-    span: Span,
-    first_key: gl.tensor,
-    shape: Shape,
-) -> None:
-    if block_table is None:
-        send(channel, n, boxes, span, first_key)
-    else:
-        # One box for each page and each panel of columns.
-        ROWS: gl.constexpr = boxes.descriptor.block_shape[3]
-        COLUMNS: gl.constexpr = boxes.descriptor.block_shape[4]
-        PAGES: gl.constexpr = shape.block_k // ROWS
-        PANELS: gl.constexpr = shape.width // COLUMNS
-        pieces = reinterpret(
-            channel.buffers,
-            boxes.descriptor.dtype,
-            [shape.stages * PANELS * PAGES, 1, 1, 1, ROWS, COLUMNS],
-            boxes.descriptor.layout,
-        )
-        entries = block_table.base + span.batch * block_table.batch
-        wait_until_free(channel, n)
-        mbarrier.expect(full_barrier(channel, n), boxes.descriptor.block_type.nbytes * PAGES * PANELS)
-        for piece in range(PAGES):
-            key = first_key + piece * ROWS
-            entry = key // shape.page_size
-            page = gl.load(entries + entry * block_table.head, key < span.length, 0)
-            filled = Span(page, 0, clamp(span.length - entry * shape.page_size, 0, shape.page_size), span.head)
-            for panel in gl.static_range(PANELS):
-                target = pieces.index((slot_of(channel, n) * PANELS + panel) * PAGES + piece)
-                at = corner(boxes, filled, key % shape.page_size, panel * COLUMNS)
-                tma_load(boxes.descriptor, at, full_barrier(channel, n), target)
-
-
-@gluon.jit
 def failed_item(shared: Shared, n: gl.tensor) -> Item:
     """The item that last held the slot of item `n`, as CAREFUL if any of its rows asks for that, or else as IDLE."""
     item = read_item(buffer_of(shared.work, n))
@@ -138,17 +100,17 @@ def load_tiles(
             q_span = Span(sequence.q_batch, sequence.q_start, sequence.queries, item.head)
             span = Span(sequence.k_batch, sequence.k_start, sequence.key_end, item.head // batch.group)
             first_key = nth_key_tile(tiles, ticket * 0, shape.block_k)
-            send_keys(shared.k, keys, tensors.k, tensors.block_table, span, first_key, shape)
+            send_keys(shared.k, keys, tensors.k, tensors.block_table, span, first_key, shape.page_size)
             for group in gl.static_range(shape.groups):
                 send(shared.q, queries + group, tensors.q, q_span, item.start + group * GROUP_ROWS)
             queries += shape.groups
             for n in range(1, tiles.count):
                 next_key = nth_key_tile(tiles, n, shape.block_k)
-                send_keys(shared.k, keys + 1, tensors.k, tensors.block_table, span, next_key, shape)
-                send_keys(shared.v, keys, tensors.v, tensors.block_table, span, first_key, shape)
+                send_keys(shared.k, keys + 1, tensors.k, tensors.block_table, span, next_key, shape.page_size)
+                send_keys(shared.v, keys, tensors.v, tensors.block_table, span, first_key, shape.page_size)
                 first_key = next_key
                 keys += 1
             if item.order == FIRST_TRY:  # as late as its latency still hides, so that the SMs finish together
                 ticket = draw_ticket(counter, schedule)
-            send_keys(shared.v, keys, tensors.v, tensors.block_table, span, first_key, shape)
+            send_keys(shared.v, keys, tensors.v, tensors.block_table, span, first_key, shape.page_size)
             keys += 1

@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass
 
 from flashtune.core.call import Call
 from flashtune.core.device import Device
-from flashtune.core.kernel import Kernel
+from flashtune.core.kernel import Footprint, Kernel
 from flashtune.core.plan import COUNTER, Constant, Plan, Pointer
 from flashtune.core.problem import Problem
 
@@ -14,10 +14,11 @@ from ..common.scores import scoring_argument
 from ..common.sequences import batch_argument
 from ..common.softmax import statistics_argument
 from ..common.tensors import per_head_argument
-from .boxes import PANEL, boxes_argument, key_boxes_argument, tile_width, tma_obstacle
+from .boxes import boxes_argument, key_boxes_argument, tile_width, tma_obstacle
 from .forward import forward_kernel
 from .forward_loader import Shape, Tensors
 from .limits import feature_obstacle
+from .pages import key_box, page_obstacle
 from .primitives import GROUP_ROWS
 from .signals import SPARE_BYTES
 
@@ -31,6 +32,7 @@ class Config:
     row_sums: str  # "product" with a matrix of ones, or in registers "early" or "late"
     take_turns: bool
     q_in_registers: bool
+    polynomial_every: int  # one in so many exponentials is a polynomial; 0 for none
 
 
 class Forward(Kernel):
@@ -40,12 +42,11 @@ class Forward(Kernel):
         problem = call.problem
         if problem.fp8_cache:
             return "it reads no FP8 cache"
-        if problem.page_size:
-            if problem.page_size % 128 and problem.page_size not in (16, 32, 64):
-                return "it needs pages of 16, 32, 64 or a multiple of 128 tokens"
-            if problem.window[0] >= 0 or "cache_leftpad" in call.views:
-                return "its key tiles must start on a page, which a window or a left pad prevents"
-        return feature_obstacle(problem, largest_dim=256) or tma_obstacle(call, "q", "k", "v", "out")
+        return (
+            feature_obstacle(problem, largest_dim=256)
+            or page_obstacle(call)
+            or tma_obstacle(call, "q", "k", "v", "out")
+        )
 
     def configs(self, problem: Problem, device: Device) -> list[Config]:
         width = tile_width(problem.head_dim)
@@ -56,8 +57,15 @@ class Forward(Kernel):
                 for row_sums in ("early",) if problem.dropout else ("early", "late", "product"):
                     for take_turns in (True, False):
                         for q_in_registers in (False, True) if width < 256 and shape[0] == 2 else (False,):
-                            found.append(Config(*shape, fixed_max, row_sums, take_turns, q_in_registers))
+                            for every in (0, 8, 4) if fixed_max and (width == 64 or problem.softcap) else (0,):
+                                found.append(Config(*shape, fixed_max, row_sums, take_turns, q_in_registers, every))
         return found
+
+    def footprint(self, problem: Problem, config: Config) -> Footprint:
+        rows = config.groups * GROUP_ROWS.value
+        shared = 4 * tile_width(problem.head_dim) * (rows + config.stages * config.block_k)
+        share = 0.9 if config.fixed_max else 0.8
+        return Footprint(rows, config.block_k, 4 * config.groups, config.stages + 1, shared, share)
 
     def plan(self, call: Call, config: Config, device: Device) -> Plan:
         problem, views, plan = call.problem, call.views, Plan()
@@ -74,11 +82,9 @@ class Forward(Kernel):
             registers=registers,
             loader_registers=loader_registers,
         )
-        key_box = (
-            (min(problem.page_size, config.block_k), PANEL.value) if problem.page_size else (config.block_k, width)
-        )
+        box = key_box(problem.page_size, config.block_k, width)
         q, out = (boxes_argument(views[name], GROUP_ROWS.value, width, problem.varlen) for name in ("q", "out"))
-        k, v = (key_boxes_argument(call, views[name], *key_box) for name in ("k", "v"))
+        k, v = (key_boxes_argument(call, views[name], *box) for name in ("k", "v"))
         head_bytes = 4 * problem.keys * problem.head_dim // problem.group
         schedule = schedule_argument(call, device, "q", config.groups * GROUP_ROWS.value, problem.heads, head_bytes)
         plan.add(

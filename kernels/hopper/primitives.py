@@ -69,6 +69,13 @@ def widen(packed: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
+def round_positive(x: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
+    """`maximum(x, 0).to(dtype)`, at the cost of the rounding alone."""
+    TEXT: gl.constexpr = "cvt.rn.relu." + ("bf16x2" if dtype == gl.bfloat16 else "f16x2") + ".f32 $0, $2, $1;"
+    return gl.inline_asm_elementwise(TEXT, "=r,r,r", [x], dtype=dtype.value, is_pure=True, pack=2)
+
+
+@gluon.jit
 def keep_where(x: gl.tensor, keep: gl.tensor) -> gl.tensor:
     """`where(keep, x, 0)` on pairs of 16-bit values."""
     TEXT: gl.constexpr = (
@@ -90,9 +97,23 @@ def named_barrier(verb: str, number: int) -> str:
 
 
 @gluon.jit
+def uniform(value: gl.tensor) -> gl.tensor:
+    """The shuffle tells ptxas that all lanes agree, so it keeps what follows from `value` in uniform registers."""
+    return gl.inline_asm_elementwise(
+        "shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "=r,r", [value], gl.int32, is_pure=False, pack=1
+    )
+
+
+@gluon.jit
 def pin(x: gl.tensor) -> gl.tensor:
     """Keep the compiler from computing `x` any later than here."""
     return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [x], dtype=gl.float32, is_pure=False, pack=1)
+
+
+@gluon.jit
+def pin_pairs(x: gl.tensor) -> gl.tensor:
+    """`pin` for 16-bit values."""
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], dtype=x.dtype, is_pure=False, pack=2)
 
 
 @gluon.jit

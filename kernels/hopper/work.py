@@ -13,7 +13,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 from ..common.schedule import Schedule, find_tile
 from ..common.sequences import Batch, find_sequence
 from .channel import Channel, buffer_of, full_barrier, open_channel, receive
-from .primitives import sync_warps
+from .primitives import sync_warps, uniform
 from .signals import NEVER_SIGNALLED, open_signals
 
 # What an item asks for. CAREFUL is a tile whose first try left the safe range.
@@ -41,8 +41,8 @@ def draw_ticket(counter: gl.tensor, schedule: Schedule) -> gl.tensor:
     So there are exactly `schedule.tickets` draws, and the last one wraps the counter back to 0 for the next launch.
     """
     drawn = gl.inline_asm_elementwise(
-        "{ .reg .pred first; .reg .b32 lane; mov.u32 lane, %laneid; setp.eq.u32 first, lane, 0; mov.u32 $0, 0;"
-        " @first atom.relaxed.gpu.global.inc.u32 $0, [$1], $2; shfl.sync.idx.b32 $0, $0, 0, 31, -1; }",
+        "{ .reg .pred first; .reg .b32 lane; elect.sync lane|first, -1; mov.u32 $0, 0;"
+        " @first atom.relaxed.gpu.global.inc.u32 $0, [$1], $2; shfl.sync.idx.b32 $0, $0, lane, 31, -1; }",
         "=&r,l,r",
         [counter, schedule.tickets - 1],
         dtype=gl.int32,
@@ -64,9 +64,8 @@ def claim(
         sequence = find_sequence(batch, number)
         if OF_KEYS:
             start += sequence.key_begin & -batch.key_alignment
-        if start < (sequence.key_end if OF_KEYS else sequence.queries):
-            order = ticket * 0 + FIRST_TRY
-        else:
+        order = uniform(gl.where(start < (sequence.key_end if OF_KEYS else sequence.queries), FIRST_TRY, IDLE))
+        if order == IDLE:
             ticket = draw_ticket(counter, schedule)
     return Item(order, number, head, start), ticket
 
@@ -95,11 +94,7 @@ def read_item(buffer: gl.shared_memory_descriptor) -> Item:
 
 @gluon.jit
 def pick(values: gl.tensor, chosen: gl.tensor) -> gl.tensor:
-    """The shuffle tells ptxas that all lanes agree, so it keeps what follows from the value in uniform registers."""
-    value = gl.sum(gl.where(chosen, values, 0), 0)
-    return gl.inline_asm_elementwise(
-        "shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "=r,r", [value], dtype=gl.int32, is_pure=False, pack=1
-    )
+    return uniform(gl.sum(gl.where(chosen, values, 0), 0))
 
 
 @gluon.jit

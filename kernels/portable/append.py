@@ -9,6 +9,7 @@ from flashtune.core.call import Call
 from flashtune.core.device import Device
 from flashtune.core.plan import Constant, Plan, ceil_div
 
+from ..common.overlap import can_overlap, wait_for_earlier_kernels
 from ..common.sequences import clamp, element, vector_argument
 from ..common.tensors import (
     PerHead,
@@ -22,7 +23,6 @@ from ..common.tensors import (
     store_tile,
 )
 from .key_values import KeyValues, key_values_argument, page_of
-from .overlap import can_overlap, wait_for_earlier_kernels
 
 HEADS = tl.constexpr(8)  # heads of one token that a program takes
 FP8_MAX = tl.constexpr(448.0)

@@ -4,14 +4,14 @@ Each sweep recomputes the scores. That costs two more products than a single swe
 atomics, so the result is the same on every run.
 """
 
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 import triton
 import triton.language as tl
 
 from flashtune.core.call import Call
 from flashtune.core.device import Device
-from flashtune.core.kernel import Kernel
+from flashtune.core.kernel import Footprint, Kernel
 from flashtune.core.plan import Constant, Plan, Pointer
 from flashtune.core.problem import Problem
 
@@ -147,16 +147,18 @@ class Backward(Kernel):
     family, pass_ = "portable", "backward"
 
     def configs(self, problem: Problem, device: Device) -> list[Config]:
-        width = sum(row_widths(problem))
-
         def feasible(shape: tuple[int, int, int, int]) -> bool:
-            owned, swept, warps, stages = shape
-            staged = (owned + stages * swept) * width + 2 * owned * swept
-            shared = staged * problem.item_bytes + mask_bytes(problem, owned, swept, stages)
-            return fits(problem, device, shared, owned * (width + 2 * swept), warps)
+            accumulators = shape[0] * (sum(row_widths(problem)) + 2 * shape[1])
+            return fits(problem, device, self.footprint(problem, Config(*shape, False)), accumulators)
 
         shapes = [*list(filter(feasible, SHAPES))[:MOST_SHAPES], SMALLEST]
         return [Config(*shape, split) for split in split_options(problem, device) for shape in shapes]
+
+    def footprint(self, problem: Problem, config: Config) -> Footprint:
+        owned, swept, warps, stages, _ = astuple(config)
+        staged = (owned + stages * swept) * sum(row_widths(problem)) + 2 * owned * swept
+        shared = staged * problem.item_bytes + mask_bytes(problem, owned, swept, stages)
+        return Footprint(owned, swept, warps, stages, shared, peak_share=0.42)
 
     def plan(self, call: Call, config: Config, device: Device) -> Plan:
         problem, plan = call.problem, Plan()

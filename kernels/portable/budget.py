@@ -1,6 +1,7 @@
 """Estimates of what a tile shape needs of an SM, to bound the configs before any is compiled."""
 
 from flashtune.core.device import Device
+from flashtune.core.kernel import Footprint
 from flashtune.core.plan import padded_dim
 from flashtune.core.problem import Problem
 
@@ -12,11 +13,12 @@ def row_widths(problem: Problem) -> tuple[int, int]:
     return padded_dim(problem.head_dim), padded_dim(problem.v_dim)
 
 
-def fits(problem: Problem, device: Device, shared_bytes: int, accumulators: float, warps: int) -> bool:
+def fits(problem: Problem, device: Device, footprint: Footprint, accumulators: float) -> bool:
     """`accumulators` counts the fp32 values that a program keeps in registers."""
     if problem.dtype == "float32":  # no tensor cores: the operands pass through registers too
         accumulators *= 4
-    return shared_bytes + 2048 <= device.shared_per_block and accumulators <= ACCUMULATOR_REGISTERS * 32 * warps
+    in_registers = accumulators <= ACCUMULATOR_REGISTERS * 32 * footprint.warps
+    return in_registers and footprint.shared_bytes + 2048 <= device.shared_per_block
 
 
 def mask_bytes(problem: Problem, rows: int, columns: int, stages: int) -> int:

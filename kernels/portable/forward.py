@@ -1,13 +1,13 @@
 """The forward pass: a program owns a tile of queries, and sweeps the keys that they see with an online softmax."""
 
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 import triton
 import triton.language as tl
 
 from flashtune.core.call import Call
 from flashtune.core.device import Device
-from flashtune.core.kernel import Kernel
+from flashtune.core.kernel import Footprint, Kernel
 from flashtune.core.plan import Constant, Plan
 from flashtune.core.problem import Problem
 
@@ -97,14 +97,17 @@ class Forward(Kernel):
     family, pass_ = "portable", "forward"
 
     def configs(self, problem: Problem, device: Device) -> list[Config]:
-        dim, v_dim = row_widths(problem)
-
         def feasible(c: Config) -> bool:
-            staged = c.stages * c.block_k * (dim + v_dim) + c.block_q * (dim + c.block_k)
-            shared = staged * problem.item_bytes + mask_bytes(problem, c.block_q, c.block_k, c.stages)
-            return fits(problem, device, shared, c.block_q * (v_dim + 1.25 * c.block_k), c.warps)
+            accumulators = c.block_q * (row_widths(problem)[1] + 1.25 * c.block_k)
+            return fits(problem, device, self.footprint(problem, c), accumulators)
 
         return [*list(filter(feasible, CONFIGS))[:MOST_CONFIGS], SMALLEST]
+
+    def footprint(self, problem: Problem, config: Config) -> Footprint:
+        (dim, v_dim), (queries, keys, warps, stages) = row_widths(problem), astuple(config)
+        staged = stages * keys * (dim + v_dim) + queries * (dim + keys)
+        shared = staged * problem.item_bytes + mask_bytes(problem, queries, keys, stages)
+        return Footprint(queries, keys, warps, stages, shared, peak_share=0.6)
 
     def plan(self, call: Call, config: Config, device: Device) -> Plan:
         problem, plan = call.problem, Plan()

@@ -1,7 +1,6 @@
 """Merges the partial softmaxes of a sequence whose keys were split over several programs."""
 
 from math import prod
-from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -9,53 +8,16 @@ import triton.language as tl
 from flashtune.core.call import Call
 from flashtune.core.plan import Constant, Plan, Pointer, ceil_div
 
-from ..common.numerics import INF
-from ..common.scores import Scoring, scoring_argument
-from ..common.sequences import Batch, find_sequence, statistic_index
-from ..common.softmax import Statistics, finish_rows, shrink_factor, statistics_argument
-from ..common.tensors import Rows, address, padded, rows_argument, store_tile
+from .numerics import INF
 from .overlap import wait_for_earlier_kernels
+from .scores import Scoring, scoring_argument
+from .sequences import Batch, find_sequence, statistic_index
+from .shares import Parts, part_index
+from .softmax import Statistics, finish_rows, shrink_factor, statistics_argument
+from .tensors import Rows, address, padded, rows_argument, store_tile
 
 SPLITS = tl.constexpr(32)  # parts merged in one step
 FILL = tl.constexpr(2048)
-
-
-class Parts(NamedTuple):
-    """A split leaves at most two parts: the end of a sequence that it took over, and the start of one it left."""
-
-    splits: Any
-    row_tiles: Any
-    queries: Any
-    owners: Any  # (batch, 2): the first and the last split of each sequence
-    statistics: Any  # (splits, 2, queries, heads, 2): maximum and sum
-    outs: Any  # (splits, 2, queries, heads, padded dim), not normalised
-
-
-@triton.jit
-def part_index(
-    parts: Parts, batch: Batch, split: tl.tensor, starts: tl.tensor, row: tl.tensor, head: tl.tensor
-) -> tl.tensor:
-    return ((2 * split.to(tl.int64) + starts.to(tl.int64)) * parts.queries + row) * batch.heads + head
-
-
-@triton.jit
-def store_part(
-    parts: Parts,
-    batch: Batch,
-    split: tl.tensor,
-    starts: tl.tensor,
-    rows: tl.tensor,
-    heads: tl.tensor,
-    valid: tl.tensor,
-    row_max: tl.tensor,
-    row_sum: tl.tensor,
-    out: tl.tensor,
-) -> None:
-    """`starts` says whether this part holds the sequence's first keys."""
-    index = part_index(parts, batch, split, starts, rows, heads)
-    tl.store(parts.statistics + 2 * index, row_max, valid)
-    tl.store(parts.statistics + 2 * index + 1, row_sum, valid)
-    tl.store(parts.outs + index[:, None] * out.shape[1] + tl.arange(0, out.shape[1])[None, :], out, valid[:, None])
 
 
 def plan_merge(plan: Plan, call: Call, batch: Batch, parts: Parts, overlaps: bool) -> None:

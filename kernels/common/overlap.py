@@ -5,7 +5,7 @@ import triton.language as tl
 
 from flashtune.core.device import Device
 
-from ..common.numerics import INTERPRETED
+from .numerics import INTERPRETED
 
 
 def can_overlap(device: Device) -> bool:

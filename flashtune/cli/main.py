@@ -1,0 +1,69 @@
+"""The command line. Commands import torch only once they run, so that `--help` is quick."""
+
+import contextlib
+import io
+import sys
+import warnings
+from typing import Annotated
+
+import typer
+
+from .. import __version__
+from ..core.errors import FlashtuneError, UsageError, brief
+from . import profiles
+from .bench import bench
+from .detect import detect
+from .tune import tune
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (detect, tune, bench):
+    app.command()(command)
+app.add_typer(profiles.app, name="profiles")
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"flashtune {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    debug: Annotated[bool, typer.Option("--debug", help="Show a traceback on failure.")] = False,
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version.")] = False,
+) -> None:
+    """Exact, fused attention for NVIDIA GPUs, tuned for your card."""
+
+
+def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
+    from .output import warn
+
+    warn(str(message))
+
+
+def main() -> None:
+    arguments = sys.argv[1:]
+    own = arguments.index("--") if "--" in arguments else len(arguments)
+    debug = "--debug" in arguments[:own]  # in any place
+    warnings.showwarning = _show_warning
+    warnings.filterwarnings("ignore", "Failed to initialize NumPy|Attempting to run cuBLAS|CUDA initialization")
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="replace")
+    try:
+        app([word for word in arguments[:own] if word != "--debug"] + arguments[own:], prog_name="flashtune")
+    except Exception as error:
+        if debug:
+            raise
+        from .output import remark
+
+        known = isinstance(error, FlashtuneError)
+        with contextlib.suppress(OSError):
+            remark(f"error: {error}" if known else f"error: {brief(error)} (--debug shows where)", "red")
+        sys.exit(2 if isinstance(error, UsageError) else 1)

@@ -1,0 +1,86 @@
+"""Results go to stdout; progress and warnings to stderr. Everything is printed as text, never as markup."""
+
+import json
+import re
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Protocol
+
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.table import Table
+from rich.text import Text
+
+_UNPRINTABLE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_NUMERIC = re.compile(r"[\d,.]+ ?[×%]?|")
+
+
+def plain(value: object, style: str = "") -> Text:
+    return Text(_UNPRINTABLE.sub("\N{REPLACEMENT CHARACTER}", str(value)), style)
+
+
+def _console(stderr: bool = False) -> Console:
+    """Into a pipe or a file, nothing is wrapped."""
+    return Console(stderr=stderr, width=None if (sys.stderr if stderr else sys.stdout).isatty() else 400)
+
+
+def say(text: str = "", style: str = "") -> None:
+    _console().print(plain(text, style), soft_wrap=True)
+
+
+def remark(text: str, style: str = "") -> None:
+    _console(stderr=True).print(plain(text, style), soft_wrap=True)
+
+
+def warn(text: str) -> None:
+    remark(f"warning: {text}", "yellow")
+
+
+def print_json(data: Any) -> None:
+    print(json.dumps(data, indent=2))
+
+
+def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Columns of numbers are set flush right."""
+    cells = [[plain(cell) for cell in row] for row in rows]
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for number, header in enumerate(headers):
+        numeric = all(_NUMERIC.fullmatch(row[number].plain) for row in cells)
+        table.add_column(plain(header), justify="right" if numeric else "left", overflow="fold", no_wrap=numeric)
+    for row in cells:
+        table.add_row(*row)
+    _console().print(table)
+
+
+def figure(value: float | None, digits: int = 0, unit: str = "") -> str:
+    return "" if value is None else f"{value:,.{digits}f}{unit}"
+
+
+def size(count: float | None) -> str:
+    if count is None:
+        return ""
+    power = min(max(int(count).bit_length() - 1, 0) // 10, 3)
+    return f"{count / 1024**power:.4g} {('B', 'KiB', 'MiB', 'GiB')[power]}"
+
+
+class Advance(Protocol):
+    def __call__(self, line: str) -> None: ...
+
+
+@contextmanager
+def progress(title: str, total: int) -> Iterator[Advance]:
+    """A bar on a terminal, and a line for each step anywhere."""
+    console = _console(stderr=True)
+    columns = TextColumn(title, markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+    with Progress(
+        *columns, console=console, transient=True, redirect_stdout=False, disable=not console.is_terminal
+    ) as bar:
+        task = bar.add_task(title, total=total)
+
+        def advance(line: str) -> None:
+            bar.advance(task)
+            console.print(plain(f"[{bar.tasks[0].completed:.0f}/{total}] {line}", "dim"), soft_wrap=True)
+
+        yield advance

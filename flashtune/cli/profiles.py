@@ -1,0 +1,107 @@
+"""flashtune profiles"""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from ..core.errors import FlashtuneError
+from .options import Json
+
+if TYPE_CHECKING:
+    from ..core.profile import Entry, Profile
+
+app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="List, show, merge and remove stored profiles.")
+_NAME_HELP = "A name from `profiles list`, a card such as h100, or a file."
+
+
+def _is_stale(entry: "Entry") -> bool:
+    try:
+        from ..kernels.registry import is_stale
+    except ImportError:  # no Triton on this platform
+        return False
+    return is_stale(entry)
+
+
+def describe_profile(path: Path, profile: "Profile") -> dict[str, Any]:
+    from ..store.files import BUNDLED
+
+    measured = sum(entry.measured for entry in profile.entries)
+    return {
+        "name": path.stem,
+        "path": str(path),
+        "bundled": path.parent == BUNDLED,
+        "device": profile.device.name,
+        "measured": measured,
+        "estimated": len(profile.entries) - measured,
+        "stale": sum(map(_is_stale, profile.entries)),
+    }
+
+
+@app.command("list")
+def list_profiles(as_json: Json = False) -> None:
+    """List your profiles and the bundled ones."""
+    from ..store.files import BUNDLED, readable_profiles, user_directory
+    from .output import print_json, print_table, say
+
+    found = [describe_profile(*pair) for folder in (user_directory(), BUNDLED) for pair in readable_profiles(folder)]
+    if as_json:
+        return print_json({"directory": str(user_directory()), "profiles": found})
+    keys = "name", "device", "measured", "estimated", "stale"
+    print_table(
+        (*keys, "whose"), ([*(row[key] for key in keys), "bundled" if row["bundled"] else "yours"] for row in found)
+    )
+    say(f"Yours are in {user_directory()}")
+
+
+@app.command()
+def show(name: Annotated[str | None, typer.Argument(help=_NAME_HELP)] = None, as_json: Json = False) -> None:
+    """Show a profile's entries. The name may be left out if you have only one."""
+    from dataclasses import asdict
+
+    from ..store.codec import FORMAT, entry_to_json
+    from ..store.files import read
+    from ..store.manage import find
+    from .output import figure, print_json, print_table, say
+
+    path = find(name)
+    profile = read(path)
+    if as_json:
+        entries = [entry_to_json(entry) | {"stale": _is_stale(entry)} for entry in profile.entries]
+        return print_json({"path": str(path), "format": FORMAT, "device": asdict(profile.device), "entries": entries})
+    say(f"{profile.device.name}: {path}", "bold")
+    rows = []
+    for entry in profile.entries:
+        source = ("measured" if entry.measured else "estimated") + ", stale" * _is_stale(entry)
+        rows.append((entry.problem, figure(entry.untuned_us, 1), figure(entry.time_us, 1), source, entry.choice))
+    print_table(("problem", "untuned µs", "tuned µs", "source", "config"), rows)
+
+
+@app.command()
+def merge(files: Annotated[list[Path], typer.Argument(help="Profile files.")], as_json: Json = False) -> None:
+    """Merge profiles, such as those of other machines, into yours for the same cards."""
+    from ..store.files import profile_path, read, update
+    from .output import print_json, say, warn
+
+    incoming = [read(path) for path in files]  # all must be readable before any is merged
+    merged = {profile_path(profile.device): update(profile.device, profile.entries, warn) for profile in incoming}
+    if as_json:
+        return print_json({"profiles": [describe_profile(*pair) for pair in merged.items()]})
+    for path, profile in merged.items():
+        say(f"{path} now has {len(profile.entries)} entries")
+
+
+@app.command()
+def remove(name: Annotated[str, typer.Argument(help=_NAME_HELP)], as_json: Json = False) -> None:
+    """Remove one of your profiles. It is kept under another name, which `merge` can bring back."""
+    from ..store.files import user_directory
+    from ..store.manage import find, retire
+    from .output import print_json, say
+
+    path = find(name)
+    if path.parent.resolve() != user_directory().resolve():
+        raise FlashtuneError(f"{path} is not among your profiles in {user_directory()}, so it stays")
+    kept = retire(path)
+    if as_json:
+        return print_json({"removed": str(path), "kept_as": str(kept)})
+    say(f"Removed {path}; it is kept as {kept.name}")

@@ -1,0 +1,154 @@
+"""flashtune tune"""
+
+import os
+import time
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from ..core.errors import FlashtuneError, UsageError
+from .options import Config, Json, Models, Quick
+
+if TYPE_CHECKING:
+    from ..core.device import Device
+    from ..hardware.cards import Card
+    from ..tune.job import Station
+    from ..tune.search import Outcome
+    from ..workloads.expand import Workloads
+
+
+def tune(
+    quick: Quick = False,
+    config: Config = None,
+    models: Models = None,
+    budget: Annotated[str | None, typer.Option(metavar="TIME", help="Stop after this long, such as 90s or 5m.")] = None,
+    target: Annotated[
+        str | None, typer.Option(metavar="CARD", help="With no GPU: estimate for a card such as a100 or rtx4090.")
+    ] = None,
+    device: Annotated[str | None, typer.Option(metavar="N", help="The GPU: an index, several, or `all`.")] = None,
+    exhaustive: Annotated[bool, typer.Option("--exhaustive", help="Try every config.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="Redo problems that are tuned already.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list the problems.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Find the fastest right config for each problem, and store it."""
+    from ..hardware.cards import known_card
+    from ..workloads.file import choose_workloads
+    from ..workloads.values import duration
+    from .output import print_json, progress, remark, warn
+
+    began = time.monotonic()
+    try:
+        budget_s = None if budget is None else duration(budget)
+    except ValueError as error:
+        raise UsageError(f"--budget is {budget!r}; {error}") from None
+    if target is not None and device is not None:
+        raise UsageError("--target estimates for a card that is not present, so it takes no --device")
+    card = None if target is None else known_card(target)
+    workloads = choose_workloads(config, models or [], quick)
+    if dry_run:
+        return _list_problems(workloads, as_json)
+
+    stations = _stations(card, device)
+    from ..tune import ranks
+    from ..tune.job import Job
+
+    job = Job(
+        list(workloads.problems), budget_s or workloads.budget_s, force, exhaustive or workloads.exhaustive, began=began
+    )
+    total = len(job.problems) * len({station.device.name for station in stations})
+    remark(f"Tuning {len(job.problems)} problems from {workloads.source} for {stations[0].device.name}")
+    try:
+        with progress("compiling, checking and timing" if card is None else "compiling", total) as advance:
+            job.notify, job.on_outcome = warn, lambda outcome: advance(f"{outcome.problem}: {outcome.status}")
+            results = job.run(stations)
+    except KeyboardInterrupt:
+        remark("Interrupted. What was finished is stored; run the same command again to go on.")
+        raise typer.Exit(130) from None
+
+    outcomes = [outcome for found in results.values() for outcome in found]
+    for cause in sorted({cause for outcome in outcomes for cause in outcome.warnings}):
+        count = sum(cause in outcome.warnings for outcome in outcomes)
+        warn(f"{cause}, which may have spoilt {count} of the results; tune again with --force when the GPU is quiet")
+    if ranks.rank() == 0:
+        cards = [_card_json(device, found, workloads) for device, found in results.items()]
+        (print_json if as_json else _show)({"devices": cards, "seconds": round(time.monotonic() - began, 1)})
+    if failed := sum(outcome.status == "failed" for outcome in outcomes):
+        raise FlashtuneError(f"{failed} of {len(outcomes)} problems could not be tuned")
+    if all(outcome.status == "skipped" for outcome in outcomes):
+        raise FlashtuneError("every problem was skipped, so nothing was stored")
+
+
+def _stations(card: "Card | None", device: str | None) -> "list[Station]":
+    from ..hardware.cards import CARDS
+    from ..hardware.cuda import cuda_device
+    from ..hardware.survey import chosen_gpus, require_compiler
+
+    hint = f"To tune for a card that is not here, pass --target with one of {', '.join(CARDS)}."
+    indices = [] if card else chosen_gpus(device or "all", hint)
+    require_compiler()
+    from ..tune import ranks
+    from ..tune.examiner import Examiner
+    from ..tune.job import Station
+
+    if card is not None:
+        return [Station(card.device, None)]
+    if ranks.under_torchrun():
+        indices = [indices[int(os.environ["LOCAL_RANK"]) % len(indices)]]
+    return [Station(cuda_device(index), Examiner(index)) for index in (indices if device else indices[:1])]
+
+
+def _list_problems(workloads: "Workloads", as_json: bool) -> None:
+    from ..store.codec import problem_to_json
+    from .output import print_json, print_table, say
+
+    if as_json:
+        problems = [{"workload": name, **problem_to_json(problem)} for problem, name in workloads.problems.items()]
+        return print_json({"problems": problems, "budget_s": workloads.budget_s})
+    print_table(
+        ("workload", "problem (batch x length x heads x dim)"), ((name, p) for p, name in workloads.problems.items())
+    )
+    say(f"{len(workloads.problems)} problems")
+
+
+def _card_json(device: "Device", outcomes: "list[Outcome]", workloads: "Workloads") -> dict[str, Any]:
+    from ..store.codec import entry_to_json, problem_to_json
+    from ..store.files import profile_path
+
+    results = [
+        {
+            "workload": workloads.problems[outcome.problem],
+            "case": str(outcome.problem),
+            "status": outcome.status,
+            "reason": outcome.reason,
+            "seconds": round(outcome.seconds, 2),
+            "warnings": outcome.warnings,
+            **(entry_to_json(outcome.entry) if outcome.entry else {"problem": problem_to_json(outcome.problem)}),
+        }
+        for outcome in outcomes
+    ]
+    path = profile_path(device)
+    return {"name": device.name, "profile": str(path) if path.exists() else None, "results": results}
+
+
+def _show(report: dict[str, Any]) -> None:
+    from .output import figure, print_table, say
+
+    for card in report["devices"]:
+        rows = []
+        for result in card["results"]:
+            times, detail = ["", "", ""], result["reason"]
+            if "time_us" in result:
+                untuned, tuned = result["untuned_us"], result["time_us"]
+                times = [figure(untuned, 1), figure(tuned, 1), figure(untuned / max(tuned, 0.01), 2, "×")]
+                detail = " ".join([result["kernel"], *(f"{name}={value}" for name, value in result["config"].items())])
+            rows.append((result["workload"], result["case"], *times, result["status"], detail))
+        say(card["name"], "bold")
+        print_table(("workload", "problem", "untuned µs", "tuned µs", "gain", "status", "config"), rows)
+        for result in card["results"]:
+            for rejection in result.get("rejected", ()) if result["status"] != "kept" else ():
+                say(f"dropped for {result['case']}: {rejection}", "dim")
+        if any(result.get("source") == "estimated" for result in card["results"]):
+            say("Estimated times come from a cost model, not from a GPU. Tuning on the card replaces them.")
+        say(f"Profile: {card['profile']}" if card["profile"] else "No profile was stored.")
+    say(f"Done in {report['seconds']} s.")

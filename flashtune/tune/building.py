@@ -1,0 +1,87 @@
+"""Compiles candidates on all cores, each kernel once. The binaries reach the timing process through Triton's cache."""
+
+import os
+import queue
+import re
+import subprocess
+import tempfile
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import triton
+
+from ..core.call import Call
+from ..core.device import Device
+from ..core.kernel import Kernel
+from ..kernels.compiler import compile_launch, variant_of
+from .worker import Worker
+
+_COMPILE_SECONDS = 180
+_MOST_WORKERS = 32
+
+
+class Build(NamedTuple):
+    """What the compiler made of a launch, or the worst of a candidate's launches."""
+
+    misfit: str | None
+    spill_bytes: int
+
+
+def _build(kernel: Kernel, call: Call, config: Any, device: Device, index: int) -> Build:
+    binary = compile_launch(kernel.plan(call, config, device).launches[index], device.capability)
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(binary.cubin)
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
+        stack = re.search(r"STACK:(\d+)", subprocess.run(command, capture_output=True, text=True).stdout)
+    return Build(binary.misfit(device), int(stack[1]) if stack else 0)
+
+
+def usable_cores() -> int:
+    """Ranks on one machine share its cores."""
+    return max(1, min(len(os.sched_getaffinity(0)) // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), _MOST_WORKERS))
+
+
+class Builder:
+    def __init__(self, ends_at: float) -> None:
+        self._workers = [Worker(__name__, ends_at, keeps_running_after_errors=True) for _ in range(usable_cores())]
+        self._idle: queue.LifoQueue[Worker] = queue.LifoQueue()
+        for worker in self._workers:
+            self._idle.put(worker)
+        self._threads = ThreadPoolExecutor(len(self._workers))
+        self._started: dict[Any, Future[Build]] = {}
+        self._lock = threading.Lock()
+
+    def _run(self, *job: Any) -> Build:
+        worker = self._idle.get()
+        try:
+            return worker.call(_COMPILE_SECONDS, _build, *job)
+        finally:
+            self._idle.put(worker)
+
+    def submit(self, kernel: Kernel, call: Call, config: Any, device: Device) -> list[Future[Build]]:
+        futures = []
+        for index, launch in enumerate(kernel.plan(call, config, device).launches):
+            key = variant_of(launch), device.capability
+            with self._lock:
+                if key not in self._started:
+                    self._started[key] = self._threads.submit(self._run, kernel, call, config, device, index)
+            futures.append(self._started[key])
+        return futures
+
+    def build(self, kernel: Kernel, call: Call, config: Any, device: Device) -> Build:
+        """Waits. Raises what `Worker.call` does."""
+        builds = [future.result() for future in self.submit(kernel, call, config, device)]
+        misfit = next((build.misfit for build in builds if build.misfit), None)
+        return Build(misfit, max((build.spill_bytes for build in builds), default=0))
+
+    def cancel(self) -> None:
+        for worker in self._workers:
+            worker.cancel()
+
+    def close(self) -> None:
+        self.cancel()
+        self._threads.shutdown()
+        for worker in self._workers:
+            worker.stop()

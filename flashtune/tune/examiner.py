@@ -1,0 +1,103 @@
+"""Checks and times candidates on a GPU. It runs in the worker process."""
+
+import functools
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from ..core.kernel import Choice
+from ..core.problem import Problem
+from ..hardware import nvml
+from ..hardware.cuda import uuid_of
+from ..measure.accuracy import Judge
+from ..measure.inputs import Inputs, make_inputs, memory_needed, uneven_lengths
+from ..measure.timing import Timing, race
+from ..measure.work import flashtune_work, input_sets
+from ..runtime.policy import Policy, using
+
+_SPREADS = (1.0, 6.0)  # unit normals, and peaked scores
+_AGREEMENT = 0.02  # RMS, relative; two right kernels differ by a tenth of this
+
+
+def check_problem(problem: Problem) -> Problem:
+    """The same compiled kernel on lengths that fit no tile, with more tiles than a card has SMs."""
+    kv_heads = max(1, 12 // problem.group)
+    queries = problem.queries if problem.pass_ == "decode" else 1099
+    left, right = (reach if reach < 0 else min(reach, 401) for reach in problem.window)
+    return replace(
+        problem,
+        batch=3,
+        heads=kv_heads * problem.group,
+        kv_heads=kv_heads,
+        queries=queries,
+        keys=1211,
+        window=(left, right),
+    )
+
+
+def _policy(choice: Choice, poison: bool = False) -> Policy:
+    return Policy({choice.kernel.partition(".")[2]: choice}, use_profiles=False, poison=poison)
+
+
+@functools.lru_cache(4)
+def _judges(problem: Problem, index: int) -> list[Judge]:
+    lengths = (
+        uneven_lengths(problem.batch, problem.keys) if problem.pass_ == "decode" and problem.mask == "none" else None
+    )
+    return [Judge(make_inputs(problem, torch.device("cuda", index), lengths, spread=spread)) for spread in _SPREADS]
+
+
+_held: dict[Problem, list[Inputs]] = {}
+
+
+def _sets(problem: Problem, index: int) -> list[Inputs]:
+    """Only one problem's tensors are held at a time."""
+    if problem not in _held:
+        _held.clear()
+        _held[problem] = input_sets(problem, torch.device("cuda", index))
+    return _held[problem]
+
+
+def _results(inputs: Inputs, choice: Choice) -> list[Tensor]:
+    torch.manual_seed(0)
+    with using(_policy(choice, poison=True)):
+        out = inputs.run()
+        return (
+            list(torch.autograd.grad(out, [inputs.tensors[n] for n in "qkv"], inputs.d_out)) if inputs.leaves else [out]
+        )
+
+
+@dataclass(frozen=True)
+class Examiner:
+    index: int
+
+    def obstacle(self, problem: Problem) -> str | None:
+        """Why the problem cannot be timed on this card now, if so."""
+        torch.cuda.set_device(self.index)
+        _held.clear()
+        torch.cuda.empty_cache()
+        needed, free = memory_needed(problem), torch.cuda.mem_get_info()[0]
+        return f"it needs {needed / 2**30:.1f} GiB, and {free / 2**30:.1f} GiB are free" if needed > free else None
+
+    def trial(self, problem: Problem, choice: Choice, witness: Choice | None) -> float | str:
+        """Microseconds, or what is wrong with the results. At full size they are compared with those of `witness`."""
+        torch.cuda.set_device(self.index)
+        with using(_policy(choice, poison=True)):
+            for judge in _judges(check_problem(problem), self.index):
+                if objection := judge.objection(judge.flashtune_results(), skip=("d_sinks",)):
+                    return f"wrong: {objection}"
+        sets = _sets(problem, self.index)
+        for ours, theirs in zip(_results(sets[0], choice), _results(sets[0], witness or choice), strict=True):
+            size, gap = (float(torch.linalg.vector_norm(x, dtype=torch.float32)) for x in (theirs, ours - theirs))
+            if not gap <= _AGREEMENT * size + 1e-3:
+                return "wrong: at full size its results differ from " + ("the default's" if witness else "run to run")
+        work = flashtune_work(sets, _policy(choice))
+        return race({choice: work}, rounds=3, burst_ms=2.0, rest_s=0.005)[choice].microseconds
+
+    def final(self, problem: Problem, choices: list[Choice]) -> tuple[dict[Choice, Timing], list[str]]:
+        """The finalists' times, taken in turn, and whatever may have spoilt them."""
+        torch.cuda.set_device(self.index)
+        sets = _sets(problem, self.index)
+        rivals = {choice: flashtune_work(sets, _policy(choice)) for choice in choices}
+        return race(rivals, rounds=7, burst_ms=3.0, rest_s=0.01), nvml.disturbances(uuid_of(self.index))

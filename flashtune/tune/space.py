@@ -1,0 +1,59 @@
+"""The candidates for a problem, most promising first."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from ..core.call import Call
+from ..core.device import Device
+from ..core.kernel import Choice, Kernel
+from ..core.problem import Problem
+from ..hardware.cards import card_for
+from ..kernels.registry import kernels_for
+from ..measure.inputs import make_inputs
+from ..runtime.dispatch import require_support
+from ..runtime.explain import calls_of, intercept
+from .cost import estimate_us
+
+_MOST_CANDIDATES = 7
+# Of the best estimate. The model tells two kernels apart better than two configs of one.
+_WORTH_TRYING = {"same kernel": 2.0, "other kernel": 1.2}
+
+
+class Candidate(NamedTuple):
+    kernel: Kernel
+    call: Call
+    config: Any
+
+    @property
+    def choice(self) -> Choice:
+        return Choice.of(self.kernel, self.config)
+
+    def estimate_us(self, device: Device, spill_bytes: int = 0) -> float:
+        problem = self.call.problem
+        return estimate_us(problem, self.kernel.footprint(problem, self.config), card_for(device), spill_bytes)
+
+
+def all_candidates(problem: Problem, device: Device) -> list[Candidate]:
+    """In the order that an untuned call tries them: the first that fits the card is its default."""
+    require_support(problem, device)
+    function, tensors, options = make_inputs(problem, "meta").public_call()
+    request = intercept(function, *tensors, **options)
+    call = calls_of(request, "decode" if problem.pass_ == "decode" else "forward")[problem.pass_ == "backward"]
+    kernels = (kernel for kernel in kernels_for(device, problem.pass_) if not kernel.rejects(call, device))
+    return [Candidate(kernel, call, config) for kernel in kernels for config in kernel.configs(call.problem, device)]
+
+
+def shortlist(candidates: list[Candidate], device: Device) -> list[Candidate]:
+    """The default, then those that the model gives a chance."""
+    estimates = [candidate.estimate_us(device) for candidate in candidates]
+    kinds = ["same kernel" if candidate.kernel is candidates[0].kernel else "other kernel" for candidate in candidates]
+    promising = (n for n in range(1, len(candidates)) if estimates[n] <= _WORTH_TRYING[kinds[n]] * min(estimates))
+    order = sorted(promising, key=lambda n: (kinds[n] == "other kernel", estimates[n]))
+    return [candidates[n] for n in [0, *order][:_MOST_CANDIDATES]]
+
+
+def companion(problem: Problem, device: Device) -> Candidate | None:
+    """The forward pass that must run before a backward candidate can."""
+    if problem.pass_ != "backward":
+        return None
+    return all_candidates(replace(problem, pass_="forward", deterministic=False), device)[0]

@@ -1,0 +1,33 @@
+"""Small ragged cases that reach every kernel, for compute-sanitizer."""
+
+import sys
+
+import torch
+from support import inputs_for, randn
+
+from flashtune import flash_attn_with_kvcache
+from flashtune.runtime.policy import Policy, using
+
+TRAINING = [
+    {"causal": True, "dim": 40},
+    {"varlen": True, "dropout": 0.25},
+    {"mask": "keys", "window": (70, 20)},
+    {"mask": "dense"},
+]
+DECODING = [{}, {"page_size": 16}, {"varlen": True, "queries": 4, "causal": True, "page_size": 16}]
+FP8 = [{"fp8_cache": True}] * (torch.cuda.get_device_capability() >= (8, 9))
+
+with using(Policy(family="portable" if sys.argv[1] == "portable" else None, use_profiles=False)):
+    for features in TRAINING:
+        inputs = inputs_for("cuda", queries=131, keys=197, kv_heads=1, **features)
+        if features.get("mask") == "dense":
+            inputs.tensors["attn_mask"].requires_grad_()
+        inputs.run().backward(inputs.d_out)
+    for features in DECODING + FP8:
+        shape = {"batch": 4, "queries": 1, "keys": 600, "heads": 8, "kv_heads": 2} | features
+        inputs_for("cuda", "decode", lengths=[600, 0, 65, 333], **shape).run()
+    for queries in (1, 70):
+        q, pages, turns = randn("cuda", 2, queries, 2, 64), randn("cuda", 4, 16, 2, 64), randn("cuda", 32, 16)
+        table, lengths = (torch.tensor(n, dtype=torch.int32, device="cuda") for n in ([[0, 9], [-1, 3]], [31, 99]))
+        flash_attn_with_kvcache(q, pages, pages.clone(), q, q, turns, turns, lengths, block_table=table, causal=True)
+torch.cuda.synchronize()

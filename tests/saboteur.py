@@ -1,0 +1,33 @@
+"""The real examiner, with kernels that have been tampered with. Its worker process imports this module."""
+
+from dataclasses import dataclass
+
+import torch
+
+from flashtune.runtime import executable
+from flashtune.tune.examiner import Examiner
+
+
+@dataclass(frozen=True)
+class Saboteur(Examiner):
+    """`wild` reads memory that is not mapped, and `lazy` leaves out its last tile."""
+
+    wild: object
+    lazy: object
+
+    def trial(self, problem, choice, witness):
+        honest = executable.BoundLaunch
+
+        class Tampered(honest):
+            def __init__(inner, launch, *rest):
+                super().__init__(launch._replace(programs=launch.programs - (choice == self.lazy)), *rest)
+
+            def __call__(inner, addresses, stream):
+                super().__call__(addresses | ({"k": 1 << 45} if choice == self.wild else {}), stream)
+
+        executable.BoundLaunch = Tampered
+        try:
+            return super().trial(problem, choice, witness)
+        finally:
+            executable.BoundLaunch = honest
+            torch.cuda.synchronize()

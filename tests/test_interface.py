@@ -1,0 +1,81 @@
+"""The public names and signatures, which must never change, and the errors for wrong arguments."""
+
+import inspect
+
+import pytest
+import torch
+from support import randn
+
+import flashtune
+from flashtune import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache, scaled_dot_product_attention
+
+TAIL = "dropout_p softmax_scale causal window_size softcap alibi_slopes deterministic return_attn_probs"
+PACKING = "cu_seqlens_q cu_seqlens_k max_seqlen_q max_seqlen_k"
+SIGNATURES = {
+    "flash_attn_func": f"q k v {TAIL}",
+    "flash_attn_qkvpacked_func": f"qkv {TAIL}",
+    "flash_attn_kvpacked_func": f"q kv {TAIL}",
+    "flash_attn_varlen_func": f"q k v {PACKING} {TAIL} block_table",
+    "flash_attn_varlen_qkvpacked_func": f"qkv cu_seqlens max_seqlen {TAIL}",
+    "flash_attn_varlen_kvpacked_func": f"q kv {PACKING} {TAIL}",
+    "flash_attn_with_kvcache": "q k_cache v_cache k v rotary_cos rotary_sin cache_seqlens cache_batch_idx cache_leftpad"
+    " block_table softmax_scale causal window_size softcap rotary_interleaved alibi_slopes num_splits"
+    " return_softmax_lse",
+}
+
+
+@pytest.mark.parametrize("name", SIGNATURES)
+def test_positional_arguments_are_those_of_flash_attn(name):
+    parameters = inspect.signature(getattr(flashtune, name)).parameters.values()
+    assert [p.name for p in parameters if p.kind is not p.KEYWORD_ONLY] == SIGNATURES[name].split()
+
+
+Q = torch.zeros(2, 8, 4, 16)
+OFFSETS = torch.tensor([0, 8], dtype=torch.int32)
+WRONG = [
+    (lambda: flash_attn_func(Q[:, :, :3], Q[:, :, :2], Q[:, :, :2]), ValueError, "k has shape .* divides the 3"),
+    (lambda: flash_attn_func(Q[0], Q, Q), ValueError, r"q has shape .*\(batch, seq, heads, dim\)"),
+    (lambda: flash_attn_func(Q, Q[..., :8], Q), ValueError, "k has shape .* head dim"),
+    (lambda: flash_attn_func(Q, Q, Q[:, :4]), ValueError, "v has shape"),
+    (lambda: flash_attn_func(Q, Q.half(), Q), TypeError, "k has dtype"),
+    (lambda: flash_attn_func(Q.int(), Q, Q), TypeError, "q has dtype"),
+    (lambda: flash_attn_func(Q, Q, Q.to("meta")), (ValueError, RuntimeError), "v is on meta"),
+    (lambda: flash_attn_func(Q, None, Q), TypeError, "k must be a torch.Tensor"),
+    (lambda: flash_attn_func(Q, Q, Q, 1.5), ValueError, "dropout_p"),
+    (lambda: flash_attn_func(Q, Q, Q, softmax_scale="1"), TypeError, "softmax_scale"),
+    (lambda: flash_attn_func(Q, Q, Q, softcap=-1.0), ValueError, "softcap"),
+    (lambda: flash_attn_func(Q, Q, Q, window_size=4), ValueError, "window_size"),
+    (lambda: flash_attn_func(Q, Q, Q, sinks=torch.zeros(3)), ValueError, "sinks"),
+    (lambda: flash_attn_func(Q, Q, Q, alibi_slopes=torch.zeros(3, 4)), ValueError, "alibi_slopes"),
+    (lambda: flash_attn_func(Q, Q, Q, attn_mask=torch.zeros(2, 8)), ValueError, "attn_mask"),
+    (lambda: flash_attn_func(Q, Q, Q, attn_mask=torch.zeros(8, 8).long()), TypeError, "attn_mask"),
+    (lambda: flashtune.flash_attn_qkvpacked_func(Q), ValueError, "qkv has shape"),
+    (lambda: flash_attn_varlen_func(Q[0], Q[0], Q[0], OFFSETS.long(), OFFSETS, 8, 8), TypeError, "cu_seqlens_q"),
+    (lambda: flash_attn_with_kvcache(Q, Q, Q, k=Q, cache_seqlens=0), ValueError, "k and v must be given together"),
+    (lambda: flash_attn_with_kvcache(Q, Q, Q, cache_seqlens=OFFSETS[:1]), ValueError, "cache_seqlens"),
+    (lambda: flash_attn_with_kvcache(Q, Q, Q, k_descale=torch.ones(1)), ValueError, "k_descale"),
+    (lambda: scaled_dot_product_attention(Q, Q[:, :2], Q[:, :2]), ValueError, "enable_gqa"),
+    (lambda: scaled_dot_product_attention(Q, Q, Q.half()), TypeError, "value has dtype"),
+]
+
+
+@pytest.mark.parametrize(("call", "error", "message"), WRONG, ids=[message for *_, message in WRONG])
+def test_an_error_names_the_argument(call, error, message):
+    with pytest.raises(error, match=message):
+        call()
+
+
+@pytest.mark.gpu
+def test_errors_on_a_gpu():
+    with pytest.raises(ValueError, match="k is on cpu"):
+        flash_attn_func(Q.cuda(), Q, Q)
+    with pytest.raises(ValueError, match="head dim from 1 to 512"):
+        flash_attn_func(*[randn("cuda", 1, 1, 1, 520)] * 3)
+
+
+def test_explain_has_no_effect(kernel_device):
+    q, cache = randn(kernel_device, 1, 1, 2, 64), randn(kernel_device, 1, 64, 2, 64)
+    before = cache.clone(), torch.get_rng_state()
+    assert "decode" in str(flashtune.explain(flash_attn_with_kvcache, q, cache, cache, q, q, cache_seqlens=9))
+    assert "dropout" in str(flashtune.explain(cache, cache, cache, 0.5))
+    assert torch.equal(cache, before[0]) and torch.equal(torch.get_rng_state(), before[1])

@@ -1,0 +1,79 @@
+"""The commands and the tuner on a real card."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+from saboteur import Saboteur
+from support import ROOT, environment, problem, python
+
+from flashtune.hardware.cuda import cuda_device
+from flashtune.tune.examiner import Examiner
+from flashtune.tune.job import Job, Station
+from flashtune.tune.space import all_candidates
+
+pytestmark = pytest.mark.gpu
+WORKLOAD = "workloads: {name: '[red]x', passes: [forward, backward, decode], heads: 8, head_dim: 64, seq_len: 1k}"
+EXPLAIN = """
+import flashtune, torch
+q = torch.zeros(1, 1024, 8, 64, device="cuda", dtype=torch.bfloat16)
+print(flashtune.explain(q, q, q))
+"""
+
+
+def test_detect_tune_bench_and_import(tmp_path):
+    def run(*arguments):
+        done = python("-m", "flashtune", *arguments, "--json", cwd=tmp_path)
+        assert done.returncode == 0, done.stderr
+        return json.loads(done.stdout)
+
+    (tmp_path / "flashtune.yaml").write_text(WORKLOAD)
+    card = run("detect")["devices"][0]
+    assert card["shared_per_block"] > 48 * 1024 and card["sources"]["shared_per_block"] == "CUDA"
+    (tuned,) = run("tune")["devices"]
+    assert [result["status"] for result in tuned["results"]] == ["tuned"] * 3
+    for case in run("bench", "--peers", "standard,torch-varlen")["cases"]:
+        assert case["profile"] == tuned["profile"]
+        assert [result["status"] for result in case["results"].values()] == ["ok", "ok", "ok", "unsupported"]
+    assert python("-c", EXPLAIN).stdout.count(f"{tuned['profile']} (exact entry, measured)") == 2
+
+
+def test_an_illegal_access_and_a_skipped_tile_are_rejected():
+    wanted, device = problem("forward", queries=1024, heads=8), cuda_device(0)
+    lazy, wild = [c.choice for c in all_candidates(wanted, device) if c.kernel.family == "portable"][1:3]
+    (outcome,) = Job([wanted], exhaustive=True).run([Station(device, Saboteur(0, wild, lazy))])[device]
+    assert outcome.status == "tuned" and outcome.entry.choice not in (lazy, wild)
+    first, second = outcome.entry.rejected
+    assert first.startswith(f"{lazy}: wrong") and second.startswith(str(wild)) and "illegal memory access" in second
+
+
+@pytest.mark.parametrize("dim", [40, 128, 256])
+@pytest.mark.parametrize("pass_", ["forward", "backward", "decode"])
+def test_every_config_meets_the_accuracy_rule(pass_, dim):
+    from flashtune.core.errors import FlashtuneError
+
+    queries = 1 if pass_ == "decode" else 129
+    wanted, checked = (
+        problem(pass_, queries=queries, keys=129, heads=12, kv_heads=2, dim=dim, causal=pass_ != "decode"),
+        0,
+    )
+    for candidate in all_candidates(wanted, cuda_device(0)):
+        try:
+            result = Examiner(0).trial(wanted, candidate.choice, None)
+        except FlashtuneError as error:
+            assert "shared memory" in str(error)
+        else:
+            assert isinstance(result, float), f"{candidate.choice}: {result}"
+            checked += 1
+    assert checked > 1
+
+
+@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
+@pytest.mark.parametrize("family", ["portable", "fastest"])
+def test_memcheck_is_clean(family):
+    script = [sys.executable, ROOT / "tests/ragged_cases.py", family]
+    command = ["compute-sanitizer", "--error-exitcode", "3", "--kernel-name", "regex=^[a-z_]+_kernel$", *script]
+    done = subprocess.run(command, env=environment(PYTORCH_NO_CUDA_MEMORY_CACHING=1), capture_output=True, text=True)
+    assert done.returncode == 0 and "ERROR SUMMARY: 0 errors" in done.stdout, (done.stdout + done.stderr)[:3000]

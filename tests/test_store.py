@@ -1,0 +1,149 @@
+"""Profiles: their format, their files and how a call finds them."""
+
+import json
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+from support import ROOT, entry, environment, problem
+
+import flashtune
+from flashtune.core.errors import FlashtuneError, FlashtuneWarning
+from flashtune.core.profile import Profile
+from flashtune.hardware.cards import CARDS
+from flashtune.runtime.dispatch import device_of
+from flashtune.store import codec, files, lookup
+
+CARD = replace(CARDS["a100"].device, name="Test Card", shared_per_block=160000)
+
+
+def test_format_1_opens_whole():
+    """This file was stored by a release. Never change it."""
+    text = (ROOT / "tests/data/profile-format-1.json").read_text()
+    assert json.loads(codec.dumps(codec.loads(text))) == json.loads(text)
+
+
+def test_bundled_profiles_open_and_hold_configs_that_exist():
+    from flashtune.core.kernel import Choice
+    from flashtune.kernels.registry import kernels_for
+
+    bundled = list(files.readable_profiles(files.BUNDLED))
+    assert any(stored.measured for _, profile in bundled for stored in profile.entries)
+    for _, profile in bundled:
+        for stored in profile.entries:
+            kernels = kernels_for(profile.device, stored.problem.pass_)
+            assert stored.choice in {
+                Choice.of(k, c) for k in kernels for c in k.configs(stored.problem, profile.device)
+            }
+
+
+@pytest.mark.parametrize("name", ["A/B", "Grafikkarte Ü 显卡", "../..", "", "x" * 500, "[red]a"])
+def test_any_card_name_makes_a_file_name(name, profile_dir):
+    files.update(replace(CARD, name=name), [entry(problem())])
+    ((path, profile),) = files.readable_profiles(profile_dir)
+    assert profile.device.name == name and path.name.isascii() and len(path.name) < 100
+
+
+def test_a_measured_entry_beats_a_later_estimate():
+    measured, estimated = entry(problem()), entry(problem(), measured=False, tuned_at="2999")
+    assert Profile(CARD, (measured,)).merged([estimated]).entries == (measured,)
+    assert Profile(CARD, (estimated,)).merged([measured]).entries == (measured,)
+
+
+def test_lookup_takes_the_exact_problem_then_the_nearest_and_estimates_last():
+    short, long, wanted = (problem(queries=n) for n in (512, 8192, 4096))
+    files.update(
+        CARD, [entry(short), entry(long), entry(wanted, measured=False), entry(problem(queries=4096, dim=128))]
+    )
+    assert [match.entry.problem for match in lookup.matches(wanted, CARD)] == [long, short, wanted]
+    assert next(lookup.matches(short, CARD)).exact
+
+
+def test_the_users_entry_beats_the_bundled_one():
+    _, bundled = next(files.readable_profiles(files.BUNDLED))
+    stored = bundled.entries[0]
+    assert next(lookup.matches(stored.problem, bundled.device)).path.parent == files.BUNDLED
+    files.update(bundled.device, [stored])
+    lookup.forget()
+    assert next(lookup.matches(stored.problem, bundled.device)).path == files.profile_path(bundled.device)
+
+
+def test_a_call_uses_a_stored_config_only_if_its_kernel_offers_it():
+    q = torch.zeros(2, 130, 2, 64, dtype=torch.bfloat16, device="cuda" if torch.cuda.is_available() else "cpu")
+    device, config = device_of(q.device), {"block_q": 64, "block_k": 64, "warps": 4, "stages": 2}
+    stored = [entry(problem("forward"), config=config), entry(problem("backward"), config={"block_owned": 3})]
+    files.update(device, stored)
+    forward, backward = flashtune.explain(q, q, q).passes.values()
+    assert (forward.config, forward.source, forward.stale) == (config, "exact", True)
+    assert forward.profile == str(files.profile_path(device)) != backward.profile
+
+
+GOOD = codec.dumps(Profile(CARD, (entry(problem()),)))
+DAMAGED = {
+    "empty": "",
+    "cut short": GOOD[:200],
+    "a list": "[]",
+    "wrong type": GOOD.replace('"batch": 2', '"batch": "2"'),
+    "impossible": GOOD.replace('"kv_heads": 2', '"kv_heads": 0'),
+    "deep": "[" * 100_000,
+}
+
+
+def store(text):
+    path = files.profile_path(CARD)
+    path.parent.mkdir()
+    path.write_text(text)
+    return path
+
+
+@pytest.mark.parametrize("kind", DAMAGED)
+def test_a_damaged_profile_warns_once_and_is_set_aside(kind):
+    path, said = store(DAMAGED[kind]), []
+    with pytest.warns(FlashtuneWarning, match=path.name) as caught:
+        for _ in range(2):
+            assert not list(lookup.matches(problem(), CARD))
+            lookup.forget()
+    assert len(caught) == 1
+    assert len(files.update(CARD, [entry(problem())], said.append).entries) == 1
+    assert path.with_suffix(".json.damaged-1").read_text() == DAMAGED[kind] and "damaged-1" in said[0]
+
+
+def test_a_later_format_is_refused_and_kept():
+    text = GOOD.replace('"format": 1', '"format": 2')
+    path = store(text)
+    with pytest.warns(FlashtuneWarning, match="upgrade flashtune"):
+        assert not list(lookup.matches(problem(), CARD))
+    with pytest.raises(FlashtuneError, match="format 2"):
+        files.update(CARD, [entry(problem())])
+    assert path.read_text() == text
+
+
+def test_a_read_only_profile_is_used_and_kept():
+    path = store(GOOD)
+    path.chmod(0o444)
+    assert list(lookup.matches(problem(), CARD))
+    with pytest.raises(FlashtuneError, match="read-only"):
+        files.update(CARD, [entry(problem(batch=9))])
+    assert path.read_text() == GOOD
+
+
+RACER = """
+import sys
+from dataclasses import replace
+from flashtune.store import files
+path, number = files.profile_files(files.user_directory())[0], int(sys.argv[1])
+for step in range(10 if number < 8 else 300):
+    profile = files.read(path)
+    if number < 8:
+        first = profile.entries[0]
+        files.update(profile.device, [replace(first, problem=replace(first.problem, batch=100 + 10 * number + step))])
+"""
+
+
+def test_eight_writers_and_eight_readers_lose_nothing():
+    path = store(GOOD)
+    racers = [subprocess.Popen([sys.executable, "-c", RACER, str(n)], env=environment()) for n in range(16)]
+    assert [racer.wait(120) for racer in racers] == [0] * 16
+    assert len(files.read(path).entries) == 81

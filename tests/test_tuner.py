@@ -1,0 +1,100 @@
+"""The tuner's promises, with real processes that abort, hang and are killed."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from stand_ins import Scripted, skip_compiling, small
+from support import ROOT, environment
+
+from flashtune.hardware.cards import INTERPRETER
+from flashtune.store import files
+from flashtune.tune.job import Job, Station
+
+
+@pytest.fixture
+def tune(tmp_path, monkeypatch):
+    skip_compiling(monkeypatch.setattr)
+
+    def tune(fates, problems=None, noise=0.001, cards=1, **options):
+        examiner = Scripted(tmp_path / "log", fates, noise)
+        outcomes = Job(problems or [small()], **options).run([Station(INTERPRETER, examiner)] * cards)[INTERPRETER]
+        return outcomes, examiner.tried()
+
+    return tune
+
+
+def stored():
+    return files.read(files.profile_path(INTERPRETER)).entries
+
+
+def test_a_bad_candidate_costs_only_itself(tune):
+    fates = 100.0, "abort", "hang", "bad memory", "raise", "wrong: out", 80.0, 90.0
+    _, tried = tune(fates, exhaustive=True, trial_seconds=2)
+    (entry,) = stored()
+    assert (entry.time_us, entry.untuned_us) == (80, 100) and tried[6].endswith(str(entry.choice))
+    reasons = "crashed: Abort", "hung", "crashed: Segmentation", "illegal instruction", "wrong: out"
+    assert all(reason in line for reason, line in zip(reasons, entry.rejected, strict=True))
+
+
+def test_nothing_is_stored_when_every_candidate_is_wrong(tune):
+    (outcome,), _ = tune(("wrong: out",))
+    assert outcome.status == "failed" and not files.profile_path(INTERPRETER).exists()
+
+
+def test_the_default_stays_unless_the_gain_beats_the_noise(tune):
+    (outcome,), tried = tune((100.0, 97.0), noise=0.02)
+    assert outcome.entry.time_us == 100 and tried[0].endswith(str(outcome.entry.choice))
+
+
+def test_a_second_run_redoes_only_what_is_new_or_stale(tune):
+    tune((100.0,), [small(1), small(2)])
+    files.update(INTERPRETER, [replace(stored()[1], triton="2.0")])
+    outcomes, _ = tune((100.0,), [small(1), small(2), small(3), small(2000)])
+    assert [outcome.status for outcome in outcomes] == ["kept", "tuned", "tuned", "skipped"]
+    assert tune((100.0,), force=True)[0][0].status == "tuned"
+
+
+def test_the_budget_is_kept_and_blames_no_candidate(tune):
+    began = time.monotonic()
+    outcomes, _ = tune((100.0, 90.0, "hang once"), [small(1), small(2)], budget_s=4)
+    assert time.monotonic() - began < 6 and {outcome.status for outcome in outcomes} == {"not reached"}
+    outcomes, _ = tune((100.0, 90.0, 50.0), [small(1), small(2)])
+    assert [(outcome.entry.time_us, outcome.entry.rejected) for outcome in outcomes] == [(50, ())] * 2
+
+
+def test_like_cards_share_the_work(tune):
+    outcomes, tried = tune((100.0,), [small(batch) for batch in range(1, 7)], cards=2)
+    assert len(stored()) == len(outcomes) == 6 and len(tried) == len(set(tried))
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
+def test_the_same_command_resumes(tmp_path, profile_dir, ending):
+    command, log = [sys.executable, ROOT / "tests/stand_ins.py", tmp_path / "log"], Scripted(tmp_path / "log", ())
+    process = subprocess.Popen(command, env=environment(), stderr=subprocess.DEVNULL)
+    while len(log.tried()) < 3:
+        assert process.poll() is None
+        time.sleep(0.1)
+    threads = Path(f"/proc/{process.pid}/task").iterdir()
+    workers = [
+        int(pid)
+        for thread in threads
+        if (thread / "children").exists()
+        for pid in (thread / "children").read_text().split()
+    ]
+    os.kill(process.pid, ending)
+    assert process.wait(20) != 0
+
+    subprocess.run(command, env=environment(), check=True, timeout=120)
+    tried = log.tried()
+    assert len(tried) == len(set(tried)) + 1  # only the trial that was cut off is repeated
+    assert [entry.time_us for entry in stored()] == [50, 50]
+    assert not list((profile_dir / ".trials").iterdir())
+    assert not any(
+        Path(f"/proc/{pid}/cmdline").exists() and Path(f"/proc/{pid}/cmdline").read_bytes() for pid in workers
+    )
