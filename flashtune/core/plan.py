@@ -36,6 +36,7 @@ class TensorMap:
     view: View
     block: tuple[int, ...]
     layout: Any
+    promotion: int = 2
 
 
 class Launch(NamedTuple):

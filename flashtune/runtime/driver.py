@@ -122,7 +122,7 @@ class _Descriptor:
             (c_uint32 * rank)(*[1] * rank),
             0,
             settled["swizzle"],
-            _L2_PROMOTION_128,
+            tensor_map.promotion,
             0,
         )
 

@@ -9,10 +9,10 @@ from flashtune.core.call import Call
 from flashtune.core.plan import Constant, Plan, Pointer, ceil_div
 
 from .numerics import INF
-from .overlap import wait_for_earlier_kernels
+from .overlap import let_next_kernel_start, wait_for_earlier_kernels
 from .scores import Scoring, scoring_argument
 from .sequences import Batch, find_sequence, statistic_index
-from .shares import Parts, part_index
+from .shares import SEQUENCES, Parts, find_share, part_index, tile_count, tiles_before
 from .softmax import Statistics, finish_rows, shrink_factor, statistics_argument
 from .tensors import Rows, address, padded, rows_argument, store_tile
 
@@ -20,12 +20,12 @@ SPLITS = tl.constexpr(32)  # parts merged in one step
 FILL = tl.constexpr(2048)
 
 
-def plan_merge(plan: Plan, call: Call, batch: Batch, parts: Parts, overlaps: bool) -> None:
+def plan_merge(plan: Plan, call: Call, batch: Batch, parts: Parts, block: int, overlaps: bool) -> None:
+    """There are programs for each sequence or for each border between two shares, whichever are fewer."""
     problem = call.problem
-    if parts.splits > 1:
-        programs = problem.batch * problem.queries * problem.heads
-        arguments = rows_argument(call.views["out"]), statistics_argument(call), batch, scoring_argument(call), parts
-        plan.add(merge_kernel, programs, *arguments, Constant(problem.v_dim), Constant(overlaps), overlaps=overlaps)
+    programs = min(problem.batch, parts.splits - 1) * problem.queries * problem.heads
+    arguments = rows_argument(call.views["out"]), statistics_argument(call), batch, scoring_argument(call), parts
+    plan.add(merge_kernel, programs, *arguments, *map(Constant, (problem.v_dim, block, overlaps)), overlaps=overlaps)
 
 
 @triton.jit
@@ -36,15 +36,29 @@ def merge_kernel(
     scoring: Scoring,
     parts: Parts,
     V_DIM: tl.constexpr,
+    KEYS: tl.constexpr,
     OVERLAPS: tl.constexpr,
 ) -> None:
-    """A program merges one row of one head."""
+    """A program merges one row of one head.
+
+    It finds out which while the decode kernel still runs. The lengths are final by then, since that kernel lets this
+    one start only after its own wait.
+    """
+    let_next_kernel_start(OVERLAPS)
     head, query = tl.program_id(0) % batch.heads, tl.program_id(0) // batch.heads
-    number, row = query // parts.queries, query % parts.queries
-    wait_for_earlier_kernels(OVERLAPS)
-    first, last = tl.load(parts.owners + 2 * number), tl.load(parts.owners + 2 * number + 1)
+    slot, row = query // parts.queries, query % parts.queries
+    share = find_share(batch, parts, slot + 1, tl.arange(0, SEQUENCES), KEYS)
+    by_sequence, size = batch.count < parts.splits, share.end - share.begin
+    number, before = tl.minimum(share.number, batch.count - 1), share.before
+    if by_sequence:
+        number, before = slot, tiles_before(batch, slot, tl.arange(0, SEQUENCES), KEYS)
     sequence = find_sequence(batch, number)
-    if (first == last) | (row >= sequence.queries):
+    first, last = before // size, (before + tile_count(sequence, KEYS) - 1) // size
+    mine = by_sequence | ((first == slot) & (share.number < batch.count))
+    needed = mine & (first < last) & (row < sequence.queries)
+    if needed | (tl.program_id(0) == 0):  # this kernel must not end before the decode kernel
+        wait_for_earlier_kernels(OVERLAPS)
+    if not needed:
         return
 
     WIDTH: tl.constexpr = padded(V_DIM)

@@ -25,7 +25,6 @@ class Parts(NamedTuple):
     lanes: Any  # programs of one split: one for each tile of rows of each KV head
     row_tiles: Any
     queries: Any
-    owners: Any  # (batch, 2): the first and the last split of each sequence
     statistics: Any  # (splits, 2, queries, heads, 2): maximum and sum
     outs: Any  # (splits, 2, queries, heads, padded dim), not normalised
 
@@ -48,9 +47,9 @@ def plan_parts(plan: Plan, call: Call, rows: int, block: int, programs: int) -> 
     wanted = call.splits * problem.batch or programs // lanes
     splits = max(1, min(wanted, problem.batch * ceil_div(problem.keys, block)))
     part_rows = splits, 2, problem.queries, problem.heads
-    owners, statistics = plan.scratch("int32", problem.batch, 2), plan.scratch("float32", *part_rows, 2)
+    statistics = plan.scratch("float32", *part_rows, 2)
     outs = Pointer(plan.scratch("float32", *part_rows, padded_dim(problem.v_dim)), aligned=True)
-    return Parts(splits, lanes, row_tiles, problem.queries, Pointer(owners), Pointer(statistics), outs)
+    return Parts(splits, lanes, row_tiles, problem.queries, Pointer(statistics), outs)
 
 
 @triton.jit
@@ -99,15 +98,17 @@ def find_share(batch: Batch, parts: Parts, split: tl.tensor, numbers: tl.tensor,
 
 
 @triton.jit
-def note_owners(
-    parts: Parts, share: Share, number: tl.tensor, before: tl.tensor, count: tl.tensor
-) -> tuple[tl.tensor, tl.tensor]:
-    """Whether this share holds the sequence's first tile, and whether it holds all. The merge is told too."""
-    starts = before >= share.begin
-    if starts & (tl.program_id(0) % parts.lanes == 0):
-        tl.store(parts.owners + 2 * number, share.split)
-        tl.store(parts.owners + 2 * number + 1, (before + count - 1) // (share.end - share.begin))
-    return starts, starts & (before + count <= share.end)
+def tiles_before(batch: Batch, number: tl.tensor, numbers: tl.tensor, KEYS: tl.constexpr) -> tl.tensor:
+    before = number * 0
+    for first in range(0, number, SEQUENCES):
+        before += _total(tl.where(first + numbers < number, tile_counts(batch, first + numbers, KEYS), 0))
+    return before
+
+
+@triton.jit
+def holds(share: Share, before: tl.tensor, count: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Whether a share that touches a sequence of `count` tiles holds the first of them, and whether it holds all."""
+    return before >= share.begin, (before >= share.begin) & (before + count <= share.end)
 
 
 @triton.jit

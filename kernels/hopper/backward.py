@@ -305,15 +305,15 @@ def backward_kernel(
     shape: Shape,
 ) -> None:
     DTYPE: gl.constexpr = tensors.q.descriptor.dtype
-    k = open_channel(box_buffers(tensors.k, 1, KEYS, shape.width), 2, 4)
-    v = open_channel(box_buffers(tensors.v, 1, KEYS, shape.width), 2, 5)
-    q = open_channel(box_buffers(tensors.q, shape.stages, shape.block_q, shape.width), 2, 6)
-    d_out = open_channel(box_buffers(tensors.d_out, shape.stages, shape.block_q, shape.width), 2, 6 + shape.stages)
-    open_signals(HALVES_READY, 2, 2)
+    k = open_channel(box_buffers(tensors.k, 1, KEYS, shape.width), 8, 4)
+    v = open_channel(box_buffers(tensors.v, 1, KEYS, shape.width), 8, 5)
+    q = open_channel(box_buffers(tensors.q, shape.stages, shape.block_q, shape.width), 8, 6)
+    d_out = open_channel(box_buffers(tensors.d_out, shape.stages, shape.block_q, shape.width), 8, 6 + shape.stages)
+    open_signals(HALVES_READY, 2, 8)
     terms = gl.allocate_shared_memory(gl.float32, [shape.stages, TERMS, shape.block_q], tensors.terms.layout)
     d_scores = gl.allocate_shared_memory(DTYPE, [2, KEYS, shape.block_q], gl.NVMMASharedLayout(128, 16))
     staging = box_buffers(tensors.q, 4, GROUP_ROWS, shape.width)
-    shared = Shared(open_work(2), k, v, q, d_out, terms, d_scores, staging)
+    shared = Shared(open_work(8), k, v, q, d_out, terms, d_scores, staging)
     fence_async_shared()
     arguments = Arguments(tensors, shared, batch, scoring, dropout)
     gl.warp_specialize(

@@ -1,11 +1,13 @@
 """TMA descriptors for tiles of one head of one sequence.
 
 TMA reads zeros past a tensor's edge, but what lies past a *sequence's* end is a neighbour or unused cache, and may be
-NaN. So a bounded descriptor has two axes with the row stride: `end`, and `row` of size `limit`, over a base that is
-moved back by `limit` rows. Row r of a sequence [start, start + length) is then (end = start + length,
-row = limit - length + r), and the hardware's own check on `row` ends the sequence, for loads and stores alike.
+NaN. So a bounded descriptor has a `row` axis of 2^30 rows, and puts each sequence's end at that axis's end: the
+hardware's own check then ends the sequence, for loads and stores alike. An `end` axis moves to where the sequence
+really ends, and a third axis takes the 2^30 rows off again, by adding 2^64 less that much. (Moving the base back
+would be simpler, but TMA touches the base address when it fills.)
 """
 
+from math import gcd
 from typing import Any, NamedTuple
 
 from triton.experimental import gluon
@@ -15,28 +17,44 @@ from flashtune.core.call import Call, View
 from flashtune.core.plan import TensorMap, padded_dim
 
 PANEL = gl.constexpr(64)  # columns of a 16-bit tile that share a 128-byte swizzle
+FAR = gl.constexpr(2**30)
 
 
 class Boxes(NamedTuple):
-    descriptor: Any  # of (batch, end, head, row, column)
-    limit: Any  # None if the tensor's own edge is every sequence's end
+    """The steps are along the `end` axis. They are None if the tensor's own edge is every sequence's end."""
+
+    descriptor: Any  # of (wrap, end, head, row, column), or unbounded of (1, batch, head, row, column)
+    entries: Any
+    entry_step: Any
+    row_step: Any
 
 
 def tile_width(dim: int) -> int:
     return padded_dim(dim, least=PANEL.value)
 
 
+def _steps(view: View) -> tuple[int, int, int, int]:
+    """The batch, row and head strides, and the `end` axis's. An axis of size 1 gets a stride that TMA accepts."""
+    batch, row, head = (stride if size > 1 else 0 for size, stride in zip(view.shape[:3], view.strides, strict=False))
+    unit = gcd(batch, row) or 16
+    return batch or unit, row or unit, head or unit, unit
+
+
+def _ends(view: View) -> int:
+    """The size of the `end` axis."""
+    batch_step, row_step, _, unit = _steps(view)
+    return ((view.shape[0] - 1) * batch_step + view.shape[1] * row_step) // unit + 1
+
+
 def boxes_argument(view: View, rows: int, columns: int, bounded: bool) -> Boxes:
-    batch, limit, heads, dim = view.shape
-    # The stride of an axis of size 1 is arbitrary, and TMA would refuse some.
-    batch_step, row_step, head_step = (s if n > 1 else 16 for n, s in zip(view.shape[:3], view.strides, strict=False))
-    view = view._replace(
-        shape=(batch, limit + 1 if bounded else 1, heads, limit, dim),
-        strides=(batch_step, row_step, head_step, row_step, 1),
-        offset=view.offset - bounded * limit * row_step * view.item_bytes,
-    )
-    layout = gl.NVMMASharedLayout(128, 8 * view.item_bytes, rank=5)
-    return Boxes(TensorMap(view, (1, 1, 1, rows, columns), layout), limit if bounded else None)
+    (batch, length, heads, dim), (batch_step, row_step, head_step, unit) = view.shape, _steps(view)
+    block, layout = (1, 1, 1, rows, columns), gl.NVMMASharedLayout(128, 8 * view.item_bytes, rank=5)
+    if not bounded:
+        view = view._replace(shape=(1, batch, heads, length, dim), strides=(unit, batch_step, head_step, row_step, 1))
+        return Boxes(TensorMap(view, block, layout), None, None, None)
+    shape, wrap = (FAR.value + 1, _ends(view), heads, FAR.value, dim), 2**64 // FAR.value // view.item_bytes - row_step
+    view = view._replace(shape=shape, strides=(wrap, unit, head_step, row_step, 1))
+    return Boxes(TensorMap(view, block, layout), batch, batch_step // unit if batch > 1 else 0, row_step // unit)
 
 
 def key_boxes_argument(call: Call, view: View, rows: int, columns: int) -> Boxes:
@@ -62,7 +80,8 @@ def tma_obstacle(call: Call, *names: str) -> str | None:
             return "there is nothing to read"
         if not view.rows_aligned or view.shape[-1] * view.item_bytes % 16:
             return f"TMA needs the rows of {name} to be contiguous, and to start and end on 16-byte boundaries"
-        if any(size > 1 and not 0 < stride < 2**38 for size, stride in zip(view.shape, view.strides, strict=True)):
+        steps_fit = all(size == 1 or 0 < step < 2**32 for size, step in zip(view.shape, view.strides, strict=True))
+        if not steps_fit or _ends(view) >= FAR.value:
             return f"TMA cannot follow the strides of {name}, {view.strides}"
     return None
 
@@ -79,10 +98,11 @@ class Span(NamedTuple):
 @gluon.jit
 def corner(boxes: Boxes, span: Span, row: gl.tensor, column: gl.tensor = 0) -> list[gl.tensor]:
     """The coordinates of the box that begins at `row` of `span`."""
-    if boxes.limit is None:
-        coordinates = [span.batch, 0, span.head, row, column]
+    if boxes.entries is None:
+        coordinates = [0, span.batch, span.head, row, column]
     else:
-        coordinates = [span.batch, span.start + span.length, span.head, boxes.limit - span.length + row, column]
+        end = span.batch * boxes.entry_step + (span.start + span.length) * boxes.row_step
+        coordinates = [FAR, end, span.head, FAR - span.length + row, column]
     return coordinates
 
 

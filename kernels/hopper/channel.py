@@ -37,7 +37,7 @@ def box_buffers(
 
 @gluon.jit
 def open_channel(buffers: gl.shared_memory_descriptor, READERS: gl.constexpr, FIRST_SIGNAL: gl.constexpr) -> Channel:
-    """It takes one signal for each slot."""
+    """It takes one signal for each slot. `READERS` counts warps."""
     open_signals(FIRST_SIGNAL, buffers.shape[0], READERS)
     return Channel(buffers, barriers(buffers.shape[0], 1), gl.to_tensor(FIRST_SIGNAL))
 

@@ -9,7 +9,12 @@ from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import (
+    fence_async_shared,
+    mbarrier,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
 
 from ..common.numerics import INF
 from ..common.overlap import wait_for_earlier_kernels
@@ -21,18 +26,18 @@ from ..common.shares import (
     Parts,
     Share,
     find_share,
-    note_owners,
+    holds,
     part_index,
     store_part_statistics,
     tile_count,
 )
 from ..common.softmax import Statistics, finish_rows, finite_max, shrink_factor
 from ..common.tensors import address, load_per_head, padded
-from .boxes import Span, matrix
-from .channel import Channel, box_buffers, open_channel, receive, release, start_count
+from .boxes import FAR, Span, matrix
+from .channel import Channel, barriers, box_buffers, open_channel, receive, release, start_count
 from .fp8 import fit_to_fp16, widen_pairs, widened_columns
 from .pages import send_keys
-from .primitives import product_layout, sync_warps
+from .primitives import product_layout, reinterpret, sync_warps, tma_load
 from .work import in_every_thread
 
 
@@ -47,6 +52,7 @@ class Shape(NamedTuple):
     v_dim: Any
     page_size: Any
     fp8: Any
+    warm: Any
 
 
 class Tensors(NamedTuple):
@@ -73,7 +79,7 @@ class Arguments(NamedTuple):
     batch: Any
     scoring: Any
     parts: Any
-    share: Any
+    split: Any
     kv_head: Any
 
 
@@ -212,16 +218,23 @@ def store_results(
         at = address(tensors.out, sequence.q_batch, sequence.q_start + rows.query, rows.head)[None, :] + columns
         gl.store(at, (out * factor[None, :]).to(at.dtype.element_ty), rows.valid[None, :] & (columns < shape.v_dim))
     else:
-        part = part_index(parts, batch, arguments.share.split, starts, rows.query, rows.head)
+        part = part_index(parts, batch, arguments.split, starts, rows.query, rows.head)
         store_part_statistics(parts, part, state.row_max, row_sum, rows.valid)
         WIDTH: gl.constexpr = padded(shape.v_dim)
         gl.store(parts.outs + part[None, :] * WIDTH + columns, out, rows.valid[None, :] & (columns < WIDTH))
 
 
 @gluon.jit
+def own_share(arguments: Arguments, shape: Shape) -> Share:
+    wait_for_earlier_kernels(True)
+    numbers = gl.arange(0, SEQUENCES, in_every_thread(SEQUENCES // 32, gl.num_warps()))
+    return find_share(arguments.batch, arguments.parts, arguments.split, numbers, shape.block_k)
+
+
+@gluon.jit
 def compute(arguments: Arguments, shape: Shape) -> None:
     LAYOUT: gl.constexpr = product_layout(shape.rows)
-    batch, share = arguments.batch, arguments.share
+    batch, share = arguments.batch, own_share(arguments, shape)
     number, before, steps = share.number, share.before, start_count()
     while (number < batch.count) & (before < share.end):
         sequence = find_sequence(batch, number)
@@ -238,14 +251,33 @@ def compute(arguments: Arguments, shape: Shape) -> None:
                 arguments, state, sequence, rows, factor, sequence.key_begin + n * shape.block_k, steps, shape
             )
             steps += 1
-        starts, whole = note_owners(arguments.parts, share, number, before, count)
+        starts, whole = holds(share, before, count)
         store_results(arguments, state, sequence, rows, starts, whole, shape)
         number += 1
         before += count
 
 
 @gluon.jit
-def load_tiles(tensors: Tensors, shared: Shared, batch: Batch, share: Share, kv_head: gl.tensor, shape: Shape) -> None:
+def fetch_descriptors(tensors: Tensors, shared: Shared) -> None:
+    """Load boxes that lie outside the cache. TMA then has its descriptors at hand when the earlier kernels end."""
+    BOX: gl.constexpr = tensors.k.descriptor.block_type
+    SHAPE: gl.constexpr = [shared.k.buffers.numel // BOX.numel, 1, 1, 1, BOX.shape[3], BOX.shape[4]]
+    done = barriers(1, 1).index(0)
+    fence_async_shared()
+    mbarrier.expect(done, 2 * BOX.nbytes)
+    for side in gl.static_range(2):
+        descriptor = (tensors.v if side else tensors.k).descriptor
+        target = reinterpret((shared.v if side else shared.k).buffers, descriptor.dtype, SHAPE, descriptor.layout)
+        tma_load(descriptor, [0, 0, 0, FAR, 0], done, target.index(0))
+    mbarrier.wait(done, 0)
+
+
+@gluon.jit
+def load_tiles(arguments: Arguments, shape: Shape) -> None:
+    tensors, shared, batch, kv_head = arguments.tensors, arguments.shared, arguments.batch, arguments.kv_head
+    if shape.warm:
+        fetch_descriptors(tensors, shared)
+    share = own_share(arguments, shape)
     number, before, steps = share.number, share.before, start_count()
     while (number < batch.count) & (before < share.end):
         sequence = find_sequence(batch, number)
@@ -267,16 +299,12 @@ def decode_kernel(
     COLUMNS: gl.constexpr = shape.width // 2 if shape.fp8 else shape.width
     DTYPE: gl.constexpr = tensors.k.descriptor.dtype
     shared = Shared(
-        open_channel(box_buffers(tensors.k, shape.stages, shape.block_k, COLUMNS), 1, 0),
-        open_channel(box_buffers(tensors.v, shape.stages, shape.block_k, COLUMNS), 1, shape.stages),
+        open_channel(box_buffers(tensors.k, shape.stages, shape.block_k, COLUMNS), 4, 0),
+        open_channel(box_buffers(tensors.v, shape.stages, shape.block_k, COLUMNS), 4, shape.stages),
         gl.allocate_shared_memory(DTYPE, [shape.rows, shape.width], gl.NVMMASharedLayout(128, 16)),
         gl.allocate_shared_memory(DTYPE, [shape.rows, shape.block_k], gl.NVMMASharedLayout(128, 16)),
     )
     fence_async_shared()
     split, kv_head = gl.program_id(0) // parts.lanes, gl.program_id(0) % parts.lanes // parts.row_tiles
-    wait_for_earlier_kernels(True)
-    share = find_share(batch, parts, split, gl.arange(0, SEQUENCES, in_every_thread(SEQUENCES // 32, 4)), shape.block_k)
-    arguments = Arguments(tensors, shared, statistics, batch, scoring, parts, share, kv_head)
-    gl.warp_specialize(
-        [(compute, (arguments, shape)), (load_tiles, (tensors, shared, batch, share, kv_head, shape))], [1], [40]
-    )
+    arguments = Arguments(tensors, shared, statistics, batch, scoring, parts, split, kv_head)
+    gl.warp_specialize([(compute, (arguments, shape)), (load_tiles, (arguments, shape))], [1], [40])

@@ -1,4 +1,4 @@
-"""The forward kernel's loading warp: it picks tiles, and streams their Q, K and V into shared memory."""
+"""The forward kernel's two single warps: one picks tiles and loads their Q, and the other streams K and V."""
 
 from typing import Any, NamedTuple
 
@@ -9,10 +9,16 @@ from ..common.ranges import KeyTiles, key_tiles, nth_key_tile
 from ..common.schedule import Schedule
 from ..common.sequences import Batch, Sequence, find_sequence
 from .boxes import Span
-from .channel import buffer_of, send, slot_of, start_count, wait_until_free
+from .channel import buffer_of, release, send, slot_of, start_count, wait_until_free
 from .pages import send_keys
 from .primitives import GROUP_ROWS
-from .work import CAREFUL, FIRST_TRY, IDLE, STOP, Item, claim, draw_ticket, publish, read_item
+from .signals import signal, wait_for_signal
+from .work import CAREFUL, FIRST_TRY, IDLE, STOP, Item, claim, draw_ticket, next_item, publish, read_item
+
+NEAR_END = gl.constexpr(2)  # the signal that the loader is about to need the next tile
+LEAD = gl.constexpr(
+    4
+)  # in steps. Picking later than that would stall, and picking earlier evens the SMs out less well.
 
 
 class Shape(NamedTuple):
@@ -29,7 +35,9 @@ class Shape(NamedTuple):
     width: Any
     page_size: Any
     seed_with_first: Any  # treat the first key tile as an edge, so that it has a say in the maximum
-    out_through_q: Any  # the output leaves through Q's buffer
+    joins_tiles: (
+        Any  # a tile starts under the end of the last; or else there is room for one Q, and the output shares it
+    )
     registers: Any
     loader_registers: Any
 
@@ -46,7 +54,7 @@ class Shared(NamedTuple):
     """The program's shared memory."""
 
     work: Any  # a `Channel`, as are the next three
-    q: Any  # one slot for each warp group
+    q: Any  # the warp groups take slots in turn
     k: Any
     v: Any
     out: Any
@@ -78,39 +86,72 @@ def failed_item(shared: Shared, n: gl.tensor) -> Item:
 
 
 @gluon.jit
-def load_tiles(
+def pick_tiles(
     tensors: Tensors, shared: Shared, batch: Batch, schedule: Schedule, counter: gl.tensor, shape: Shape
 ) -> None:
-    """K runs one tile ahead of V, as the warp groups need them. It stops once both slots of work come back clean."""
-    ticket, idle_slots = gl.program_id(0), 0
-    items, queries, keys = start_count(), start_count(), start_count()
+    """It stops once both slots of work come back clean."""
+    ticket, used_up, idle_slots = gl.program_id(0), 0, 0
+    items, queries = start_count(), start_count()
     while idle_slots < 2:
+        wait_for_signal(NEAR_END, (items & 1).to(gl.int32) ^ 1)
+        if used_up != 0:
+            ticket = draw_ticket(counter, schedule)
         wait_until_free(shared.work, items)
         item = failed_item(shared, items)
         if item.order == IDLE:
             item, ticket = claim(ticket, counter, schedule, batch, shape.groups * GROUP_ROWS, False)
-        idle_slots = gl.where(item.order == IDLE, idle_slots + 1, 0)
+        used_up, idle_slots = (item.order == FIRST_TRY).to(gl.int32), gl.where(item.order == IDLE, idle_slots + 1, 0)
         publish(
             shared.work, items, Item(gl.where(idle_slots == 2, STOP, item.order), item.number, item.head, item.start)
         )
         items += 1
         if item.order != IDLE:
             sequence = find_sequence(batch, item.number)
-            tiles = tiles_to_visit(batch, sequence, item.start, shape)
-            q_span = Span(sequence.q_batch, sequence.q_start, sequence.queries, item.head)
-            span = Span(sequence.k_batch, sequence.k_start, sequence.key_end, item.head // batch.group)
-            first_key = nth_key_tile(tiles, ticket * 0, shape.block_k)
-            send_keys(shared.k, keys, tensors.k, tensors.block_table, span, first_key, shape.page_size)
+            span = Span(sequence.q_batch, sequence.q_start, sequence.queries, item.head)
             for group in gl.static_range(shape.groups):
-                send(shared.q, queries + group, tensors.q, q_span, item.start + group * GROUP_ROWS)
+                send(shared.q, queries + group, tensors.q, span, item.start + group * GROUP_ROWS)
             queries += shape.groups
-            for n in range(1, tiles.count):
-                next_key = nth_key_tile(tiles, n, shape.block_k)
-                send_keys(shared.k, keys + 1, tensors.k, tensors.block_table, span, next_key, shape.page_size)
-                send_keys(shared.v, keys, tensors.v, tensors.block_table, span, first_key, shape.page_size)
-                first_key = next_key
-                keys += 1
-            if item.order == FIRST_TRY:  # as late as its latency still hides, so that the SMs finish together
-                ticket = draw_ticket(counter, schedule)
-            send_keys(shared.v, keys, tensors.v, tensors.block_table, span, first_key, shape.page_size)
-            keys += 1
+
+
+@gluon.jit
+def load_tiles(tensors: Tensors, shared: Shared, batch: Batch, shape: Shape) -> None:
+    """K runs one tile ahead of V, as the warp groups need them."""
+    items, keys = start_count(), start_count()
+    item = next_item(shared.work, items)
+    while item.order != STOP:
+        release(shared.work, items)
+        if item.order == IDLE:
+            signal(NEAR_END)
+        else:
+            sequence = find_sequence(batch, item.number)
+            tiles = tiles_to_visit(batch, sequence, item.start, shape)
+            span = Span(sequence.k_batch, sequence.k_start, sequence.key_end, item.head // batch.group)
+            last_key = tiles.origin
+            for n in range(tiles.count + 1):
+                if n == gl.maximum(tiles.count - LEAD, 0):
+                    signal(NEAR_END)
+                first_key = nth_key_tile(tiles, n, shape.block_k)
+                if n < tiles.count:
+                    send_keys(
+                        shared.k,
+                        keys + n.to(gl.uint32),
+                        tensors.k,
+                        tensors.block_table,
+                        span,
+                        first_key,
+                        shape.page_size,
+                    )
+                if n > 0:
+                    send_keys(
+                        shared.v,
+                        keys + n.to(gl.uint32) - 1,
+                        tensors.v,
+                        tensors.block_table,
+                        span,
+                        last_key,
+                        shape.page_size,
+                    )
+                last_key = first_key
+            keys += tiles.count.to(gl.uint32)
+        items += 1
+        item = next_item(shared.work, items)

@@ -51,15 +51,31 @@ class Forward(Kernel):
     def configs(self, problem: Problem, device: Device) -> list[Config]:
         width = tile_width(problem.head_dim)
         found = []
-        shapes = {64: ((2, 128, 3), (3, 128, 3)), 128: ((2, 128, 2),), 256: ((2, 64, 2),)}[width]
-        for fixed_max in (False,) if problem.alibi else (True, False):
-            for shape in shapes:
-                for row_sums in ("early",) if problem.dropout else ("early", "late", "product"):
-                    for take_turns in (True, False):
-                        for q_in_registers in (False, True) if width < 256 and shape[0] == 2 else (False,):
-                            for every in (0, 8, 4) if fixed_max and (width == 64 or problem.softcap) else (0,):
-                                found.append(Config(*shape, fixed_max, row_sums, take_turns, q_in_registers, every))
-        return found
+        G = {
+            64: [(2, 128, 3, True, "product", t, q, 0) for t, q in ((True, True), (False, True), (True, False))]
+            + [
+                (2, 128, 4, True, "product", True, True, 0),
+                (2, 128, 3, True, "product", True, True, 8),
+                (2, 128, 3, True, "late", True, True, 0),
+                (3, 128, 3, True, "product", False, False, 8),
+                (3, 128, 3, True, "product", True, False, 8),
+                (3, 128, 3, True, "late", True, False, 0),
+                (2, 128, 3, False, "product", True, True, 0),
+                (2, 128, 3, False, "product", False, True, 0),
+            ],
+            128: [(2, 128, 2, True, "late", t, q, 0) for t in (True, False) for q in (False, True)]
+            + [(2, 128, 2, True, "early", True, False, 0), (2, 128, 2, False, "late", True, False, 0)],
+            256: [(2, 64, 2, f, "late", t, False, 0) for f in (True, False) for t in (True, False)],
+        }
+        for c in G[width]:
+            c = list(c)
+            if problem.dropout:
+                c[4] = "early"
+            if problem.alibi:
+                c[3] = False
+                c[7] = 0
+            found.append(Config(*c))
+        return list(dict.fromkeys(found))
 
     def footprint(self, problem: Problem, config: Config) -> Footprint:
         rows = config.groups * GROUP_ROWS.value
@@ -78,7 +94,7 @@ class Forward(Kernel):
             page_size=problem.page_size,
             # fp16 weights overflow at 2^16, and real models put a far larger score on the first token.
             seed_with_first=config.fixed_max and problem.dtype == "float16",
-            out_through_q=width == 256,
+            joins_tiles=width < 256,
             registers=registers,
             loader_registers=loader_registers,
         )

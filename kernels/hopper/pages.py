@@ -48,7 +48,7 @@ def send_keys(
         # Each lane looks up one page, before the wait, so the table's latency is paid once and early.
         keys = first_key + gl.arange(0, PAGES, gl.BlockedLayout([1], [32], [1], [0])) * ROWS
         entries = block_table.base + span.batch * block_table.batch + keys // PAGE_SIZE * block_table.head
-        pages = gl.load(entries, keys < span.length, 0)
+        pages = clamp(gl.load(entries, keys < span.length, 0), 0, boxes.entries - 1)
         wait_until_free(channel, n)
         mbarrier.expect(full_barrier(channel, n), boxes.descriptor.block_type.nbytes * PAGES * PANELS)
         for piece in range(PAGES):

@@ -28,11 +28,11 @@ def _run(INSTRUCTIONS: gl.constexpr, number: gl.tensor, value: gl.tensor) -> Non
 
 
 @gluon.jit
-def open_signals(FIRST: gl.constexpr, COUNT: gl.constexpr, GROUPS: gl.constexpr) -> None:
-    """A phase ends when all warps of `GROUPS` warp groups have signalled. Call it before the roles split."""
+def open_signals(FIRST: gl.constexpr, COUNT: gl.constexpr, WARPS: gl.constexpr) -> None:
+    """A phase ends when `WARPS` warps have signalled. Call it before the roles split."""
     TEXT: gl.constexpr = "mov.u32 size, %tid.x; setp.eq.u32 p, size, 0; @p mbarrier.init.shared.b64 [place+-8], $2;"
     for number in gl.static_range(FIRST, FIRST + COUNT):
-        _run(TEXT, number, 4 * GROUPS)
+        _run(TEXT, number, WARPS)
 
 
 @gluon.jit

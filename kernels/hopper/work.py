@@ -1,7 +1,7 @@
 """Hands out tiles to persistent programs.
 
-There is one program on each SM. Its loading warp draws a ticket whenever it runs out of work, and tells the computing
-warp groups which tile that is through a channel. So tiles of any mix of lengths even out with no table from the host.
+There is one program on each SM. One of its warps draws a ticket whenever it is running out of work, and tells the
+others which tile that is through a channel. So tiles of any mix of lengths even out with no table from the host.
 """
 
 from typing import Any, NamedTuple

@@ -19,7 +19,7 @@ from ..common.shares import (
     SEQUENCES,
     Parts,
     find_share,
-    note_owners,
+    holds,
     part_index,
     plan_parts,
     store_part_statistics,
@@ -63,7 +63,7 @@ def decode_kernel(
             state = attend(state, queries, kv, batch, sequence, scoring, None, first_key, KEYS, True)
         result = descale_output(kv, sequence, kv_head, state.out)
 
-        opens, whole = note_owners(parts, share, number, before, count)
+        opens, whole = holds(share, before, count)
         if whole:
             index = statistic_index(batch, sequence, heads, rows)
             factor = finish_rows(statistics, scoring, heads, state.row_max, state.row_sum, index, valid)
@@ -149,5 +149,5 @@ class Decode(Kernel):
             stages=config.stages,
             overlaps=overlaps,
         )
-        plan_merge(plan, call, batch, parts, overlaps)
+        plan_merge(plan, call, batch, parts, config.block_k, overlaps)
         return plan
