@@ -1,9 +1,13 @@
 """Compiles a launch for a card. Needs neither a GPU nor torch."""
 
 import functools
+import hashlib
+import importlib
+import inspect
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from importlib.util import resolve_name
 from typing import Any
 
 import triton
@@ -114,6 +118,15 @@ def _signature(kind: Any) -> Any:
 
 
 @functools.cache
+def _source_digest(module_name: str) -> str:
+    """Of a module and of all that it imports from this package."""
+    module = importlib.import_module(module_name)
+    text = inspect.getsource(module)
+    imported = (resolve_name(name, module.__package__) for name in re.findall(r"^from (\.\S+) import", text, re.M))
+    return hashlib.sha256("".join([text, *map(_source_digest, imported)]).encode()).hexdigest()
+
+
+@functools.cache
 def _compile(
     capability: int, function: Any, kinds: tuple[Any, ...], warps: int, stages: int, registers: int | None, spare: int
 ) -> Binary:
@@ -128,6 +141,9 @@ def _compile(
         {path: kind.value for path, kind in flat.items() if isinstance(kind, Constant)},
         {path: [["tt.divisibility", kind.multiple]] for path, kind in passed.items() if kind.multiple > 1},
     )
+    # Triton's own key depends on which kernels the process met before, so another process would miss the disk cache.
+    key = hashlib.sha256(repr((_source_digest(function.fn.__module__), function.__name__, kinds)).encode()).hexdigest()
+    source.hash = lambda: key
     options = {"num_warps": warps, "num_stages": stages, "maxnreg": registers, "enable_fp_fusion": True}
     compiled = triton.compile(source, GPUTarget("cuda", capability, 32), options)
     metadata = compiled.metadata

@@ -25,7 +25,9 @@ def set_lead(inputs, lead):
     [(10, 0), (20, 0), (30, 0), (20, 200), (30, 399), (100, 140), pytest.param(3000, 140, marks=pytest.mark.gpu)],
 )
 def test_one_hot_rows(device, dtype, nats, key):
-    inputs = inputs_for(device, batch=1, queries=400 if device == "cuda" else 40, keys=400, dtype=dtype)
+    # The largest error sits on one element of each head, so it takes many heads to make it a fair statistic.
+    size = {"queries": 400, "heads": 32} if device == "cuda" else {"queries": 40}
+    inputs = inputs_for(device, batch=1, keys=400, dtype=dtype, **size)
     set_lead(inputs, (torch.arange(400, device=device) == key) * nats)
     assert_accurate(inputs)
 

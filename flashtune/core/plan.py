@@ -36,7 +36,6 @@ class TensorMap:
     view: View
     block: tuple[int, ...]
     layout: Any
-    promotion: int = 2
 
 
 class Launch(NamedTuple):

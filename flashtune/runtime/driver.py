@@ -122,7 +122,7 @@ class _Descriptor:
             (c_uint32 * rank)(*[1] * rank),
             0,
             settled["swizzle"],
-            tensor_map.promotion,
+            _L2_PROMOTION_128,
             0,
         )
 

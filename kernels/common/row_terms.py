@@ -6,13 +6,24 @@ import triton.language as tl
 from flashtune.core.problem import Problem
 
 from .numerics import dot
-from .sequences import Sequence
+from .sequences import Batch, Sequence
 from .tensors import Rows, address, load_tile
 
 
 def delta_rows(problem: Problem) -> int:
     """Rows in a tile for `store_delta` that fits any card."""
     return 64 if problem.v_dim <= 256 and problem.dtype != "float32" else 16
+
+
+@triton.jit
+def first_block(
+    batch: Batch, sequence: Sequence, number: tl.tensor, head: tl.tensor, slots: tl.tensor, QUERIES: tl.constexpr
+) -> tl.tensor:
+    """The block of row terms of a sequence's first tile. A head has `slots` blocks, numbered as in schedule.py."""
+    block = (sequence.q_batch * batch.heads + head) * slots
+    if batch.cu_queries is not None:
+        block += sequence.q_start // QUERIES + number + 1
+    return block
 
 
 @triton.jit

@@ -11,7 +11,6 @@ import triton
 import triton.language as tl
 
 from flashtune.core.call import Call
-from flashtune.core.plan import Constant
 
 from .numerics import INF, LOG2_E, tanh
 from .sequences import Sequence
@@ -19,14 +18,14 @@ from .tensors import load_per_head, per_head_argument, rows_argument
 
 
 class Scoring(NamedTuple):
-    """Members that the call has no use for are None."""
+    """Members that the call has no use for are None. Switches are 1 or None: a bool would become a run-time value."""
 
     scale: Any
     to_log2: Any
     dot_factor: Any  # applied to q·k first
-    capped: Any  # compile-time: whether a tanh follows
+    capped: Any  # whether a tanh follows
     cap_factor: Any  # applied to the tanh
-    precise: Any  # compile-time
+    precise: Any
     slopes: Any
     mask: Any  # `Rows` of (batch, queries, heads, keys)
     key_mask: Any  # or one that all queries and heads share
@@ -48,9 +47,9 @@ def scoring_argument(call: Call) -> Scoring:
         scale=scale,
         to_log2=unit * LOG2_E.value,
         dot_factor=dot_factor,
-        capped=Constant(cap > 0),
+        capped=1 if cap else None,
         cap_factor=cap if cap and biased else None,
-        precise=Constant(problem.dtype == "float32"),
+        precise=1 if problem.dtype == "float32" else None,
         slopes=per_head_argument(call.views.get("alibi_slopes")),
         mask=mask_rows if problem.mask == "dense" else None,
         key_mask=mask_rows if problem.mask == "keys" else None,
@@ -62,8 +61,8 @@ def squash(scoring: Scoring, dots: tl.tensor) -> tl.tensor:
     """The first step. Under softcap the result is the tanh, whose slope the backward pass needs."""
     if scoring.dot_factor is not None:
         dots *= scoring.dot_factor
-    if scoring.capped:
-        dots = tanh(dots, scoring.precise)
+    if scoring.capped is not None:
+        dots = tanh(dots, scoring.precise is not None)
     return dots
 
 

@@ -33,7 +33,7 @@ class Batch(NamedTuple):
     cache_size: Any  # entries in the cache's batch axis
     appended: Any
     key_spans: Any  # from a key mask: see key_spans.py
-    paged: Any  # compile-time
+    paged: Any  # 1 or None
     key_alignment: Any  # compile-time: key tiles start on a multiple of this
 
 
@@ -84,7 +84,7 @@ def batch_argument(call: Call, plan: Plan) -> Batch:
         cache_size=views["k"].shape[0],
         appended=call.appended,
         key_spans=vector_argument(spans),
-        paged=Constant(paged),
+        paged=1 if paged else None,
         key_alignment=Constant(16 if problem.dropout else 1),
     )
 
@@ -123,7 +123,7 @@ def find_sequence(batch: Batch, number: tl.tensor) -> Sequence:
         q_start = boundary(batch.cu_queries, number, batch.count, batch.queries)
         queries = tl.maximum(boundary(batch.cu_queries, number + 1, batch.count, batch.queries) - q_start, 0)
         place = clamp(number, 0, batch.count - 1)
-        if batch.paged:
+        if batch.paged is not None:
             k_batch = place
             keys = clamp(element(batch.cu_keys, place + 1) - element(batch.cu_keys, place), 0, batch.keys)
         else:

@@ -68,20 +68,21 @@ def finish_rows(
     row_max = finite_max(row_max)
     row_sum = tl.where(empty, 1.0, row_sum)
     factor = tl.where(empty, 0.0, 1.0 / row_sum)
-    log_sum = tl.log2(row_sum)
-    lse = tl.where(empty, -INF, row_max * (scoring.to_log2 * LN_2) + log_sum * LN_2)
-    if statistics.sinks is not None:
-        sink = load_per_head(statistics.sinks, head * 0, head)
-        lead = tl.where(empty, INF, (sink - lse) * LOG2_E)  # of the sink over all keys together
-        rest = 1.0 + tl.exp2(-tl.abs(lead))
-        factor *= tl.exp2(-tl.maximum(lead, 0.0)) / rest
-        log_sum += tl.maximum(lead, 0.0) + tl.log2(rest)
-        lse = tl.maximum(lse, sink) + tl.log2(rest) * LN_2
-    if statistics.wants_lse:
-        tl.store(statistics.lse + index, lse, valid)
-    if statistics.wants_parts:
-        tl.store(statistics.row_max + index, row_max, valid)
-        tl.store(statistics.log_sum + index, tl.where(empty, INF, log_sum), valid)
+    if statistics.sinks is not None or statistics.wants_lse + statistics.wants_parts > 0:
+        log_sum = tl.log2(row_sum)
+        lse = tl.where(empty, -INF, row_max * (scoring.to_log2 * LN_2) + log_sum * LN_2)
+        if statistics.sinks is not None:
+            sink = load_per_head(statistics.sinks, head * 0, head)
+            lead = tl.where(empty, INF, (sink - lse) * LOG2_E)  # of the sink over all keys together
+            rest = 1.0 + tl.exp2(-tl.abs(lead))
+            factor *= tl.exp2(-tl.maximum(lead, 0.0)) / rest
+            log_sum += tl.maximum(lead, 0.0) + tl.log2(rest)
+            lse = tl.maximum(lse, sink) + tl.log2(rest) * LN_2
+        if statistics.wants_lse:
+            tl.store(statistics.lse + index, lse, valid)
+        if statistics.wants_parts:
+            tl.store(statistics.row_max + index, row_max, valid)
+            tl.store(statistics.log_sum + index, tl.where(empty, INF, log_sum), valid)
     return factor
 
 

@@ -173,7 +173,7 @@ def step(
     shifted = gl.max(terms_of(shared, steps, SHIFTED).slice(0, 1).load(in_every_thread(1, 4)), 0) != 0
     squashed = squash(scoring, warpgroup_mma_wait(1, deps=[dots]))
     scores = to_scores(context, squashed, shifted, steps, tile, head)
-    if shape.capped:  # the tanh stays in registers, which leaves no room for dQ
+    if scoring.capped is not None:  # the tanh stays in registers, which leaves no room for dQ
         stage_query_gradient(context, warpgroup_mma_wait(0, deps=[d_q]), GROUP)
     weights = gl.exp2(scores * scoring.to_log2 - terms_of(shared, steps, LOG_SUM).load(COLUMNS)[None, :])
     if context.dropout is not None:  # the sign says which are dropped
@@ -181,16 +181,16 @@ def step(
         rows = gl.arange(0, GROUP_ROWS, gl.SliceLayout(1, LAYOUT))[:, None]
         columns = gl.arange(0, shape.block_q, COLUMNS)[None, :]
         weights = gl.where(kept(stream, tile * shape.block_q, columns, context.first_key, rows), weights, -weights)
-    slope = weights * (1.0 - squashed * squashed) if shape.capped else weights
+    slope = weights * (1.0 - squashed * squashed) if scoring.capped is not None else weights
     slope = pin(slope)
     d_out = matrix(receive(shared.d_out, steps))
-    if shape.capped:
+    if scoring.capped is not None:
         operand = pin_pairs(kept_weights(context, weights, shape))
     else:
         stage_query_gradient(context, warpgroup_mma_wait(0, deps=[d_q]), GROUP)
 
     d_weights = warpgroup_mma(v, d_out.permute((1, 0)), unused, use_acc=False, is_async=True)
-    if not shape.capped:
+    if scoring.capped is None:
         operand = kept_weights(context, slope, shape)
     d_v = warpgroup_mma(operand, d_out, d_v, is_async=True)
     add_query_gradient(context, last_tile, last_head, GROUP, shape)

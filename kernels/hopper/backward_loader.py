@@ -6,9 +6,10 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ..common.ranges import query_tiles
+from ..common.row_terms import first_block
 from ..common.schedule import Schedule
 from ..common.sequences import Batch, find_sequence
-from .backward_rows import TERMS, first_block
+from .backward_rows import TERMS
 from .boxes import Span
 from .channel import full_barrier, send, slot_of, start_count, wait_until_free
 from .primitives import tma_load
@@ -23,7 +24,6 @@ class Shape(NamedTuple):
     width: Any
     block_q: Any
     stages: Any
-    capped: Any
 
 
 class Tensors(NamedTuple):

@@ -56,7 +56,7 @@ class Backward(Kernel):
     def plan(self, call: Call, config: Config, device: Device) -> Plan:
         problem, views, plan = call.problem, call.views, Plan()
         width, half = tile_width(problem.head_dim), GROUP_ROWS.value
-        shape = Shape(width, config.block_q, config.stages, problem.softcap > 0)
+        shape = Shape(width, config.block_q, config.stages)
         batch, scoring = batch_argument(call, plan), scoring_argument(call)
         dims = Constant(problem.head_dim), Constant(problem.v_dim)
         entries, queries, heads, dim = views["q"].shape

@@ -7,9 +7,9 @@ import triton.language as tl
 
 from ..common.numerics import INF
 from ..common.ranges import key_origin
-from ..common.row_terms import store_delta
+from ..common.row_terms import first_block, store_delta
 from ..common.schedule import Schedule, find_tile
-from ..common.sequences import Batch, Sequence, find_sequence, statistic_index
+from ..common.sequences import Batch, find_sequence, statistic_index
 from ..common.tensors import Rows, address, load_tile, padded, store_tile
 
 # A block of row terms holds these, one for each query of a tile: weight = 2^((score - SHIFT) * to_log2 - LOG_SUM).
@@ -24,17 +24,6 @@ class RowTerms(NamedTuple):
     d_lse: Any
     delta: Any
     blocks: Any
-
-
-@triton.jit
-def first_block(
-    batch: Batch, sequence: Sequence, number: tl.tensor, head: tl.tensor, slots: tl.tensor, QUERIES: tl.constexpr
-) -> tl.tensor:
-    """The block of row terms of a sequence's first tile. A head has `slots` blocks, numbered as in schedule.py."""
-    block = (sequence.q_batch * batch.heads + head) * slots
-    if batch.cu_queries is not None:
-        block += sequence.q_start // QUERIES + number + 1
-    return block
 
 
 @triton.jit

@@ -11,7 +11,6 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
     fence_async_shared,
-    mbarrier,
     warpgroup_mma,
     warpgroup_mma_wait,
 )
@@ -33,11 +32,11 @@ from ..common.shares import (
 )
 from ..common.softmax import Statistics, finish_rows, finite_max, shrink_factor
 from ..common.tensors import address, load_per_head, padded
-from .boxes import FAR, Span, matrix
-from .channel import Channel, barriers, box_buffers, open_channel, receive, release, start_count
+from .boxes import Span, matrix
+from .channel import Channel, box_buffers, open_channel, receive, release, start_count
 from .fp8 import fit_to_fp16, widen_pairs, widened_columns
 from .pages import send_keys
-from .primitives import product_layout, reinterpret, sync_warps, tma_load
+from .primitives import product_layout, sync_warps
 from .work import in_every_thread
 
 
@@ -52,7 +51,6 @@ class Shape(NamedTuple):
     v_dim: Any
     page_size: Any
     fp8: Any
-    warm: Any
 
 
 class Tensors(NamedTuple):
@@ -258,25 +256,8 @@ def compute(arguments: Arguments, shape: Shape) -> None:
 
 
 @gluon.jit
-def fetch_descriptors(tensors: Tensors, shared: Shared) -> None:
-    """Load boxes that lie outside the cache. TMA then has its descriptors at hand when the earlier kernels end."""
-    BOX: gl.constexpr = tensors.k.descriptor.block_type
-    SHAPE: gl.constexpr = [shared.k.buffers.numel // BOX.numel, 1, 1, 1, BOX.shape[3], BOX.shape[4]]
-    done = barriers(1, 1).index(0)
-    fence_async_shared()
-    mbarrier.expect(done, 2 * BOX.nbytes)
-    for side in gl.static_range(2):
-        descriptor = (tensors.v if side else tensors.k).descriptor
-        target = reinterpret((shared.v if side else shared.k).buffers, descriptor.dtype, SHAPE, descriptor.layout)
-        tma_load(descriptor, [0, 0, 0, FAR, 0], done, target.index(0))
-    mbarrier.wait(done, 0)
-
-
-@gluon.jit
 def load_tiles(arguments: Arguments, shape: Shape) -> None:
     tensors, shared, batch, kv_head = arguments.tensors, arguments.shared, arguments.batch, arguments.kv_head
-    if shape.warm:
-        fetch_descriptors(tensors, shared)
     share = own_share(arguments, shape)
     number, before, steps = share.number, share.before, start_count()
     while (number < batch.count) & (before < share.end):

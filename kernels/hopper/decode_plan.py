@@ -29,8 +29,6 @@ class Config:
     block_k: int
     stages: int
     programs_per_sm: int  # sets the number of splits
-    warm: bool = False
-    promo: int = 2
 
 
 def tile_shape(problem: Problem) -> tuple[int, int]:
@@ -56,8 +54,8 @@ class Decode(Kernel):
             stages = min(room // (2 * keys * width * problem.kv_item_bytes), MOST_STAGES)
             operands = keys * width // 2 * problem.fp8_cache
             if stages >= 2 and rows * (width + 2 * keys) + operands <= 160 * 128:
-                found += [Config(keys, n, per_sm) for n in sorted({stages, max(2, (stages + 1) // 2)}, reverse=True)]
-        return [replace(c, warm=w, promo=p) for c in found for w, p in ((False, 2), (True, 2), (True, 3), (True, 0))]
+                found += [Config(keys, n, per_sm) for n in sorted({stages, max(2, (stages + 1) // 2)})]
+        return found
 
     def footprint(self, problem: Problem, config: Config) -> Footprint:
         rows, width = tile_shape(problem)
@@ -74,13 +72,10 @@ class Decode(Kernel):
         batch = batch_argument(call, plan)
         box = key_box(problem.page_size, config.block_k, width * problem.kv_item_bytes // 2)
         k, v = (key_boxes_argument(call, as_pairs(views[n]) if problem.fp8_cache else views[n], *box) for n in "kv")
-        k, v = (b._replace(descriptor=replace(b.descriptor, promotion=config.promo)) for b in (k, v))
         tables = (per_head_argument(views.get(name)) for name in ("block_table", "k_descale", "v_descale"))
         q, out = rows_arguments(call, "q", "out")
         dims = problem.head_dim, problem.v_dim
-        shape = Shape(
-            rows, config.block_k, config.stages, width, *dims, problem.page_size, problem.fp8_cache, config.warm
-        )
+        shape = Shape(rows, config.block_k, config.stages, width, *dims, problem.page_size, problem.fp8_cache)
         plan.add(
             decode_kernel,
             parts.splits * parts.lanes,

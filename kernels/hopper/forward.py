@@ -40,7 +40,6 @@ from .forward_steps import (
 )
 from .primitives import (
     GROUP_ROWS,
-    finish_first,
     named_barrier,
     pack,
     product_layout,
@@ -87,7 +86,7 @@ def store_results(
     rows = context.first_query + gl.arange(0, GROUP_ROWS, row_max.type.layout)
     valid = rows < sequence.queries
     safe = (gl.abs(row_max * arguments.scoring.to_log2) <= LARGEST_PLAIN_LOGIT) & (row_sum <= LARGEST_SUM)
-    if shape.fixed_max:
+    if shape.fixed_max and shared.out.dtype == gl.bfloat16:  # products of finite fp16 values cannot overflow
         safe &= gl.abs(gl.convert_layout(gl.sum(state.out, 1), row_max.type.layout)) < INF
     failed = valid & ~safe & (context.careful_steps < context.tiles.count)
 
@@ -135,7 +134,7 @@ def attend(arguments: Arguments, item: Item, counts: Counts, GROUP: gl.constexpr
         for n in range(context.careful_steps, context.tiles.count):
             state = step(arguments, context, state, q, keys, n, GROUP, shape, False)
             keys += 1
-        if shape.joins_tiles:
+        if not shape.out_through_q:
             release(shared.q, queries)
         item, last = next_item(shared.work, items + 1), context.tiles.count - 1
         # Triton 3.6 fails on a loop whose condition is a constant, hence the comparison that is never true.
@@ -145,7 +144,6 @@ def attend(arguments: Arguments, item: Item, counts: Counts, GROUP: gl.constexpr
             next_dots, out, row_sum, operand = start_products(arguments, context, state, q, keys, last, GROUP, shape)
             following = open_tile(arguments, item, GROUP, shape)
             row_max, weights = first_weights(arguments, following, finish_scores(shared, next_dots, keys, shape))
-            weights = finish_first(weights)
             out, row_sum = finish_output(out, row_sum, operand, shape)
             release(shared.v, keys)
             packed = pack(weights, shared.out.dtype)
@@ -159,7 +157,7 @@ def attend(arguments: Arguments, item: Item, counts: Counts, GROUP: gl.constexpr
     out, row_sum = finish_output(out, row_sum, operand, shape)
     release(shared.v, keys)
     store_results(arguments, context, State(state.row_max, state.weights, row_sum, out), items, GROUP, shape)
-    if not shape.joins_tiles:
+    if shape.out_through_q:
         tma.store_wait(0)
         release(shared.q, queries)
     return item, Counts(items + 1, queries + shape.groups, keys + 1)
@@ -192,14 +190,14 @@ def forward_kernel(
     shape: Shape,
 ) -> None:
     GROUPS: gl.constexpr = shape.groups
-    Q_SLOTS: gl.constexpr = 2 * GROUPS if shape.joins_tiles else GROUPS
+    Q_SLOTS: gl.constexpr = GROUPS if shape.out_through_q else 2 * GROUPS
     open_signals(NEAR_END, 1, 1)
     q = open_channel(box_buffers(tensors.q, Q_SLOTS, GROUP_ROWS, shape.width), 4, 3)
     k = open_channel(box_buffers(tensors.k, shape.stages, shape.block_k, shape.width), 4 * GROUPS, 3 + Q_SLOTS)
     v = open_channel(
         box_buffers(tensors.v, shape.stages, shape.block_k, shape.width), 4 * GROUPS, 3 + Q_SLOTS + shape.stages
     )
-    out = box_buffers(tensors.out, GROUPS, GROUP_ROWS, shape.width) if shape.joins_tiles else q.buffers
+    out = q.buffers if shape.out_through_q else box_buffers(tensors.out, GROUPS, GROUP_ROWS, shape.width)
     verdicts = gl.allocate_shared_memory(gl.int32, [2 * GROUPS, GROUP_ROWS], gl.SwizzledSharedLayout(1, 1, 1, [0]))
     ones = out
     if shape.row_sums == "product":

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from ..common.overlap import wait_for_earlier_kernels
 from ..common.ranges import KeyTiles, key_tiles, nth_key_tile
 from ..common.schedule import Schedule
 from ..common.sequences import Batch, Sequence, find_sequence
@@ -16,9 +17,8 @@ from .signals import signal, wait_for_signal
 from .work import CAREFUL, FIRST_TRY, IDLE, STOP, Item, claim, draw_ticket, next_item, publish, read_item
 
 NEAR_END = gl.constexpr(2)  # the signal that the loader is about to need the next tile
-LEAD = gl.constexpr(
-    4
-)  # in steps. Picking later than that would stall, and picking earlier evens the SMs out less well.
+# In steps. Picking later than this would stall, and picking earlier evens the SMs out less well.
+LEAD = gl.constexpr(4)
 
 
 class Shape(NamedTuple):
@@ -32,12 +32,12 @@ class Shape(NamedTuple):
     take_turns: Any
     q_in_registers: Any
     polynomial_every: Any
+    joins_tiles: Any
+    nap: Any
     width: Any
     page_size: Any
     seed_with_first: Any  # treat the first key tile as an edge, so that it has a say in the maximum
-    joins_tiles: (
-        Any  # a tile starts under the end of the last; or else there is room for one Q, and the output shares it
-    )
+    out_through_q: Any  # there is room for only one Q, and the output leaves through its buffer
     registers: Any
     loader_registers: Any
 
@@ -92,8 +92,9 @@ def pick_tiles(
     """It stops once both slots of work come back clean."""
     ticket, used_up, idle_slots = gl.program_id(0), 0, 0
     items, queries = start_count(), start_count()
+    wait_for_earlier_kernels(True)  # no other warp touches memory until it is given a tile
     while idle_slots < 2:
-        wait_for_signal(NEAR_END, (items & 1).to(gl.int32) ^ 1)
+        wait_for_signal(NEAR_END, (items & 1).to(gl.int32) ^ 1, shape.nap)
         if used_up != 0:
             ticket = draw_ticket(counter, schedule)
         wait_until_free(shared.work, items)

@@ -33,6 +33,8 @@ class Config:
     take_turns: bool
     q_in_registers: bool
     polynomial_every: int  # one in so many exponentials is a polynomial; 0 for none
+    joins_tiles: bool  # start a tile under the last product of the one before
+    nap: bool
 
 
 class Forward(Kernel):
@@ -52,20 +54,22 @@ class Forward(Kernel):
         width = tile_width(problem.head_dim)
         found = []
         G = {
-            64: [(2, 128, 3, True, "product", t, q, 0) for t, q in ((True, True), (False, True), (True, False))]
-            + [
-                (2, 128, 4, True, "product", True, True, 0),
-                (2, 128, 3, True, "product", True, True, 8),
-                (2, 128, 3, True, "late", True, True, 0),
-                (3, 128, 3, True, "product", False, False, 8),
-                (3, 128, 3, True, "product", True, False, 8),
-                (3, 128, 3, True, "late", True, False, 0),
-                (2, 128, 3, False, "product", True, True, 0),
-                (2, 128, 3, False, "product", False, True, 0),
+            64: [
+                (2, 128, 3, True, "product", True, False, 0, True, True),
+                (2, 128, 3, True, "product", True, True, 0, False, True),
+                (2, 128, 3, True, "product", False, True, 0, False, True),
+                (2, 128, 3, True, "product", True, False, 0, True, False),
+                (3, 128, 3, True, "product", False, False, 8, True, True),
+                (3, 128, 3, True, "product", False, False, 8, False, True),
             ],
-            128: [(2, 128, 2, True, "late", t, q, 0) for t in (True, False) for q in (False, True)]
-            + [(2, 128, 2, True, "early", True, False, 0), (2, 128, 2, False, "late", True, False, 0)],
-            256: [(2, 64, 2, f, "late", t, False, 0) for f in (True, False) for t in (True, False)],
+            128: [(2, 128, 2, True, "late", True, q, 0, j, True) for q in (True, False) for j in (True, False)]
+            + [
+                (2, 128, 2, True, "late", True, False, 0, False, False),
+                (2, 128, 2, True, "late", False, True, 0, False, True),
+                (2, 128, 2, True, "late", False, False, 0, False, True),
+                (2, 128, 2, True, "early", True, False, 0, False, True),
+            ],
+            256: [(2, 64, 2, f, "late", True, False, 0, False, True) for f in (True, False)],
         }
         for c in G[width]:
             c = list(c)
@@ -94,7 +98,7 @@ class Forward(Kernel):
             page_size=problem.page_size,
             # fp16 weights overflow at 2^16, and real models put a far larger score on the first token.
             seed_with_first=config.fixed_max and problem.dtype == "float16",
-            joins_tiles=width < 256,
+            out_through_q=width == 256,
             registers=registers,
             loader_registers=loader_registers,
         )
@@ -116,5 +120,6 @@ class Forward(Kernel):
             Shape(*map(Constant, shape)),
             registers=at_launch,
             spare_shared=SPARE_BYTES,
+            overlaps=True,
         )
         return plan

@@ -12,7 +12,7 @@ import triton.language as tl
 from flashtune.core.call import Call
 from flashtune.core.device import Device
 from flashtune.core.kernel import Footprint, Kernel
-from flashtune.core.plan import Constant, Plan, Pointer
+from flashtune.core.plan import Constant, Plan, Pointer, Stride
 from flashtune.core.problem import Problem
 
 from ..common.dropout import Dropout, dropout_argument
@@ -25,7 +25,7 @@ from ..common.scores import Scoring, scoring_argument
 from ..common.sequences import Batch, batch_argument, find_sequence, statistic_index
 from ..common.tensors import Rows, address, padded, pointer_argument, rows_argument, rows_arguments, store_tile
 from .budget import fits, mask_bytes, row_widths
-from .gradients import Saved, load_keys, load_queries, saved_argument, score_gradients
+from .gradients import Saved, Terms, load_keys, load_queries, saved_argument, score_gradients, term_addresses
 from .mask_gradient import plan_mask_gradient
 
 
@@ -51,6 +51,7 @@ def delta_kernel(
 def query_gradient_kernel(
     d_q: Rows,
     saved: Saved,
+    terms: Terms,
     batch: Batch,
     schedule: Schedule,
     scoring: Scoring,
@@ -63,6 +64,12 @@ def query_gradient_kernel(
     if tile.start >= sequence.queries:
         return
     queries = load_queries(saved, batch, sequence, tile.head, tile.start, QUERIES)
+    rows = tile.start + tl.arange(0, QUERIES)
+    at = term_addresses(terms, batch, sequence, tile.number, tile.head, rows)
+    tl.store(at, queries.row_max)
+    tl.store(at + terms.stride, queries.log_sum)
+    tl.store(at + 2 * terms.stride, queries.delta)
+
     total = tl.zeros([QUERIES, padded(saved.dim)], tl.float32)
     tiles = key_tiles(batch, sequence, tile.start, QUERIES, KEYS)
     for EDGE in tl.static_range(2):
@@ -71,16 +78,16 @@ def query_gradient_kernel(
             keys = load_keys(saved, sequence, tile.head // batch.group, first, KEYS, EDGE)
             gradients = score_gradients(queries, keys, batch, sequence, scoring, dropout, EDGE, False)
             total = dot(round_to(gradients.d_dots, keys.k.dtype), keys.k, total)
-    rows = tile.start + tl.arange(0, QUERIES)
     starts = address(d_q, sequence.q_batch, sequence.q_start + rows, tile.head)
     store_tile(d_q, starts, total * scoring.scale, rows < sequence.queries, saved.dim)
 
 
 @triton.jit
 def key_gradient_kernel(
-    d_k: Rows,
-    d_v: Rows,
+    d_k: Rows | None,
+    d_v: Rows | None,
     saved: Saved,
+    terms: Terms,
     batch: Batch,
     schedule: Schedule,
     scoring: Scoring,
@@ -106,16 +113,20 @@ def key_gradient_kernel(
                     place = tiles.first + n + tl.where(tiles.first + n < tiles.inner_first, 0, inner)
                 else:
                     place = tiles.inner_first + n
-                queries = load_queries(saved, batch, sequence, tl.cast(head, tl.int32), place * QUERIES, QUERIES)
+                queries = load_queries(saved, batch, sequence, tl.cast(head, tl.int32), place * QUERIES, QUERIES, terms)
                 gradients = score_gradients(queries, keys, batch, sequence, scoring, dropout, EDGE, True)
-                v_total = dot(round_to(gradients.weights, keys.k.dtype), queries.d_out, v_total)
-                k_total = dot(round_to(gradients.d_dots, keys.k.dtype), queries.q, k_total)
+                if d_v is not None:
+                    v_total = dot(round_to(gradients.weights, keys.k.dtype), queries.d_out, v_total)
+                if d_k is not None:
+                    k_total = dot(round_to(gradients.d_dots, keys.k.dtype), queries.q, k_total)
     if dropout is not None:
         v_total *= dropout.rescale
     rows = tile.start + tl.arange(0, KEYS)
     valid, row = rows < sequence.keys, sequence.k_start + rows
-    store_tile(d_k, address(d_k, sequence.k_batch, row, tile.head), k_total * scoring.scale, valid, saved.dim)
-    store_tile(d_v, address(d_v, sequence.k_batch, row, tile.head), v_total, valid, saved.v_dim)
+    if d_k is not None:
+        store_tile(d_k, address(d_k, sequence.k_batch, row, tile.head), k_total * scoring.scale, valid, saved.dim)
+    if d_v is not None:
+        store_tile(d_v, address(d_v, sequence.k_batch, row, tile.head), v_total, valid, saved.v_dim)
 
 
 @dataclass(frozen=True)
@@ -124,41 +135,46 @@ class Config:
     block_swept: int  # rows of the other side that it takes in one step
     warps: int
     stages: int
+    apart: bool  # a sweep each for dK and dV: one more product, but half the accumulators
     split_heads: bool
 
 
 SHAPES = (
-    (128, 64, 8, 3),
-    (128, 64, 8, 2),
-    (64, 64, 4, 2),
-    (128, 32, 8, 3),
-    (64, 32, 4, 3),
-    (64, 32, 8, 2),
-    (32, 32, 4, 2),
-    (32, 32, 8, 2),
-    (32, 16, 8, 2),
-    (16, 16, 4, 2),
+    (128, 64, 8, 3, False),
+    (128, 32, 8, 3, False),
+    (128, 64, 8, 3, True),
+    (64, 64, 4, 2, False),
+    (64, 32, 4, 3, False),
+    (128, 32, 8, 2, True),
+    (64, 64, 4, 2, True),
+    (64, 32, 4, 2, True),
+    (32, 32, 4, 2, False),
+    (32, 32, 4, 2, True),
+    (32, 16, 8, 2, True),
+    (16, 16, 4, 2, False),
 )
-SMALLEST = (16, 16, 8, 1)
-MOST_SHAPES = 5
+SMALLEST = (16, 16, 8, 1, True)
+MOST_SHAPES = 6
 
 
 class Backward(Kernel):
     family, pass_ = "portable", "backward"
 
     def configs(self, problem: Problem, device: Device) -> list[Config]:
-        def feasible(shape: tuple[int, int, int, int]) -> bool:
-            accumulators = shape[0] * (sum(row_widths(problem)) + 2 * shape[1])
-            return fits(problem, device, self.footprint(problem, Config(*shape, False)), accumulators)
+        def feasible(shape: tuple[int, int, int, int, bool]) -> bool:
+            config, widths = Config(*shape, False), row_widths(problem)
+            # Besides two tiles of scores, a thread holds three statistics for each of its columns.
+            accumulators = config.block_owned * ((max if config.apart else sum)(widths) + 4 * config.block_swept)
+            return fits(problem, device, self.footprint(problem, config), accumulators)
 
         shapes = [*list(filter(feasible, SHAPES))[:MOST_SHAPES], SMALLEST]
         return [Config(*shape, split) for split in split_options(problem, device) for shape in shapes]
 
     def footprint(self, problem: Problem, config: Config) -> Footprint:
-        owned, swept, warps, stages, _ = astuple(config)
+        owned, swept, warps, stages, apart, _ = astuple(config)
         staged = (owned + stages * swept) * sum(row_widths(problem)) + 2 * owned * swept
         shared = staged * problem.item_bytes + mask_bytes(problem, owned, swept, stages)
-        return Footprint(owned, swept, warps, stages, shared, peak_share=0.42)
+        return Footprint(owned, swept, warps, stages, shared, peak_share=0.37 if apart else 0.42)
 
     def plan(self, call: Call, config: Config, device: Device) -> Plan:
         problem, plan = call.problem, Plan()
@@ -170,22 +186,26 @@ class Backward(Kernel):
 
         rows = delta_rows(problem)
         schedule = schedule_argument(call, device, "q", rows, problem.heads)
-        terms = *rows_arguments(call, "out", "d_out"), pointer_argument(call.views.get("d_lse"))
+        inputs = *rows_arguments(call, "out", "d_out"), pointer_argument(call.views.get("d_lse"))
         delta = Pointer(call.views["delta"])
-        plan.add(delta_kernel, schedule.tickets, *terms, delta, batch, schedule, saved.v_dim, Constant(rows))
+        plan.add(delta_kernel, schedule.tickets, *inputs, delta, batch, schedule, saved.v_dim, Constant(rows))
 
         head_bytes = problem.keys * row_bytes // problem.group
         schedule = schedule_argument(call, device, "q", config.block_owned, problem.heads, head_bytes)
-        d_q = rows_argument(call.views["d_q"])
-        plan.add(query_gradient_kernel, schedule.tickets, d_q, saved, batch, schedule, *scores, *blocks, **options)
+        d_q, copy = rows_argument(call.views["d_q"]), plan.scratch("float32", 3, schedule.tickets * config.block_owned)
+        terms = Terms(Pointer(copy, aligned=True), Stride(copy.shape[1], 16), schedule.slots, blocks[0])
+        plan.add(
+            query_gradient_kernel, schedule.tickets, d_q, saved, terms, batch, schedule, *scores, *blocks, **options
+        )
 
         splits = plan_splits(plan, call, device, config.block_owned, config.split_heads)
         share = problem.group // splits.count
         head_bytes = problem.queries * row_bytes * share
         schedule = schedule_argument(call, device, "k", config.block_owned, problem.heads // share, head_bytes)
-        outputs = rows_argument(splits.d_k), rows_argument(splits.d_v)
-        arguments = *outputs, saved, batch, schedule, *scores, share, *blocks
-        plan.add(key_gradient_kernel, schedule.tickets, *arguments, **options)
+        d_k, d_v = rows_argument(splits.d_k), rows_argument(splits.d_v)
+        for outputs in [(d_k, None), (None, d_v)] if config.apart else [(d_k, d_v)]:
+            arguments = *outputs, saved, terms, batch, schedule, *scores, share, *blocks
+            plan.add(key_gradient_kernel, schedule.tickets, *arguments, **options)
         plan_sums(plan, call, splits)
         plan_mask_gradient(plan, call, batch)
         return plan

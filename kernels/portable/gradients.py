@@ -11,6 +11,7 @@ from flashtune.core.plan import Constant, Pointer
 from ..common.dropout import Dropout, kept, open_stream
 from ..common.numerics import INF, dot
 from ..common.ranges import seen_by_queries, sees_keys
+from ..common.row_terms import first_block
 from ..common.scores import Scoring, add_biases, squash
 from ..common.sequences import Batch, Sequence, statistic_index
 from ..common.softmax import recompute_weights
@@ -29,6 +30,15 @@ class Saved(NamedTuple):
     delta: Any
     dim: Any  # compile-time, as is the next
     v_dim: Any
+
+
+class Terms(NamedTuple):
+    """A copy of the row statistics, padded to whole tiles, which the sweep over queries loads wide and unmasked."""
+
+    base: Any  # (3, rows): row_max, log_sum and delta
+    stride: Any
+    slots: Any  # tiles of one head
+    block: Any  # compile-time: rows of a tile
 
 
 class QueryTile(NamedTuple):
@@ -60,16 +70,38 @@ def saved_argument(call: Call) -> Saved:
 
 
 @triton.jit
+def term_addresses(
+    terms: Terms, batch: Batch, sequence: Sequence, number: tl.tensor, head: tl.tensor, rows: tl.tensor
+) -> tl.tensor:
+    return (
+        terms.base
+        + first_block(batch, sequence, number, head, terms.slots, terms.block).to(tl.int64) * terms.block
+        + rows
+    )
+
+
+@triton.jit
 def load_queries(
-    saved: Saved, batch: Batch, sequence: Sequence, head: tl.tensor, first: tl.tensor, QUERIES: tl.constexpr
+    saved: Saved,
+    batch: Batch,
+    sequence: Sequence,
+    head: tl.tensor,
+    first: tl.tensor,
+    QUERIES: tl.constexpr,
+    terms: Terms | None = None,
 ) -> QueryTile:
     rows = first + tl.arange(0, QUERIES)
     valid, row = rows < sequence.queries, sequence.q_start + rows
     q = load_tile(saved.q, address(saved.q, sequence.q_batch, row, head), valid, saved.dim)
     d_out = load_tile(saved.d_out, address(saved.d_out, sequence.q_batch, row, head), valid, saved.v_dim)
-    index = statistic_index(batch, sequence, head, rows)
-    row_max, delta = tl.load(saved.row_max + index, valid, 0.0), tl.load(saved.delta + index, valid, 0.0)
-    return QueryTile(first, head, q, d_out, row_max, tl.load(saved.log_sum + index, valid, INF), delta)
+    if terms is None:
+        index = statistic_index(batch, sequence, head, rows)
+        row_max, delta = tl.load(saved.row_max + index, valid, 0.0), tl.load(saved.delta + index, valid, 0.0)
+        log_sum = tl.load(saved.log_sum + index, valid, INF)
+    else:
+        at = term_addresses(terms, batch, sequence, sequence.number, head, rows)
+        row_max, log_sum, delta = tl.load(at), tl.load(at + terms.stride), tl.load(at + 2 * terms.stride)
+    return QueryTile(first, head, q, d_out, row_max, log_sum, delta)
 
 
 @triton.jit
@@ -120,4 +152,4 @@ def score_gradients(
         keep = kept(stream, queries.first, query, keys.first, key)
         used, d_weights = tl.where(keep, weights, 0.0), tl.where(keep, d_weights * dropout.rescale, 0.0)
     d_bias = weights * (d_weights - tl.expand_dims(queries.delta, ALONG_KEYS))
-    return ScoreGradients(used, d_bias, d_bias * (1.0 - squashed * squashed) if scoring.capped else d_bias)
+    return ScoreGradients(used, d_bias, d_bias * (1.0 - squashed * squashed) if scoring.capped is not None else d_bias)
