@@ -55,7 +55,7 @@ def _dense_mask(inputs: Inputs) -> Tensor | None:
 
 def _sdpa(inputs: Inputs, backends: list[SDPBackend], **more: Any) -> Attend:
     problem, tensors = inputs.problem, _heads_first(inputs)
-    attend = torch.nn.functional.scaled_dot_product_attention
+    attend: Any = torch.nn.functional.scaled_dot_product_attention
 
     def call() -> Tensor:
         with sdpa_kernel(backends):
@@ -118,8 +118,10 @@ def _torch_varlen(inputs: Inputs) -> Attend:
     packing = _packing(inputs)
 
     def call() -> Any:
-        kv = (tensor.repeat_interleave(problem.group, 1) if problem.group > 1 else tensor for tensor in (k, v))
-        return varlen_attn(q, *kv, *packing, window_size=problem.reach)
+        k_all, v_all = (
+            tensor.repeat_interleave(problem.group, 1) if problem.group > 1 else tensor for tensor in (k, v)
+        )
+        return varlen_attn(q, k_all, v_all, *packing, window_size=problem.reach)
 
     return call
 
@@ -159,9 +161,9 @@ def _flex(inputs: Inputs) -> Attend:
 
 Peer = Callable[[Inputs], Attend]
 _OPTIONAL = {
-    "flash-attn-2": (2, "flash_attn"),
-    "fa3": (3, "flash_attn_interface", "fa3_fwd_interface"),
-    "fa4": (4, "flash_attn.cute"),
+    "flash-attn-2": (2, ["flash_attn"]),
+    "fa3": (3, ["flash_attn_interface", "fa3_fwd_interface"]),
+    "fa4": (4, ["flash_attn.cute"]),
 }
 
 
@@ -180,7 +182,7 @@ def present_peers() -> dict[str, Peer]:
         "sdpa-mask": _masked_sdpa,
         "torch-varlen": _torch_varlen,
     }
-    for name, (version, *modules) in _OPTIONAL.items():
+    for name, (version, modules) in _OPTIONAL.items():
         if module := next(filter(_importable, modules), None):
             peers[name] = partial(_flash_attn, module, version)
     return peers | {"standard": _standard}

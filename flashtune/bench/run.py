@@ -14,7 +14,7 @@ from ..measure.accuracy import Judge
 from ..measure.ceilings import Ceilings
 from ..measure.inputs import Inputs
 from ..measure.timing import Work, race
-from ..measure.work import flashtune_work, input_sets, timed_work
+from ..measure.work import Attend, flashtune_work, input_sets, timed_work
 from ..runtime.explain import explain
 from ..runtime.policy import Policy, using
 from .peers import Peer, UnsupportedError
@@ -67,13 +67,13 @@ def useful_work(inputs: Inputs, with_forward: bool) -> tuple[float, float]:
     return sum(part.flops for part in parts), sum(part.bytes_moved for part in parts)
 
 
-def _peak_bytes(inputs: Inputs, attend: Work) -> int:
+def _peak_bytes(inputs: Inputs, attend: Attend) -> int:
     """Of one call, with its backward pass if the case has one."""
     before = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
     out = attend()
     if inputs.leaves:
-        torch.autograd.grad(out, list(inputs.leaves.values()), inputs.d_out)  # type: ignore[arg-type]
+        torch.autograd.grad(out, list(inputs.leaves.values()), inputs.d_out)
     return torch.cuda.max_memory_allocated() - before
 
 

@@ -1,6 +1,7 @@
 """What CUDA says of a card. NVML cannot report shared memory, L2 or the SM count."""
 
 import functools
+from typing import Any
 
 import torch
 
@@ -9,7 +10,7 @@ from ..core.device import Device
 
 @functools.cache
 def cuda_device(index: int) -> Device:
-    properties = torch.cuda.get_device_properties(index)
+    properties: Any = torch.cuda.get_device_properties(index)
     return Device(
         name=properties.name,
         capability=10 * properties.major + properties.minor,

@@ -73,5 +73,5 @@ def _interpreted(argument: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
         first = (int(tensor.storage_offset()) * tensor.element_size() + view.offset) // view.item_bytes
         dtype = torch.uint8 if view.dtype == "bool" else getattr(torch, view.dtype)
         room = int(tensor.untyped_storage().nbytes() >= (first + 1) * view.item_bytes)
-        return tensor.new_empty(0, dtype=dtype).set_(tensor.untyped_storage(), first, (room,))
+        return tensor.new_empty(0, dtype=dtype).set_(tensor.untyped_storage(), first, (room,), (1,))
     return argument

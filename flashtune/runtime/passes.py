@@ -51,7 +51,9 @@ def _run(prepare: Callable[..., _Prepared], tensors: Tensors, *settings: Any) ->
             known.clear()
         prepared = known[key] = prepare(tensors, *settings)
     device = layouts[0][4]
-    results = {name: allocate(*spec, device) for name, spec in prepared.results.items()}
+    results = {
+        name: allocate(shape, strides, dtype, device) for name, (shape, strides, dtype) in prepared.results.items()
+    }
     prepared.run(tensors | results)
     return results
 

@@ -66,7 +66,7 @@ def loads(text: str | bytes) -> Profile:
 
 
 def _take(data: Any, name: str, kind: Any) -> Any:
-    value = data.get(name) if isinstance(data, dict) else None
+    value: Any = data.get(name) if isinstance(data, dict) else None
     if kind is float and type(value) is int and abs(value) < 2**53:
         value = float(value)
     if kind == tuple[int, int]:

@@ -15,7 +15,7 @@ from ..measure.inputs import memory_needed
 from .building import Builder
 from .examiner import Examiner
 from .journal import Journal
-from .space import Candidate, all_candidates, companion, shortlist
+from .space import Candidate, all_candidates, companions, shortlist
 from .worker import Worker, WorkFailed
 
 _FINALISTS = 3
@@ -53,7 +53,8 @@ class Search:
         if problem not in self._lists:
             everything = all_candidates(problem, self.device)
             chosen = everything if self.exhaustive else shortlist(everything, self.device)
-            for candidate in filter(None, [self.examiner and companion(problem, self.device), *chosen]):
+            needed_too = [] if self.examiner is None else companions(problem, self.device)
+            for candidate in [*needed_too, *chosen]:
                 self.builder.submit(*candidate, self.device)
             self._lists[problem] = chosen, [candidate for candidate in everything if candidate not in chosen]
         return self._lists[problem]
@@ -85,11 +86,14 @@ class Search:
 
     def _trials(self, problem: Problem) -> tuple[dict[Choice, float], list[str]]:
         """The first of the times is the default's: that of the first candidate that works."""
-        (chosen, reserve), times, rejected, spill_limit = self.prepare(problem), {}, [], None
+        (chosen, reserve), rejected, spill_limit = self.prepare(problem), [], None
+        times: dict[Choice, float] = {}
         for number, candidate in enumerate([*chosen, *reserve]):
             if number >= len(chosen) and times:
                 break
             try:
+                for companion in [] if self.examiner is None or number else companions(problem, self.device):
+                    self.builder.build(*companion, self.device)  # or the worker would compile it a second time
                 build = self.builder.build(*candidate, self.device)
             except WorkFailed as error:
                 rejected.append(f"{candidate.choice}: compiling {error}")

@@ -52,8 +52,8 @@ def shortlist(candidates: list[Candidate], device: Device) -> list[Candidate]:
     return [candidates[n] for n in [0, *order][:_MOST_CANDIDATES]]
 
 
-def companion(problem: Problem, device: Device) -> Candidate | None:
+def companions(problem: Problem, device: Device) -> list[Candidate]:
     """The forward pass that must run before a backward candidate can."""
     if problem.pass_ != "backward":
-        return None
-    return all_candidates(replace(problem, pass_="forward", deterministic=False), device)[0]
+        return []
+    return all_candidates(replace(problem, pass_="forward", deterministic=False), device)[:1]

@@ -71,9 +71,9 @@ def _problems(settings: Settings) -> Iterator[Problem]:
 
 def built_in(quick: bool) -> Workloads:
     workloads = Workloads("the quick workload" if quick else "the built-in workloads")
-    llama = {"heads": [32], "kv_heads": [8], "head_dim": [128], "causal": [True]}
+    llama: dict[str, Any] = {"heads": [32], "kv_heads": [8], "head_dim": [128], "causal": [True]}
     workloads.add("llama-3-8b", llama | {"batch": [4], "seq_len": [4096] if quick else [1024, 4096, 16384]})
-    decoding = {"passes": ["decode"], "batch": [8] if quick else [1, 8, 64], "seq_len": [8192]}
+    decoding: dict[str, Any] = {"passes": ["decode"], "batch": [8] if quick else [1, 8, 64], "seq_len": [8192]}
     workloads.add("llama-3-8b", llama | decoding)
     workloads.add("gpt2", {"batch": [16], "heads": [12], "head_dim": [64], "seq_len": [1024], "causal": [True]})
     if not quick:

@@ -93,7 +93,7 @@ def model_settings(model: str, base: Path, passes: list[str] | None = None) -> l
     longest = number("max_position_embeddings", "n_positions", "max_seq_len", "seq_length") or 2048
     if patch := number("patch_size"):
         longest = (number("image_size") // patch) ** 2 + 1
-    settings = {
+    settings: dict[str, Any] = {
         "dtype": ["float16" if config.get("dtype", config.get("torch_dtype")) == "float16" else "bfloat16"],
         "batch": [4],
         "heads": [heads],
@@ -110,6 +110,9 @@ def model_settings(model: str, base: Path, passes: list[str] | None = None) -> l
     dropout = float(number(*_DROPOUT, kinds=(float,)))
     if "backward" not in passes or not dropout:
         return [settings | {"passes": passes}]
-    training = settings | {"passes": [name for name in passes if name != "decode"], "dropout": [dropout]}
+    training: dict[str, Any] = settings | {
+        "passes": [name for name in passes if name != "decode"],
+        "dropout": [dropout],
+    }
     inference = settings | {"passes": [name for name in passes if name != "backward"]}
     return [training, inference]

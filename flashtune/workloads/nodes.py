@@ -50,7 +50,7 @@ def read_root(path: Path) -> Node:
         for event in yaml.parse(text, _LOADER):
             depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
             if depth > DEEPEST:
-                raise LineError(event.start_mark.line + 1, _TOO_DEEP)
+                raise LineError(event.start_mark.line + 1 if event.start_mark else 1, _TOO_DEEP)
         documents = [node for node in yaml.compose_all(text, _LOADER) if not is_blank(node)]
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line if error.problem_mark else 0

@@ -19,9 +19,9 @@ TILES_PER_SM = 3  # enough for tiles of uneven length to even out
 
 
 class HeadSplits(NamedTuple):
-    """`d_k` and `d_v` are where the main kernel writes; they have `count` heads for each KV head."""
+    """`d_k` and `d_v` are where the main kernel writes; they have `parts` heads for each KV head."""
 
-    count: int
+    parts: int
     d_k: View
     d_v: View
 
@@ -56,7 +56,7 @@ def plan_sums(plan: Plan, call: Call, splits: HeadSplits) -> None:
             block = max(1, 2048 // padded_dim(dim))
             tensors = rows_argument(parts), rows_argument(total)
             programs = batch * heads * ceil_div(keys, block)
-            plan.add(sum_heads_kernel, programs, *tensors, keys, heads, splits.count, Constant(dim), Constant(block))
+            plan.add(sum_heads_kernel, programs, *tensors, keys, heads, splits.parts, Constant(dim), Constant(block))
 
 
 @triton.jit

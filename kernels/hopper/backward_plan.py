@@ -82,7 +82,7 @@ class Backward(Kernel):
         )
 
         splits = plan_splits(plan, call, device, KEYS.value, config.split_heads)
-        share = problem.group // splits.count
+        share = problem.group // splits.parts
         q, d_out = (boxes_argument(views[name], shape.block_q, width, problem.varlen) for name in ("q", "d_out"))
         k, v = (key_boxes_argument(call, views[name], KEYS.value, width) for name in ("k", "v"))
         d_k, d_v = (key_boxes_argument(call, view, half, width) for view in (splits.d_k, splits.d_v))
@@ -102,7 +102,7 @@ class Backward(Kernel):
         plan.add(backward_kernel, min(by_keys.tickets, device.sms), *arguments, registers=168, spare_shared=SPARE_BYTES)
 
         block = 4096 // width
-        arguments = (
+        rounding = (
             rows_argument(d_q_sum),
             rows_argument(views["d_q"]),
             call.scale,
@@ -111,7 +111,7 @@ class Backward(Kernel):
             dims[0],
             Constant(block),
         )
-        plan.add(finish_kernel, entries * heads * ceil_div(queries, block), *arguments)
+        plan.add(finish_kernel, entries * heads * ceil_div(queries, block), *rounding)
         plan_sums(plan, call, splits)
         if hides_keys(call):
             by_keys = schedule_argument(call, device, "k", half, problem.kv_heads)

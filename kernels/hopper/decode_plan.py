@@ -1,6 +1,7 @@
 """The host side of the Hopper decode kernel: what it takes, its configs and its launches."""
 
 from dataclasses import dataclass, replace
+from itertools import product
 
 from flashtune.core.call import Call
 from flashtune.core.device import Device
@@ -49,7 +50,8 @@ class Decode(Kernel):
     def configs(self, problem: Problem, device: Device) -> list[Config]:
         rows, width = tile_shape(problem)
         found = []
-        for per_sm, keys in ((1, 128), (2, 64), (1, 64), (2, 128)):
+        # Widening FP8 takes long enough that a second program has idle time to fill.
+        for keys, per_sm in product((128, 64), (2, 1) if problem.fp8_cache else (1, 2)):
             room = device.shared_per_sm // per_sm - 2 * rows * (width + keys) - 4096
             stages = min(room // (2 * keys * width * problem.kv_item_bytes), MOST_STAGES)
             operands = keys * width // 2 * problem.fp8_cache

@@ -1,7 +1,6 @@
 """The Hopper forward kernel: two warps pick tiles and load, and two or three warp groups compute 64 queries each.
 
 A warp group runs the softmax of one key tile while the tensor cores multiply the weights of the tile before by V.
-That goes on from one tile of queries to the next, so short sequences lose little at their ends.
 
 Softmax does not care which constant is subtracted; a running maximum only guards the range. So only the edge tiles,
 which come first, update the maximum. The inner tiles keep it fixed, and need no maximum and no rescaling. A tile of
@@ -27,28 +26,24 @@ from .forward_steps import (
     Arguments,
     Context,
     State,
-    add_weights,
+    add_late,
     finish_output,
-    finish_scores,
     first_state,
-    first_weights,
     scale_rows,
     start_output,
-    start_products,
     start_scores,
     step,
 )
 from .primitives import (
     GROUP_ROWS,
     named_barrier,
-    pack,
     product_layout,
     ptx,
     sync_warps,
     tma_store,
 )
 from .signals import open_signals
-from .work import CAREFUL, FIRST_TRY, IDLE, STOP, Item, next_item, open_work
+from .work import CAREFUL, IDLE, STOP, Item, next_item, open_work
 
 # Past this, the residue of the inner tiles' `score * c - max * c` is no longer far below a weight's rounding.
 LARGEST_PLAIN_LOGIT = gl.constexpr(1024.0)
@@ -69,19 +64,12 @@ def open_tile(arguments: Arguments, item: Item, GROUP: gl.constexpr, shape: Shap
 
 
 @gluon.jit
-def take_queries(shared: Shared, queries: gl.tensor, shape: Shape) -> gl.tensor:
-    """Q itself if it is kept in registers, and else its number in the channel."""
-    q = matrix(receive(shared.q, queries))
-    return q.load(gl.DotOperandLayout(0, product_layout(shape.block_k), 2)) if shape.q_in_registers else queries
-
-
-@gluon.jit
 def store_results(
     arguments: Arguments, context: Context, state: State, items: gl.tensor, GROUP: gl.constexpr, shape: Shape
 ) -> None:
     """Store the output and the statistics of item `items`, and say whether it must be redone."""
     shared, sequence, row_max = arguments.shared, context.sequence, state.row_max
-    row_sum = gl.max(state.row_sum, 1) if shape.row_sums == "product" else gl.sum(state.row_sum, 1)
+    row_sum = gl.max(state.row_sum, 1) if shape.sums_by_product else gl.sum(state.row_sum, 1)
     row_sum = gl.convert_layout(row_sum, row_max.type.layout)
     rows = context.first_query + gl.arange(0, GROUP_ROWS, row_max.type.layout)
     valid = rows < sequence.queries
@@ -102,7 +90,6 @@ def store_results(
     sync_warps()
     boxes, span = arguments.tensors.out, Span(sequence.q_batch, sequence.q_start, sequence.queries, context.head)
     tma_store(boxes.descriptor, corner(boxes, span, context.first_query), shared.out.index(GROUP))
-    release(shared.work, items)
 
 
 class Counts(NamedTuple):
@@ -114,67 +101,51 @@ class Counts(NamedTuple):
 
 
 @gluon.jit
-def attend(arguments: Arguments, item: Item, counts: Counts, GROUP: gl.constexpr, shape: Shape) -> tuple[Item, Counts]:
-    """One warp group's share of `item`, and of all that follow it without a pause. Returns the next."""
-    shared = arguments.shared
-    items, queries, keys = counts
-    q = take_queries(shared, queries, shape)
+def attend(arguments: Arguments, item: Item, counts: Counts, GROUP: gl.constexpr, shape: Shape) -> gl.tensor:
+    """One warp group's share of one item. Returns the number of key tiles that it took."""
+    shared, keys = arguments.shared, counts.keys
+    q = matrix(receive(shared.q, counts.queries))
+    if shape.q_in_registers:
+        q = q.load(gl.DotOperandLayout(0, product_layout(shape.block_k), 2))
     dots = start_scores(shared, q, keys, shape)
     context = open_tile(arguments, item, GROUP, shape)
     dots = warpgroup_mma_wait(0, deps=[dots])
     release(shared.k, keys)
-    row_max, weights = first_weights(arguments, context, dots)
-    state = first_state(row_max, pack(weights, shared.out.dtype), shape)
+    state = first_state(arguments, context, dots, shape)
 
-    goes_on = item.order != IDLE
-    while goes_on:
-        for n in range(1, context.careful_steps):
-            state = step(arguments, context, state, q, keys, n, GROUP, shape, True)
-            keys += 1
-        for n in range(context.careful_steps, context.tiles.count):
-            state = step(arguments, context, state, q, keys, n, GROUP, shape, False)
-            keys += 1
-        if not shape.out_through_q:
-            release(shared.q, queries)
-        item, last = next_item(shared.work, items + 1), context.tiles.count - 1
-        # Triton 3.6 fails on a loop whose condition is a constant, hence the comparison that is never true.
-        goes_on = item.order >= (FIRST_TRY if shape.joins_tiles else CAREFUL + 1)
-        if shape.joins_tiles and goes_on:
-            q = take_queries(shared, queries + shape.groups, shape)
-            next_dots, out, row_sum, operand = start_products(arguments, context, state, q, keys, last, GROUP, shape)
-            following = open_tile(arguments, item, GROUP, shape)
-            row_max, weights = first_weights(arguments, following, finish_scores(shared, next_dots, keys, shape))
-            out, row_sum = finish_output(out, row_sum, operand, shape)
-            release(shared.v, keys)
-            packed = pack(weights, shared.out.dtype)
-            store_results(arguments, context, State(state.row_max, packed, row_sum, out), items, GROUP, shape)
-            context, state = following, first_state(row_max, packed, shape)
-            items, queries, keys = items + 1, queries + shape.groups, keys + 1
+    for n in range(1, context.careful_steps):
+        state = step(arguments, context, state, q, keys, n, GROUP, shape, True)
+        keys += 1
+    for n in range(context.careful_steps, context.tiles.count):
+        state = step(arguments, context, state, q, keys, n, GROUP, shape, False)
+        keys += 1
+    if not shape.out_through_q:
+        release(shared.q, counts.queries)
 
     out, row_sum, operand = start_output(arguments, context, state, keys, context.tiles.count - 1, shape)
-    if shape.row_sums == "late":
-        row_sum = add_weights(row_sum, state.weights, operand.dtype)
-    out, row_sum = finish_output(out, row_sum, operand, shape)
+    out, row_sum = finish_output(out, add_late(arguments, row_sum, state.weights, shape), operand, shape)
     release(shared.v, keys)
-    store_results(arguments, context, State(state.row_max, state.weights, row_sum, out), items, GROUP, shape)
+    store_results(arguments, context, State(state.row_max, state.weights, row_sum, out), counts.items, GROUP, shape)
     if shape.out_through_q:
         tma.store_wait(0)
-        release(shared.q, queries)
-    return item, Counts(items + 1, queries + shape.groups, keys + 1)
+        release(shared.q, counts.queries)
+    return context.tiles.count
 
 
 @gluon.jit
 def compute(arguments: Arguments, GROUP: gl.constexpr, shape: Shape) -> None:
-    work, counts = arguments.shared.work, Counts(start_count(), start_count() + GROUP, start_count())
+    work = arguments.shared.work
+    items, queries, keys = start_count(), start_count() + GROUP, start_count()
     if shape.take_turns and GROUP == shape.groups - 1:
         ptx(named_barrier("arrive", 0))
-    item = next_item(work, counts.items)
+    item = next_item(work, items)
     while item.order != STOP:
-        if item.order == IDLE:
-            release(work, counts.items)
-            item, counts = next_item(work, counts.items + 1), Counts(counts.items + 1, counts.queries, counts.keys)
-        else:
-            item, counts = attend(arguments, item, counts, GROUP, shape)
+        if item.order != IDLE:
+            keys += attend(arguments, item, Counts(items, queries, keys), GROUP, shape).to(gl.uint32)
+            queries += shape.groups
+        release(work, items)
+        items += 1
+        item = next_item(work, items)
     tma.store_wait(0)
 
 
@@ -200,7 +171,7 @@ def forward_kernel(
     out = q.buffers if shape.out_through_q else box_buffers(tensors.out, GROUPS, GROUP_ROWS, shape.width)
     verdicts = gl.allocate_shared_memory(gl.int32, [2 * GROUPS, GROUP_ROWS], gl.SwizzledSharedLayout(1, 1, 1, [0]))
     ones = out
-    if shape.row_sums == "product":
+    if shape.sums_by_product:
         ones = gl.allocate_shared_memory(q.buffers.dtype, [8, shape.block_k], gl.NVMMASharedLayout(128, 16))
         ones.store(gl.full(ones.shape, 1, ones.dtype, gl.BlockedLayout([1, 4], [2, 16], [4, 1], [1, 0])))
     shared = Shared(open_work(4 * GROUPS + 1), q, k, v, out, ones, verdicts)

@@ -28,12 +28,10 @@ class Shape(NamedTuple):
     block_k: Any
     stages: Any
     fixed_max: Any
-    row_sums: Any
+    sums_by_product: Any
     take_turns: Any
     q_in_registers: Any
     polynomial_every: Any
-    joins_tiles: Any
-    nap: Any
     width: Any
     page_size: Any
     seed_with_first: Any  # treat the first key tile as an edge, so that it has a say in the maximum
@@ -94,7 +92,7 @@ def pick_tiles(
     items, queries = start_count(), start_count()
     wait_for_earlier_kernels(True)  # no other warp touches memory until it is given a tile
     while idle_slots < 2:
-        wait_for_signal(NEAR_END, (items & 1).to(gl.int32) ^ 1, shape.nap)
+        wait_for_signal(NEAR_END, (items & 1).to(gl.int32) ^ 1)
         if used_up != 0:
             ticket = draw_ticket(counter, schedule)
         wait_until_free(shared.work, items)
@@ -135,7 +133,7 @@ def load_tiles(tensors: Tensors, shared: Shared, batch: Batch, shape: Shape) -> 
                 if n < tiles.count:
                     send_keys(
                         shared.k,
-                        keys + n.to(gl.uint32),
+                        keys + n,
                         tensors.k,
                         tensors.block_table,
                         span,
@@ -145,7 +143,7 @@ def load_tiles(tensors: Tensors, shared: Shared, batch: Batch, shape: Shape) -> 
                 if n > 0:
                     send_keys(
                         shared.v,
-                        keys + n.to(gl.uint32) - 1,
+                        keys + n - 1,
                         tensors.v,
                         tensors.block_table,
                         span,

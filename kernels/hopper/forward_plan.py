@@ -1,6 +1,6 @@
 """The host side of the Hopper forward kernel: what it takes, its configs and its launch."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 
 from flashtune.core.call import Call
 from flashtune.core.device import Device
@@ -28,13 +28,30 @@ class Config:
     groups: int  # warp groups, of 64 queries each
     block_k: int
     stages: int
-    fixed_max: bool
-    row_sums: str  # "product" with a matrix of ones, or in registers "early" or "late"
-    take_turns: bool
-    q_in_registers: bool
-    polynomial_every: int  # one in so many exponentials is a polynomial; 0 for none
-    joins_tiles: bool  # start a tile under the last product of the one before
-    nap: bool
+    fixed_max: bool = True
+    sums_by_product: bool = False  # row sums on the tensor cores, as a product with ones
+    take_turns: bool = True  # the warp groups start their products in turn
+    q_in_registers: bool = False
+    polynomial_every: int = 0  # one in so many exponentials is a polynomial; 0 for none
+
+
+# By the width of a tile, best guess first. Which of them wins depends on the length and on the compiler.
+CONFIGS = {
+    64: [
+        Config(2, 128, 3, sums_by_product=True, q_in_registers=True),
+        Config(2, 128, 3, sums_by_product=True, q_in_registers=True, take_turns=False),
+        Config(2, 128, 3, sums_by_product=True),
+        Config(3, 128, 3, sums_by_product=True, take_turns=False, polynomial_every=8),
+        Config(3, 128, 3),
+    ],
+    128: [
+        Config(2, 128, 2),
+        Config(2, 128, 2, take_turns=False),
+        Config(2, 128, 2, q_in_registers=True),
+        Config(2, 128, 2, q_in_registers=True, take_turns=False),
+    ],
+    256: [Config(2, 64, 2), Config(2, 64, 2, take_turns=False)],
+}
 
 
 class Forward(Kernel):
@@ -51,35 +68,12 @@ class Forward(Kernel):
         )
 
     def configs(self, problem: Problem, device: Device) -> list[Config]:
-        width = tile_width(problem.head_dim)
-        found = []
-        G = {
-            64: [
-                (2, 128, 3, True, "product", True, False, 0, True, True),
-                (2, 128, 3, True, "product", True, True, 0, False, True),
-                (2, 128, 3, True, "product", False, True, 0, False, True),
-                (2, 128, 3, True, "product", True, False, 0, True, False),
-                (3, 128, 3, True, "product", False, False, 8, True, True),
-                (3, 128, 3, True, "product", False, False, 8, False, True),
-            ],
-            128: [(2, 128, 2, True, "late", True, q, 0, j, True) for q in (True, False) for j in (True, False)]
-            + [
-                (2, 128, 2, True, "late", True, False, 0, False, False),
-                (2, 128, 2, True, "late", False, True, 0, False, True),
-                (2, 128, 2, True, "late", False, False, 0, False, True),
-                (2, 128, 2, True, "early", True, False, 0, False, True),
-            ],
-            256: [(2, 64, 2, f, "late", True, False, 0, False, True) for f in (True, False)],
-        }
-        for c in G[width]:
-            c = list(c)
-            if problem.dropout:
-                c[4] = "early"
-            if problem.alibi:
-                c[3] = False
-                c[7] = 0
-            found.append(Config(*c))
-        return list(dict.fromkeys(found))
+        found = CONFIGS[tile_width(problem.head_dim)]
+        if problem.dropout:  # the product would see only the kept weights, and the generator needs registers
+            found = [replace(config, sums_by_product=False) for config in found if config.groups == 2]
+        if problem.alibi and problem.reach[1] < 0:  # the first tile is the farthest, and its maximum far too low
+            found = [replace(config, fixed_max=False, polynomial_every=0) for config in found]
+        return found
 
     def footprint(self, problem: Problem, config: Config) -> Footprint:
         rows = config.groups * GROUP_ROWS.value

@@ -12,7 +12,7 @@ from ..common.ranges import nth_key_tile, sees_keys
 from ..common.scores import add_alibi, apply_mask, squash
 from ..common.softmax import finite_max, shrink_factor, weights_below
 from .boxes import matrix
-from .channel import buffer_of, receive, release
+from .channel import receive, release
 from .exponential import inner_weights
 from .forward_loader import Shape, Shared
 from .primitives import (
@@ -65,12 +65,11 @@ class State(NamedTuple):
 
 
 @gluon.jit
-def start_scores(shared: Shared, q: gl.tensor, keys: gl.tensor, shape: Shape) -> gl.tensor:
+def start_scores(shared: Shared, q: gl.shared_memory_descriptor, keys: gl.tensor, shape: Shape) -> gl.tensor:
+    """`q` may also be a tensor in registers."""
     k = matrix(receive(shared.k, keys)).permute((1, 0))
     unused = gl.zeros([GROUP_ROWS, shape.block_k], gl.float32, product_layout(shape.block_k))
-    return warpgroup_mma(
-        q if shape.q_in_registers else matrix(buffer_of(shared.q, q)), k, unused, use_acc=False, is_async=True
-    )
+    return warpgroup_mma(q, k, unused, use_acc=False, is_async=True)
 
 
 @gluon.jit
@@ -107,7 +106,7 @@ def start_output(
 ) -> tuple[gl.tensor, ...]:
     """Start adding the weights of tile `n` to the output and the sums. Also returns the operand that is in use."""
     weights, row_sum = unpack(state.weights, arguments.shared.out.dtype), state.row_sum
-    if shape.row_sums == "early":
+    if arguments.dropout is not None:  # afterwards, the weights would need registers beside the operand
         row_sum = add_weights(row_sum, state.weights, arguments.shared.out.dtype)
     if arguments.dropout is not None:
         LAYOUT: gl.constexpr = product_layout(shape.block_k)
@@ -117,14 +116,14 @@ def start_output(
         weights = keep_where(weights, keep)
     weights = as_operand(weights, shape.width)
     out = warpgroup_mma(weights, matrix(receive(arguments.shared.v, keys)), state.out, is_async=True)
-    if shape.row_sums == "product":
+    if shape.sums_by_product:
         row_sum = warpgroup_mma(as_operand(weights, 8), arguments.shared.ones.permute((1, 0)), row_sum, is_async=True)
     return out, row_sum, weights
 
 
 @gluon.jit
 def finish_output(out: gl.tensor, row_sum: gl.tensor, weights: gl.tensor, shape: Shape) -> tuple[gl.tensor, gl.tensor]:
-    if shape.row_sums == "product":
+    if shape.sums_by_product:
         out, row_sum, weights = warpgroup_mma_wait(0, deps=[out, row_sum, weights])
     else:
         out, weights = warpgroup_mma_wait(0, deps=[out, weights])
@@ -137,47 +136,20 @@ def scale_rows(x: gl.tensor, factor: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def start_products(
-    arguments: Arguments,
-    context: Context,
-    state: State,
-    q: gl.tensor,
-    keys: gl.tensor,
-    n: gl.tensor,
-    GROUP: gl.constexpr,
-    shape: Shape,
-) -> tuple[gl.tensor, ...]:
-    """Start the output of tile `n`, which is item `keys` of the channels, and the scores of the item after it."""
-    if shape.take_turns:  # one group's products then run under the other's softmax
-        ptx(named_barrier("sync", GROUP))
-    dots = start_scores(arguments.shared, q, keys + 1, shape)
-    out, row_sum, operand = start_output(arguments, context, state, keys, n, shape)
-    if shape.take_turns:
-        ptx(named_barrier("arrive", (GROUP + 1) % shape.groups))
-    if shape.row_sums == "late":
-        row_sum = add_weights(row_sum, state.weights, operand.dtype)
-    return dots, out, row_sum, operand
+def add_late(arguments: Arguments, row_sum: gl.tensor, packed: gl.tensor, shape: Shape) -> gl.tensor:
+    """Sum the weights while their product runs, unless `start_output` has seen to it."""
+    if arguments.dropout is None and not shape.sums_by_product:
+        row_sum = add_weights(row_sum, packed, arguments.shared.out.dtype)
+    return row_sum
 
 
 @gluon.jit
-def finish_scores(shared: Shared, dots: gl.tensor, keys: gl.tensor, shape: Shape) -> gl.tensor:
-    dots = warpgroup_mma_wait(2 if shape.row_sums == "product" else 1, deps=[dots])
-    release(shared.k, keys + 1)
-    return dots
-
-
-@gluon.jit
-def first_weights(arguments: Arguments, context: Context, dots: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
-    """The maximum and the weights of the first tile of keys."""
+def first_state(arguments: Arguments, context: Context, dots: gl.tensor, shape: Shape) -> State:
     scores = to_scores(arguments, context, dots, context.careful_steps * 0, True)
     row_max = gl.max(scores, 1)
-    return row_max, weights_below(arguments.scoring, scores, row_max)
-
-
-@gluon.jit
-def first_state(row_max: gl.tensor, packed: gl.tensor, shape: Shape) -> State:
+    weights = pack(weights_below(arguments.scoring, scores, row_max), arguments.shared.out.dtype)
     out = gl.zeros([GROUP_ROWS, shape.width], gl.float32, product_layout(shape.width))
-    return State(row_max, packed, gl.zeros([GROUP_ROWS, 8], gl.float32, product_layout(8)), out)
+    return State(row_max, weights, gl.zeros([GROUP_ROWS, 8], gl.float32, product_layout(8)), out)
 
 
 @gluon.jit
@@ -185,7 +157,7 @@ def step(
     arguments: Arguments,
     context: Context,
     state: State,
-    q: gl.tensor,
+    q: gl.shared_memory_descriptor,
     keys: gl.tensor,
     n: gl.tensor,
     GROUP: gl.constexpr,
@@ -194,8 +166,16 @@ def step(
 ) -> State:
     """The scores and weights of tile `n`, beside the output of tile `n - 1`, which is item `keys` of the channels."""
     shared, scoring = arguments.shared, arguments.scoring
-    dots, out, row_sum, operand = start_products(arguments, context, state, q, keys, n - 1, GROUP, shape)
-    dots = finish_scores(shared, dots, keys, shape)
+    if shape.take_turns:  # one group's products then run under the other's softmax
+        ptx(named_barrier("sync", GROUP))
+    dots = start_scores(shared, q, keys + 1, shape)
+    out, row_sum, operand = start_output(arguments, context, state, keys, n - 1, shape)
+    if shape.take_turns:
+        ptx(named_barrier("arrive", (GROUP + 1) % shape.groups))
+    row_sum = add_late(arguments, row_sum, state.weights, shape)
+    dots = warpgroup_mma_wait(2 if shape.sums_by_product else 1, deps=[dots])
+    release(shared.k, keys + 1)
+
     scores, row_max = to_scores(arguments, context, dots, n, EDGE), state.row_max
     if EDGE or not shape.fixed_max:
         row_max = gl.maximum(row_max, gl.max(scores, 1))

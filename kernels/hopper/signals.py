@@ -41,7 +41,5 @@ def signal(number: gl.tensor) -> None:
 
 
 @gluon.jit
-def wait_for_signal(number: gl.tensor, phase: gl.tensor, LONG: gl.constexpr = False) -> None:
-    """Through a `LONG` wait the warp sleeps, rather than poll."""
-    WAIT: gl.constexpr = "mbarrier.try_wait.parity.shared.b64 p, [place+-8], $2" + (", 1000000;" if LONG else ";")
-    _run("again: " + WAIT + " @!p bra.uni again;", number, phase)
+def wait_for_signal(number: gl.tensor, phase: gl.tensor) -> None:
+    _run("again: mbarrier.try_wait.parity.shared.b64 p, [place+-8], $2; @!p bra.uni again;", number, phase)

@@ -199,7 +199,7 @@ class Backward(Kernel):
         )
 
         splits = plan_splits(plan, call, device, config.block_owned, config.split_heads)
-        share = problem.group // splits.count
+        share = problem.group // splits.parts
         head_bytes = problem.queries * row_bytes * share
         schedule = schedule_argument(call, device, "k", config.block_owned, problem.heads // share, head_bytes)
         d_k, d_v = rows_argument(splits.d_k), rows_argument(splits.d_v)
