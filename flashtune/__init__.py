@@ -1,4 +1,4 @@
-"""Exact, fused attention for NVIDIA GPUs. The names in `__all__` are the whole public interface."""
+"""Exact, fused attention for NVIDIA GPUs. `hf.enable` and the names in `__all__` are the whole public interface."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -39,6 +39,8 @@ _MODULES = {
 
 def __getattr__(name: str) -> Any:
     """Resolve public names on first use, so that the command line starts without torch."""
+    if name == "hf":  # not in __all__, since it needs transformers
+        return importlib.import_module(".hf", __name__)
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     module = importlib.import_module(f".runtime.{_MODULES.get(name, 'flash_api')}", __name__)

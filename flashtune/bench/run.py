@@ -9,7 +9,6 @@ from functools import partial
 import torch
 
 from ..core.errors import brief
-from ..core.problem import Problem
 from ..measure.accuracy import Judge
 from ..measure.ceilings import Ceilings
 from ..measure.inputs import Inputs
@@ -51,20 +50,6 @@ class CaseReport:
     def fastest_peer(self) -> str | None:
         times = {name: result.time_us for name, result in self.results.items() if result.time_us and name not in OWN}
         return min(times, key=times.__getitem__, default=None)
-
-
-def useful_work(inputs: Inputs, with_forward: bool) -> tuple[float, float]:
-    """FLOPs and bytes, by each sequence's real length."""
-    problem = inputs.problem
-    parts: list[Problem] = []
-    for queries, keys in zip(inputs.q_lengths, inputs.k_lengths, strict=True):
-        one = replace(problem, batch=1, queries=queries, keys=keys)
-        if problem.mask == "keys" and problem.causal and problem.queries == problem.keys:  # padded on the right
-            parts += [replace(one, queries=keys), replace(one, queries=queries - keys, causal=False)]
-        else:
-            parts.append(one)
-    parts += [replace(part, pass_="forward") for part in parts if with_forward]
-    return sum(part.flops for part in parts), sum(part.bytes_moved for part in parts)
 
 
 def _peak_bytes(inputs: Inputs, attend: Attend) -> int:
@@ -126,7 +111,9 @@ def _run_case(case: Case, where: torch.device, peers: Mapping[str, Peer], ceilin
     rivals = {name: build(case, sets, judge) for name, build in builders.items()}
     timings = race({name: rival[0] for name, rival in rivals.items() if not isinstance(rival, Result)})
 
-    flops, bytes_moved = useful_work(sets[0], case.with_forward)
+    lengths = list(zip(sets[0].q_lengths, sets[0].k_lengths, strict=True))
+    passes_timed = [case.problem, *[replace(case.problem, pass_="forward")] * case.with_forward]
+    flops, bytes_moved = map(sum, zip(*(problem.useful_work(lengths) for problem in passes_timed), strict=True))
     floor_us, bound = ceilings.floor_us(flops, bytes_moved)
     results = {}
     for name, rival in rivals.items():

@@ -24,12 +24,25 @@ def bench(
         str | None, typer.Option(metavar="NAMES", help="Only these peers, such as cudnn,fa2; or `none`.")
     ] = None,
     device: Annotated[str, typer.Option(metavar="N", help="The index of the GPU.")] = "0",
+    plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Draw the results, as PNG, SVG or PDF.")] = None,
+    baseline: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Exit with 1 if slower than this output of `bench --json`.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Time flashtune, tuned and untuned, beside every peer that is present."""
+    from ..bench.baseline import compare, read_baseline
+    from ..bench.plot import check_plottable, draw
     from .output import print_json, progress, warn
 
     groups = _cases(suites or [], config, models or [], quick)
+    earlier = (
+        None
+        if baseline is None
+        else read_baseline(baseline, {str(case) for cases in groups.values() for case in cases})
+    )
+    if plot is not None:
+        check_plottable(plot)
 
     from ..hardware.survey import chosen_gpus, require_compiler
 
@@ -64,7 +77,15 @@ def bench(
     for note in sorted(notes):
         warn(f"{note}, which may have spoilt the timings")
     report = bench_json(cuda_device(where.index), ceilings, reports, sorted(notes))
+    if earlier is not None:
+        if earlier.device != report["device"]:
+            warn(f"the baseline was measured on {earlier.device}, not on {report['device']}")
+        report["baseline"] = compare(earlier, report)
     (print_json if as_json else _show)(report)
+    if plot is not None:
+        draw(report, plot)
+    if slower := [change["case"] for change in report.get("baseline", ()) if change["slower"]]:
+        raise FlashtuneError(f"slower than {baseline}, beyond the noise: {'; '.join(slower)}")
     if any(case["results"][name]["status"] == "wrong" for case in report["cases"] for name in OWN):
         raise FlashtuneError("flashtune's results broke the accuracy rule on a case; please report this")
 
@@ -119,3 +140,16 @@ def _show(report: dict[str, Any]) -> None:
         for name, found in rivals.items()
     ]
     print_table(("workload", "over", "geometric mean", "worst", "cases"), summary)
+    if "baseline" in report:
+        say("\nAgainst the baseline", "bold")
+        changes = [
+            (
+                c["case"],
+                figure(c["before_us"], 1),
+                figure(c["now_us"], 1),
+                figure(c["allowed_us"], 1),
+                "SLOWER" * c["slower"],
+            )
+            for c in report["baseline"]
+        ]
+        print_table(("case", "before µs", "now µs", "allowed µs", ""), changes)

@@ -13,6 +13,7 @@ from ..core.errors import FlashtuneError, UsageError, brief
 from . import profiles
 from .bench import bench
 from .detect import detect
+from .trace import trace
 from .tune import tune
 
 app = typer.Typer(
@@ -24,6 +25,7 @@ app = typer.Typer(
 )
 for command in (detect, tune, bench):
     app.command()(command)
+app.command(context_settings={"allow_interspersed_args": False})(trace)
 app.add_typer(profiles.app, name="profiles")
 
 
@@ -49,7 +51,14 @@ def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
 
 def main() -> None:
     arguments = sys.argv[1:]
-    own = arguments.index("--") if "--" in arguments else len(arguments)
+    # What follows `trace` and its options is the user's command.
+    own = (
+        arguments.index("--")
+        if "--" in arguments
+        else arguments.index("trace")
+        if "trace" in arguments[:2]
+        else len(arguments)
+    )
     debug = "--debug" in arguments[:own]  # in any place
     warnings.showwarning = _show_warning
     warnings.filterwarnings("ignore", "Failed to initialize NumPy|Attempting to run cuBLAS|CUDA initialization")

@@ -1,5 +1,6 @@
 """An attention problem: shapes, dtype, pass and features, never tensors."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 PASSES = ("forward", "backward", "decode")
@@ -87,6 +88,17 @@ class Problem:
         keys = self.keys if left < 0 else min(self.keys, left + self.queries)
         per_dim = self.queries * self.heads * self.item_bytes + keys * self.kv_heads * self.kv_item_bytes
         return self.batch * per_dim * (self.head_dim + self.v_dim) * (2 if self.pass_ == "backward" else 1)
+
+    def useful_work(self, lengths: Iterable[tuple[int, int]]) -> tuple[float, float]:
+        """FLOPs and bytes, given the real queries and keys of each sequence."""
+        parts = []
+        for queries, keys in lengths:
+            one = replace(self, batch=1, queries=queries, keys=keys)
+            if self.mask == "keys" and self.causal and self.queries == self.keys:  # taken as padded on the right
+                parts += [replace(one, queries=keys), replace(one, queries=queries - keys, causal=False)]
+            else:
+                parts.append(one)
+        return sum(part.flops for part in parts), sum(part.bytes_moved for part in parts)
 
     @property
     def features(self) -> tuple[str, ...]:

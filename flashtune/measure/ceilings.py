@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import torch
 
-from ..core.problem import Problem
 from ..hardware.cuda import cuda_device
 from ..kernels.portable.plain_read import plan_read
 from ..runtime.executable import make_executable
@@ -19,9 +18,6 @@ class Ceilings(NamedTuple):
     def floor_us(self, flops: float, bytes_moved: float) -> tuple[float, str]:
         """The least time that such work can take, and what sets it."""
         return max((flops / self.matmul_tflops / 1e6, "compute"), (bytes_moved / self.read_gbs / 1e3, "memory"))
-
-    def share(self, problem: Problem, microseconds: float) -> float:
-        return self.floor_us(problem.flops, problem.bytes_moved)[0] / microseconds
 
 
 def measure_ceilings(where: torch.device) -> Ceilings:

@@ -1,0 +1,130 @@
+"""Turns transformers' mask functions into a few numbers and vectors, in place of a queries × keys mask."""
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from transformers import masking_utils
+
+
+class Pattern:
+    """Stands in for a 4-D mask, from the model's mask function to its attention layers."""
+
+    ndim = 4
+
+    def __init__(self, shape: tuple[int, ...], causal: bool, window: tuple[int, int], key_mask: Tensor | None) -> None:
+        self.shape, self.causal, self.window, self.key_mask = shape, causal, window, key_mask
+        self.used_keys: int | None = None  # if the rest of a static cache is still empty
+        self.cache_lengths: Tensor | None = None  # the same, where it cannot be read without waiting for the GPU
+        self.documents: Tensor | None = None  # offsets into the flattened batch
+
+    def dim(self) -> int:
+        return self.ndim
+
+    def contiguous(self) -> "Pattern":
+        return self
+
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        raise ValueError("flashtune cannot run this model: it does its own arithmetic on the attention mask")
+
+    __getitem__ = __add__ = __radd__ = __mul__ = __rmul__ = __rsub__ = __invert__ = __and__ = _refuse
+    bool = expand = repeat = masked_fill = _refuse
+
+
+_AND = masking_utils.and_masks().__code__
+# What transformers and-s together itself. Each lets a query see one unbroken run of keys.
+_STOCK = (
+    masking_utils.causal_mask_function.__code__,
+    masking_utils.bidirectional_mask_function.__code__,
+    masking_utils.sliding_window_overlay(1).__code__,
+    masking_utils.sliding_window_bidirectional_overlay(1).__code__,
+    masking_utils.packed_sequence_mask_function(torch.empty(0)).__code__,
+    masking_utils.chunked_overlay(1, torch.empty(0)).__code__,
+)
+
+
+def _is_stock(function: Any) -> bool:
+    if function is masking_utils.causal_mask_function or function is masking_utils.bidirectional_mask_function:
+        return True
+    if getattr(function, "__code__", None) is not _AND:
+        return False
+    # torch.compile cannot look into a closure. transformers sets `use_vmap` if it has added a model's own function.
+    if torch.compiler.is_compiling():
+        return True
+    members = function.__closure__[0].cell_contents
+    return all(getattr(member, "__code__", None) in _STOCK or _is_stock(member) for member in members)
+
+
+def _document_offsets(function: Callable[..., Any], batch: int, length: int, device: Any) -> Tensor | None:
+    """Into the flattened batch. A document, or a chunk, starts at each token that does not see the one before it."""
+    rows, tokens = torch.arange(batch, device=device)[:, None], torch.arange(1, length, device=device)[None]
+    follows = function(rows, rows * 0, tokens, tokens - 1).expand(batch, length - 1)
+    starts = torch.nn.functional.pad(~follows, (1, 0), value=True).flatten().nonzero()[:, 0]
+    if not torch.compiler.is_compiling() and len(starts) == batch:
+        return None
+    return torch.nn.functional.pad(starts, (0, 1), value=batch * length).int()
+
+
+def _pattern(
+    shape: tuple[int, ...],
+    function: Callable[..., Any],
+    padding: Any,
+    q_offset: Any,
+    kv_offset: int,
+    more: dict[str, Any],
+) -> Pattern | None:
+    """None if only a dense mask will do. For one query that is a single row, which costs nothing."""
+    (batch, _, queries, keys), size = shape, more.get("local_size")
+    if more.get("use_vmap") or not _is_stock(function):
+        return None
+    causal = function is masking_utils.causal_mask_function or "allow_is_bidirectional_skip" not in more
+    causal = causal and function is not masking_utils.bidirectional_mask_function
+    window = (-1, -1) if size is None else (size - 1, -1) if causal else (size, size)
+    if padding is not None:
+        padding = masking_utils.prepare_padding_mask(padding, keys, kv_offset)
+        padding = padding[:, None, None, kv_offset : kv_offset + keys]
+    pattern = Pattern(shape, causal, window, padding)
+    if not causal and size is None:
+        return pattern
+
+    chunked = size is not None and size == getattr(more.get("config"), "attention_chunk_size", None)
+    if chunked and kv_offset + keys > (size or 0) and (padding is not None or kv_offset or queries != keys):
+        return None
+    used = q_offset + (queries - kv_offset)
+    if isinstance(used, Tensor):
+        if queries == 1 or chunked or not causal:
+            return None
+        if torch.compiler.is_compiling() or (used.is_cuda and torch.cuda.is_current_stream_capturing()):
+            pattern.cache_lengths = used.int().expand(batch)
+            return pattern if padding is None else None
+        used = int(used)  # one wait for each prefill
+    if used != keys:
+        if queries == 1 or not causal or used > keys:
+            return None
+        pattern.used_keys = used
+    elif causal and padding is None and 1 < queries == keys and function is not masking_utils.causal_mask_function:
+        if chunked or not more.get("allow_is_causal_skip"):  # which transformers forbids for a packed batch
+            pattern.documents = _document_offsets(function, batch, keys, more.get("device"))
+    return pattern
+
+
+def make_mask(
+    batch_size: int,
+    q_length: int,
+    kv_length: int,
+    q_offset: Any = 0,
+    kv_offset: int = 0,
+    mask_function: Callable[..., Any] = masking_utils.causal_mask_function,
+    attention_mask: Any = None,
+    **more: Any,
+) -> Pattern | Tensor | None:
+    if isinstance(attention_mask, Pattern):  # `generate` made it ahead of the call
+        return attention_mask
+    pattern = _pattern((batch_size, 1, q_length, kv_length), mask_function, attention_mask, q_offset, kv_offset, more)
+    if pattern is not None:
+        return pattern
+    more = {**more, "allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+    return masking_utils.sdpa_mask(
+        batch_size, q_length, kv_length, q_offset, kv_offset, mask_function, attention_mask, **more
+    )

@@ -1,0 +1,143 @@
+"""Puts the recorder around PyTorch's attention operators and flashtune's passes, inside the traced process.
+
+PyTorch's are caught in its dispatcher, not by replacing a Python function. So nn.MultiheadAttention, compiled code
+and the backward pass are seen too, and torch.compile and TorchScript find nothing changed.
+"""
+
+import functools
+import sys
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..core.problem import Problem
+from .recorder import Lengths, Recorder
+
+_FUSED = {
+    "flash_attention": "fa2",
+    "cudnn_attention": "cudnn",
+    "efficient_attention": "efficient",
+    "flash_attention_for_cpu": "cpu",
+}
+_recorder = Recorder()
+_libraries: list[Any] = []  # a registration lasts as long as its library
+
+
+def _sdpa_problem(arguments: dict[str, Any], backward: bool) -> Problem | None:
+    q, k, v = (arguments[name] for name in ("query", "key", "value"))
+    if (
+        not isinstance(q, Tensor)
+        or q.is_nested
+        or q.is_meta
+        or torch._subclasses.fake_tensor.is_fake(q)
+        or not q.numel()
+    ):
+        return None
+    q, k, v = (tensor[(None,) * (4 - tensor.ndim)] for tensor in (q, k, v))
+    mask = arguments.get("attn_mask", arguments.get("attn_bias"))
+    shared = mask is not None and all(
+        n == 1 or step == 0 for n, step in zip(mask.shape[-3:-1], mask.stride()[-3:-1], strict=True)
+    )
+    problem = Problem(
+        "backward" if backward else "forward",
+        str(q.dtype).removeprefix("torch."),
+        q.shape[:-3].numel(),
+        q.shape[-3],
+        min(k.shape[-3], q.shape[-3]),
+        q.shape[-2],
+        k.shape[-2],
+        q.shape[-1],
+        v.shape[-1],
+        causal=bool(arguments.get("is_causal")),
+        dropout=float(arguments.get("dropout_p", 0.0)),
+        mask="none" if mask is None else "keys" if shared else "dense",
+    )
+    training = backward or any(arguments[name].requires_grad for name in ("query", "key", "value"))
+    return replace(problem, pass_="decode") if problem.suits_decode and not training else problem
+
+
+def _named(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    return dict(zip((argument.name for argument in operator._schema.arguments), args, strict=False)) | kwargs
+
+
+def _fused(operator: Any, via: str, keys: Any, *args: Any, **kwargs: Any) -> Any:
+    arguments = _named(operator, args, kwargs)
+    run = functools.partial(operator.redispatch, keys.remove(torch.DispatchKey.BackendSelect), *args, **kwargs)
+    with torch.no_grad():
+        problem = _sdpa_problem(arguments, "backward" in operator.name())
+    if problem is None:
+        return run()
+    with _recorder.watching(problem, via, arguments["query"].device):
+        return run()
+
+
+def _math(operator: Any, *args: Any, **kwargs: Any) -> Any:
+    """The fallback is made of ordinary operators, so its backward pass can be counted but not timed."""
+    arguments = _named(operator, args, kwargs)
+    run = functools.partial(operator._op_dk, torch.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+    problem = _sdpa_problem(arguments, False)
+    if problem is None:
+        return run()
+    where = arguments["query"].device
+    with _recorder.watching(problem, "sdpa math", where):
+        results = run()
+
+    def count_backward(_: Tensor) -> None:
+        _recorder.count(replace(problem, pass_="backward"), "sdpa math", where)
+
+    if results[0].requires_grad:
+        results[0].register_hook(count_backward)
+    return results
+
+
+def watch_pytorch() -> None:
+    library = torch.library.Library("aten", "IMPL")
+    _libraries.append(library)
+    for stem, backend in _FUSED.items():
+        for name in (f"_scaled_dot_product_{stem}", f"_scaled_dot_product_{stem}_backward"):
+            kernel = functools.partial(_fused, getattr(torch.ops.aten, name).default, f"sdpa {backend}")
+            library.impl(name, kernel, "BackendSelect", with_keyset=True)
+    math = torch.ops.aten._scaled_dot_product_attention_math.default
+    for key in ("CPU", "CUDA", "AutogradCPU", "AutogradCUDA"):
+        library.impl("_scaled_dot_product_attention_math", functools.partial(_math, math), key)
+
+
+def _lengths(problem: Problem, tensors: dict[str, Tensor], appended: int) -> Lengths | None:
+    def stacked(keys: Tensor) -> Tensor:
+        keys = keys.clamp(0, problem.keys).expand(problem.batch)
+        return torch.stack([torch.full_like(keys, problem.queries), keys])
+
+    if problem.varlen:
+        return lambda: torch.stack([tensors["cu_seqlens_q"].diff(), tensors["cu_seqlens_k"].diff()]).clamp(min=0)
+    if "cache_seqlens" in tensors:
+        return lambda: stacked(tensors["cache_seqlens"] + appended)
+    if problem.mask == "keys" and tensors["attn_mask"].dtype == torch.bool:
+        shape = problem.batch, problem.heads, problem.queries, problem.keys
+        return lambda: stacked(tensors["attn_mask"].expand(shape)[:, 0, 0].sum(-1))
+    return None
+
+
+def _watched_pass(run: Callable[..., Any], pass_: str | None) -> Callable[..., Any]:
+    @functools.wraps(run)
+    def watched(tensors: dict[str, Tensor], options: Any, *rest: Any) -> Any:
+        from ..runtime.checks import check
+        from ..runtime.describe import problem_of
+
+        sizes = check(tensors, options)
+        if not all(sizes):
+            return run(tensors, options, *rest)
+        problem = problem_of(tensors, options, sizes, pass_)
+        with _recorder.watching(
+            problem, "flashtune", tensors["q"].device, _lengths(problem, tensors, options.appended)
+        ):
+            return run(tensors, options, *rest)
+
+    return watched
+
+
+def watch_flashtune() -> None:
+    passes: Any = sys.modules["flashtune.runtime.passes"]
+    passes.forward, passes.backward = _watched_pass(passes.forward, None), _watched_pass(passes.backward, "backward")

@@ -1,0 +1,85 @@
+"""Sums the logs of all traced processes up, shape by shape."""
+
+import json
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from ..core.device import Device
+from ..core.plan import padded_dim
+from ..core.problem import Problem
+from ..store.lookup import matches
+
+_MOST_LENGTHS = 6  # of one kind of call; more are grouped by powers of two
+
+
+@dataclass
+class Row:
+    problem: Problem
+    via: str
+    device: Device | None  # None for the CPU
+    calls: int = 0
+    samples: list[list[float]] = field(default_factory=list)  # microseconds, FLOPs and bytes of each timed call
+    grouped: bool = False  # the problem's lengths are upper bounds
+
+    @property
+    def total_us(self) -> float | None:
+        """Calls that were not timed count as the typical one."""
+        return median(sample[0] for sample in self.samples) * self.calls if self.samples else None
+
+    @property
+    def coverage(self) -> str | None:
+        """Which stored entry a flashtune call of this shape would use."""
+        if self.device is None or self.problem.flaw():
+            return None
+        match = next(matches(self.problem.as_dispatched(), self.device), None)
+        if match is None:
+            return "none"
+        return "estimated" if not match.entry.measured else "exact" if match.exact else "nearest"
+
+
+def _problem(data: dict[str, Any]) -> Problem:
+    return Problem(data.pop("pass"), window=tuple(data.pop("window", (-1, -1))), **data)
+
+
+def _read(path: Path) -> list[Row]:
+    rows: dict[int, Row] = {}
+    with path.open() as log:
+        for line in log:
+            if line.endswith("\n"):
+                kind, number, *rest = json.loads(line)
+                if kind == "shape":
+                    rows[number] = Row(_problem(rest[0]), rest[1], rest[2] and Device(**rest[2]))
+                elif kind == "call":
+                    rows[number].calls += 1
+                else:
+                    rows[number].samples.append(rest)
+    return list(rows.values())
+
+
+def summarise(folder: Path) -> list[Row]:
+    """The most costly first."""
+    kinds: dict[Any, list[Row]] = defaultdict(list)
+    for row in (row for path in sorted(folder.iterdir()) for row in _read(path)):
+        kinds[
+            replace(row.problem, queries=0, keys=0, batch=0 if row.problem.varlen else row.problem.batch),
+            row.via,
+            row.device,
+        ].append(row)
+    merged: dict[Any, Row] = {}
+    for rows in kinds.values():
+        grouped = len({row.problem for row in rows}) > _MOST_LENGTHS
+        for row in rows:
+            problem = row.problem
+            if grouped:
+                names = ("queries", "keys", *["batch"] * problem.varlen)
+                sizes: dict[str, Any] = {name: padded_dim(getattr(problem, name), least=1) for name in names}
+                problem = replace(problem, **sizes)
+            total = merged.setdefault(
+                (problem, row.via, row.device), Row(problem, row.via, row.device, grouped=grouped)
+            )
+            total.calls += row.calls
+            total.samples += row.samples
+    return sorted(merged.values(), key=lambda row: (-(row.total_us or 0), -row.calls * row.problem.flops))

@@ -1,0 +1,37 @@
+"""The examples run."""
+
+import importlib.util
+import math
+import runpy
+
+import pytest
+from support import ROOT, python
+
+EXAMPLES = ROOT / "examples"
+
+
+def test_train_gpt_learns():
+    done = python(EXAMPLES / "train_gpt.py", "--steps=21", "--batch=2", "--tokens=32")
+    first, last = (float(line.split()[-1]) for line in done.stdout.splitlines())
+    assert last < first - 1
+
+
+@pytest.mark.gpu
+def test_training_follows_standard_attention_and_takes_64k_tokens():
+    example = runpy.run_path(EXAMPLES / "train_gpt.py")
+    ours, theirs = (example["train"](example[name], 200, 16, 512) for name in ("fused", "standard"))
+    gap = max(abs(a - b) for a, b in zip(ours, theirs, strict=True))
+    (long_loss,) = example["train"](example["fused"], 1, 1, 65536)
+    print(f"loss {ours[0]:.3f} to {ours[-1]:.3f}, standard {theirs[-1]:.3f}, gap {gap:.4f}; at 64k {long_loss:.3f}")
+    assert gap < 0.03 and ours[-1] < ours[0] / 2 and math.isfinite(long_loss)
+
+
+def test_paged_generation():
+    done = python(EXAMPLES / "paged_generation.py")
+    assert done.stdout.count("equals one causal forward pass") == 2, done.stderr
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("transformers"), reason="needs transformers")
+def test_model_benchmark():
+    done = python(EXAMPLES / "model_benchmark.py", "--only", "bert-padded", "--shrink=64", "--rounds=1")
+    assert all(kind in done.stdout for kind in ("ftune", "sdpa", "eager")), done.stderr

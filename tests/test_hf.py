@@ -1,0 +1,134 @@
+"""transformers models on flashtune agree with eager attention."""
+
+import os
+
+import pytest
+import torch
+from support import ROOT, python
+
+transformers = pytest.importorskip("transformers")
+
+from hf_models import DEVICE, PRETRAINED, SMALL, TINY, assert_same_step, gap, padded_batch, tiny_pair  # noqa: E402
+
+import flashtune.hf  # noqa: E402
+from flashtune.runtime import passes  # noqa: E402
+
+BACKEND = "inductor" if DEVICE == "cuda" else "aot_eager"
+WEIGHTS = pytest.mark.skipif(
+    "FLASHTUNE_TEST_WEIGHTS" not in os.environ, reason="set FLASHTUNE_TEST_WEIGHTS=1 to download models"
+)
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """The tensors and options of each forward call. Without a GPU they run on the CPU path, which is quicker."""
+    seen, forward = [], passes.forward
+    monkeypatch.setattr(passes, "uses_kernels", lambda q: q.is_cuda)
+    monkeypatch.setattr(passes, "forward", lambda *request: seen.append(request) or forward(*request))
+    torch.compiler.reset()
+    return seen
+
+
+@pytest.mark.parametrize("name", [*TINY, *(pytest.param(name, marks=WEIGHTS) for name in PRETRAINED)])
+def test_a_model_agrees_in_a_fresh_process(name):
+    done = python(ROOT / "tests/hf_models.py", name, interpret=True, timeout=1800)
+    assert done.stdout.endswith("agrees\n"), done.stderr[-3000:]
+
+
+def test_known_patterns_need_no_dense_mask_and_no_copy_of_k(calls):
+    _, ours = tiny_pair("mistral")
+    ours(**padded_batch(left=False))
+    ours(padded_batch(False)["input_ids"], position_ids=torch.arange(20, device=DEVICE)[None] % 8, use_cache=False)
+    ours.generate(**padded_batch(left=True), max_new_tokens=2, cache_implementation="static", disable_compile=True)
+    assert all(tensors["k"].shape[-2] == 1 for tensors, _ in calls)
+    assert all(tensors["attn_mask"].shape[2] == 1 for tensors, _ in calls if "attn_mask" in tensors)
+    assert calls[0][1].left == 6 and calls[2][0]["cu_seqlens_q"].tolist() == [0, 8, 16, 20, 28, 36, 40]
+
+
+def test_a_users_own_mask_and_an_unknown_pattern(calls):
+    eager, ours = tiny_pair("llama")
+    ids = padded_batch(False)["input_ids"]
+    mask = torch.where(torch.rand(2, 1, 20, 20, device=DEVICE) < 0.3, -1e9, 0.0)
+    assert_same_step(eager, ours, {"input_ids": ids, "attention_mask": mask})
+    made = transformers.masking_utils.create_causal_mask(
+        ours.config, torch.empty(2, 20, 0, device=DEVICE), None, None, or_mask_function=lambda b, h, q, k: k < 5
+    )
+    assert made.shape == (2, 1, 20, 20) and made[0, 0, 0].sum() == 5
+
+
+def test_cu_seq_lens_separate_documents(calls):
+    eager, ours = tiny_pair("llama")
+    ids, offsets = padded_batch(False)["input_ids"][:1], torch.tensor([0, 9, 20], device=DEVICE)
+    packed = ours(ids, cu_seq_lens_q=offsets, cu_seq_lens_k=offsets).logits
+    assert gap(packed[:, 9:], eager(ids[:, 9:]).logits) < 1e-4
+
+
+@pytest.mark.parametrize("padded", [False, True])
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_prompt_of_6_in_a_static_cache_of_16(calls, padded, compiled):
+    eager, ours = tiny_pair("llama")
+    inputs = padded_batch(left=True, length=6)
+    real = inputs["attention_mask"].bool() | (not padded)
+    inputs = inputs if padded else {"input_ids": inputs["input_ids"]}
+    cache = transformers.StaticCache(ours.config, max_cache_len=16)
+    cache.early_initialization(2, 1, 16, torch.float32, DEVICE)
+    run = torch.compile(ours, fullgraph=True, backend="aot_eager") if compiled else ours
+    with torch.no_grad():
+        assert gap(run(**inputs, past_key_values=cache).logits[real], eager(**inputs).logits[real]) < 1e-4
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma2"])
+def test_compiled_generation(calls, kind):
+    eager, ours = tiny_pair(kind)
+    ours.forward = torch.compile(ours.forward, fullgraph=True, backend=BACKEND if kind == "llama" else "aot_eager")
+    inputs = padded_batch(left=True, length=6) | {"max_new_tokens": 5, "do_sample": False}
+    found = ours.generate(**inputs, cache_implementation="static", disable_compile=True)
+    assert torch.equal(found, eager.generate(**inputs))
+
+
+@pytest.mark.parametrize("batch", ["padded", "packed"])
+def test_compiled_training_with_a_window_needs_no_dense_mask(calls, batch):
+    eager, ours = tiny_pair("mistral")
+    inputs = padded_batch(left=False) | {"use_cache": False}
+    if batch == "packed":
+        inputs |= {"position_ids": torch.arange(20, device=DEVICE)[None] % 8}
+        del inputs["attention_mask"]
+    assert_same_step(eager, torch.compile(ours, fullgraph=True, backend="aot_eager"), inputs)
+    assert all(options.left == 6 for _, options in calls) and len(calls) == 2
+
+
+def test_autocast_and_gradient_checkpointing(calls):
+    eager, ours = tiny_pair("llama")
+    ours.train().gradient_checkpointing_enable()
+    with torch.autocast(DEVICE, torch.bfloat16):
+        assert_same_step(eager, ours, padded_batch(left=False), tolerance=0.1)
+    assert {tensors["q"].dtype for tensors, _ in calls} == {torch.bfloat16} and len(calls) == 4
+
+
+def test_an_encoder_decoder_with_a_position_bias(calls):
+    config = transformers.T5Config(
+        vocab_size=99, d_model=32, d_kv=8, d_ff=32, num_layers=1, num_heads=2, decoder_start_token_id=0
+    )
+    eager, ours = (
+        transformers.AutoModelForSeq2SeqLM.from_config(
+            config.__class__(**config.to_dict()), attn_implementation="eager"
+        )
+        for _ in range(2)
+    )
+    ours.load_state_dict(eager.state_dict())
+    inputs = padded_batch(left=False)
+    inputs["decoder_input_ids"] = inputs["input_ids"][:, :7]
+    assert_same_step(eager.to(DEVICE).eval(), flashtune.hf.enable(ours).to(DEVICE).eval(), inputs)
+    assert len(calls) == 3
+
+
+@pytest.mark.parametrize("kind", ["bloom", "deberta-v2"])
+def test_a_model_that_would_bypass_flashtune_is_refused(kind):
+    sizes = {name: SMALL[name] for name in ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads")}
+    config = transformers.AutoConfig.for_model(kind, **sizes)
+    model = transformers.AutoModel.from_config(config)
+    with pytest.raises(ValueError, match="computes attention itself"):
+        flashtune.hf.enable(model)
+    assert model.config._attn_implementation == "eager"
+    with pytest.raises(ValueError, match="computes attention itself"):
+        transformers.AutoModel.from_config(config, attn_implementation="ftune")

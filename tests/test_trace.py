@@ -1,0 +1,92 @@
+"""flashtune trace, on programs that know nothing of it."""
+
+import json
+import sys
+
+import pytest
+import torch
+from support import ROOT, python
+
+from flashtune.workloads.file import read_workloads
+from flashtune.workloads.writer import workload_text
+
+PROGRAM = """
+import multiprocessing, os, subprocess, sys
+import torch
+from torch.nn.functional import scaled_dot_product_attention as sdpa
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+def draw(heads, length, grad=False, device=DEVICE):
+    return torch.randn(2, heads, length, 64, device=device, dtype=torch.bfloat16, requires_grad=grad)
+
+def forked():
+    sdpa(*[draw(5, 8, device="cpu")] * 3)
+
+if sys.argv[1:] == ["child"]:
+    import flashtune
+    q = draw(3, 20).transpose(1, 2)
+    flashtune.flash_attn_func(q, q, q, window_size=(4, 2))
+    os.kill(os.getpid(), 9)
+process = multiprocessing.get_context("fork").Process(target=forked)
+process.start(), process.join()
+subprocess.run([sys.executable, __file__, "child"])
+q, k = draw(4, 32, True), draw(2, 32, True)
+for _ in range(3):
+    sdpa(q, k, k, is_causal=True, enable_gqa=True).sum().backward()
+with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+    sdpa(k, k, k, torch.ones(2, 1, 1, 32, dtype=torch.bool, device=DEVICE)).sum().backward()
+with torch.inference_mode():
+    for length in range(33, 45):
+        sdpa(draw(1, 1), *[draw(1, length)] * 2)
+torch.compile(lambda x: sdpa(x, x, x), fullgraph=True, backend="aot_eager")(draw(7, 16))
+print("arguments:", *sys.argv[1:], os.environ.get("SITE"))
+sys.exit(3)
+"""
+
+
+def trace(*arguments, **options):
+    return python("-m", "flashtune", "trace", *arguments, **options)
+
+
+def test_every_call_is_recorded_and_can_be_tuned(tmp_path):
+    (tmp_path / "my program.py").write_text(PROGRAM)
+    done = trace("--json", "--", sys.executable, "my program.py", "$HOME;", "--debug", cwd=tmp_path)
+    assert done.returncode == 3 and "arguments: $HOME; --debug" in done.stderr, done.stderr
+    shapes = {shape["case"]: shape for shape in json.loads(done.stdout)["shapes"]}
+    assert {case: shape["calls"] for case, shape in shapes.items()} == {
+        "forward bf16 2x8x5x64": 1,
+        "forward bf16 2x20x3x64 window=4,2": 1,
+        "forward bf16 2x32x4/2x64 causal": 3,
+        "backward bf16 2x32x4/2x64 causal": 3,
+        "forward bf16 2x32x2x64 key-mask": 1,
+        "backward bf16 2x32x2x64 key-mask": 1,
+        "decode bf16 2x1:64x1x64": 12,
+        "forward bf16 2x16x7x64": 1,
+    }
+    assert bool(shapes["backward bf16 2x32x4/2x64 causal"]["share_of_roofline"]) == torch.cuda.is_available()
+    assert set(map(str, read_workloads(tmp_path / "flashtune-trace.yaml").problems)) == shapes.keys()
+
+
+def test_output_status_and_the_users_own_sitecustomize_pass_through(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("print('site')")
+    done = trace(
+        sys.executable,
+        "-c",
+        "import os; print('mine', flush=True); os.abort()",
+        PYTHONPATH=f"{ROOT}:{tmp_path}",
+        cwd=tmp_path,
+    )
+    assert "site\nmine\n" in done.stdout
+    assert done.returncode == 134 and "no call" in done.stdout and not list(tmp_path.glob("*.yaml"))
+
+
+def test_a_missing_program_is_a_clear_error():
+    done = trace("--", "absent.py")
+    assert done.returncode == 1 and "python absent.py" in done.stderr
+
+
+@pytest.mark.parametrize("name", ["plain", "a: [b] #'\"", "größe"])
+def test_written_workloads_read_back_the_same(tmp_path, name):
+    problems = read_workloads(ROOT / "tests/data/workloads-1.yaml").problems
+    (tmp_path / "w.yaml").write_text(workload_text(name, problems), encoding="utf-8")
+    assert read_workloads(tmp_path / "w.yaml").problems == dict.fromkeys(problems, name)
