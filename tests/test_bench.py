@@ -78,7 +78,7 @@ def test_the_plot(tmp_path):
 @pytest.mark.gpu
 @pytest.mark.parametrize("features", [{"varlen": True}, {"mask": "keys", "window": (70, -1)}], ids=str)
 def test_peers_compute_the_same_thing(features):
-    case = Case(problem(queries=512, heads=4, kv_heads=2, causal=True, **features), (512, 256), with_forward=True)
+    case = Case(problem(queries=512, heads=4, kv_heads=2, causal=True, **features), (512, 470), with_forward=True)
     results = run_case(case, torch.device("cuda", 0), present_peers(), CEILINGS).results
     ran = {name for name, result in results.items() if result.status == "ok"}
     assert ran >= {"tuned", "flex", *(["torch-varlen"] if "varlen" in features else ["sdpa-mask", "standard"])}, results

@@ -268,7 +268,8 @@ def compute(arguments: Arguments, GROUP: gl.constexpr, shape: Shape) -> None:
             receive(shared.v, keys)
         first_head = item.head * tensors.share
         tile, head = tiles.end - 1, first_head
-        last_tile, last_head = gl.cdiv(sequence.queries, shape.block_q), head  # past the end, so TMA adds nothing
+        # Past the end, so TMA adds nothing. If `last_head` began as `head`, Triton would not carry it round the loop.
+        last_tile, last_head = gl.cdiv(sequence.queries, shape.block_q), head * 0
         for _ in range((tiles.end - tiles.first) * tensors.share):
             d_k, d_v = step(context, d_k, d_v, steps, tile, head, last_tile, last_head, GROUP, shape)
             steps += 1

@@ -1,0 +1,34 @@
+# What the bundled profiles were tuned for. From the repository's root:
+#   FLASHTUNE_PROFILE_DIR=profiles flashtune tune --config profiles/workloads.yaml
+workloads:
+  # The benchmark suites.
+  - {name: sweep, batch: 16, seq_len: 1k, heads: 32, head_dim: 64, causal: [false, true]}
+  - {name: sweep, batch: 4, seq_len: 4k, heads: 32, head_dim: 64, causal: [false, true]}
+  - {name: sweep, batch: 1, seq_len: 16k, heads: 32, head_dim: 64, causal: [false, true]}
+  - {name: sweep, batch: 16, seq_len: 1k, heads: 16, head_dim: 128, causal: [false, true]}
+  - {name: sweep, batch: 4, seq_len: 4k, heads: 16, head_dim: 128, causal: [false, true]}
+  - {name: sweep, batch: 1, seq_len: 16k, heads: 16, head_dim: 128, causal: [false, true]}
+  - &llama {name: llama-3-8b, batch: 4, seq_len: 4k, heads: 32, kv_heads: 8, head_dim: 128, causal: true}
+  - {<<: *llama, dropout: 0.1}
+  - {<<: *llama, window: 1024}
+  - {<<: *llama, softcap: 30}
+  - {<<: *llama, mask: keys}
+  - {<<: *llama, varlen: true}
+  - {<<: *llama, passes: decode, batch: 1, seq_len: [4k, 32k, 128k]}
+  - {<<: *llama, passes: decode, batch: 8, seq_len: 8k, page_size: [none, 16], fp8_cache: [false, true]}
+  - {<<: *llama, passes: decode, batch: [8, 64], seq_len: 2k}
+  - {name: mqa, passes: decode, batch: 4, seq_len: 32k, heads: 16, kv_heads: 1, head_dim: 128}
+  - {name: mha, passes: decode, batch: 16, seq_len: 4k, heads: 32, head_dim: 128}
+
+  # Common models.
+  - {<<: *llama, batch: 1, seq_len: [512, 2k, 16k]}
+  - {<<: *llama, dtype: float16}
+  - {<<: *llama, passes: backward, deterministic: true}
+  - {<<: *llama, passes: decode, batch: 8, seq_len: 8k, q_len: [4, 16]}
+  - {name: llama-3.2-1b, passes: [forward, backward, decode], batch: [1, 8], seq_len: 4k, heads: 32, kv_heads: 8, head_dim: 64, causal: true}
+  - {name: gpt2, batch: 16, seq_len: 1k, heads: 12, head_dim: 64, causal: true, dropout: 0.1}
+  - {name: bert-base, batch: 64, seq_len: 512, heads: 12, head_dim: 64, mask: keys, dropout: [0, 0.1]}
+  - {name: vit-base, batch: 128, seq_len: 197, heads: 12, head_dim: 64}
+  - {name: t5-base, batch: 16, seq_len: 512, heads: 12, head_dim: 64, mask: dense}
+  - {name: phi-3-mini, passes: [forward, backward, decode], batch: 4, seq_len: 2k, heads: 32, head_dim: 96, causal: true}
+  - {name: gemma-3-4b, passes: [forward, backward, decode], batch: 2, seq_len: 4k, heads: 8, kv_heads: 4, head_dim: 256, causal: true}
