@@ -1,7 +1,6 @@
 """The interface between a kernel and everything that chooses, tunes or launches one."""
 
 from abc import ABC, abstractmethod
-from dataclasses import asdict
 from typing import Any, ClassVar, NamedTuple
 
 from .call import Call
@@ -56,7 +55,7 @@ class Choice(NamedTuple):
 
     @classmethod
     def of(cls, kernel: Kernel, config: Any) -> "Choice":
-        return cls.from_dict(kernel.name, asdict(config))
+        return cls.from_dict(kernel.name, vars(config))
 
     @classmethod
     def from_dict(cls, kernel: str, settings: dict[str, Any]) -> "Choice":

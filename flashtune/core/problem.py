@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 PASSES = ("forward", "backward", "decode")
 DTYPES = ("float16", "bfloat16", "float32")
@@ -100,7 +101,7 @@ class Problem:
                 parts.append(one)
         return sum(part.flops for part in parts), sum(part.bytes_moved for part in parts)
 
-    @property
+    @cached_property
     def features(self) -> tuple[str, ...]:
         """Names of the features that are on."""
         on = {

@@ -1,5 +1,6 @@
 """Chooses a kernel and a config for a call: from a profile if one fits, else the default for the card."""
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,6 +16,7 @@ from ..core.problem import Problem
 from ..hardware.cards import INTERPRETER
 from ..hardware.cuda import cuda_device
 from ..kernels.common.numerics import INTERPRETED
+from ..kernels.compiler import Binary
 from ..kernels.registry import kernels_for
 from ..store.lookup import Match, matches
 from .executable import TooLargeError, compile_plan
@@ -27,6 +29,7 @@ _broken: dict[tuple[Any, ...], str] = {}  # variants that failed to compile, and
 class Selection:
     choice: Choice
     plan: Plan
+    binaries: list[Binary]
     match: Match | None  # None for the default
     passed_over: dict[str, str] = field(default_factory=dict)  # why each preferred kernel was not taken
 
@@ -58,8 +61,7 @@ def select(call: Call, device: Device, policy: Policy) -> Selection:
             continue
         plan = kernel.plan(call, config, device)
         try:
-            if not INTERPRETED:
-                compile_plan(plan, device)
+            binaries = [] if INTERPRETED else compile_plan(plan, device)
         except TooLargeError as error:
             refusals[kernel.name] = f"its config {error}"
             continue
@@ -71,7 +73,7 @@ def select(call: Call, device: Device, policy: Policy) -> Selection:
             continue
         preferred = (other.name for other in kernels[: kernels.index(kernel)])
         reasons = {name: refusals.get(name, "the profile has this one as faster") for name in preferred}
-        return Selection(Choice.of(kernel, config), plan, match, reasons)
+        return Selection(Choice.of(kernel, config), plan, binaries, match, reasons)
     reasons_text = "; ".join(f"{name}: {reason}" for name, reason in refusals.items())
     raise FlashtuneError(f"no kernel can run {problem} on {device.name}: {reasons_text or 'no such config'}")
 
@@ -80,15 +82,16 @@ def _candidates(
     call: Call, device: Device, policy: Policy, kernels: list[Kernel]
 ) -> Iterator[tuple[Kernel, Any, Match | None]]:
     """A stored config counts only if its kernel offers it for this problem, so no profile can make a call wrong."""
-    offered = {Choice.of(k, config): (k, config) for k in kernels for config in k.configs(call.problem, device)}
-    forced = policy.forced.get(call.problem.pass_)
-    if forced is not None:
-        if forced in offered:
-            yield *offered[forced], None
-        return
-    if policy.use_profiles:
-        for match in matches(call.problem, device):
-            if match.entry.choice in offered:
-                yield *offered.pop(match.entry.choice), match
-    for kernel, config in offered.values():
-        yield kernel, config, None
+
+    @functools.cache
+    def offered(kernel: Kernel) -> dict[Choice, Any]:  # only when needed: a growing cache comes here at every step
+        return {Choice.of(kernel, config): config for config in kernel.configs(call.problem, device)}
+
+    named, forced = {kernel.name: kernel for kernel in kernels}, policy.forced.get(call.problem.pass_)
+    stored = matches(call.problem, device) if policy.use_profiles else ()
+    for choice, match in [(forced, None)] if forced else ((match.entry.choice, match) for match in stored):
+        if choice.kernel in named and choice in offered(named[choice.kernel]):
+            yield named[choice.kernel], offered(named[choice.kernel]).pop(choice), match
+    for kernel in [] if forced else kernels:
+        for config in offered(kernel).values():
+            yield kernel, config, None

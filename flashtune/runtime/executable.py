@@ -28,12 +28,16 @@ def compile_plan(plan: Plan, device: Device) -> list[Binary]:
     return binaries
 
 
-def make_executable(plan: Plan, device: Device, where: torch.device) -> Executable:
+def make_executable(
+    plan: Plan, device: Device, where: torch.device, binaries: list[Binary] | None = None
+) -> Executable:
     """The result takes the call's tensors by buffer name, and adds scratch memory itself."""
     if INTERPRETED:
         return lambda tensors: _interpret(plan, tensors, where)
     index, context = where.index, context_of(where.index)
-    launches = [BoundLaunch(*pair, context) for pair in zip(plan.launches, compile_plan(plan, device), strict=True)]
+    launches = [
+        BoundLaunch(*pair, context) for pair in zip(plan.launches, binaries or compile_plan(plan, device), strict=True)
+    ]
     counts = any(leaf == Pointer(COUNTER) for launch in plan.launches for _, leaf in leaves(launch.arguments))
     scratch_shape, current_stream = (plan.scratch_bytes,), torch._C._cuda_getCurrentRawStream
 

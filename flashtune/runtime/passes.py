@@ -71,7 +71,7 @@ def _attention(
 
     device = device_of(q.device)
     selection = select(describe(with_layouts(tensors, results), options, sizes, pass_), device, policy.active)
-    return _Prepared(results, make_executable(selection.plan, device, q.device))
+    return _Prepared(results, make_executable(selection.plan, device, q.device, selection.binaries))
 
 
 def _fill_empty(names: tuple[str, ...], tensors: Tensors) -> None:

@@ -57,6 +57,7 @@ def _index(device: Device, directory: Path) -> dict[tuple[object, ...], list[tup
     return index
 
 
+@functools.lru_cache(4096)
 def _coordinates(problem: Problem) -> tuple[float, ...]:
     """What decides the best config: the length of the inner loop, the number of tiles, and the sharing of K and V."""
     swept = problem.keys if problem.window[0] < 0 else min(problem.keys, 2 * problem.window[0] + 1)
