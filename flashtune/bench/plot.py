@@ -28,17 +28,21 @@ def check_plottable(path: Path) -> None:
 
 
 def _families(cases: list[Case]) -> dict[str, list[Case]]:
-    """Cases that differ in length, and perhaps in batch size with it, share a panel."""
+    """Cases that differ in length share a panel; so do those whose batch shrinks as the length grows."""
     families: dict[str, list[Case]] = {}
     for case in sorted(cases, key=lambda case: case["problem"]["keys"]):
         problem, (pass_, dtype, _, *features) = case["problem"], case["case"].split()
         heads = "/".join(dict.fromkeys(str(problem[name]) for name in ("heads", "kv_heads")))
         title = " ".join([pass_, dtype, *features]) + f"\n{heads} heads of {problem['head_dim']}"
-        if any(other["problem"]["keys"] == problem["keys"] for other in families.get(title, ())):
-            title += f", batch {problem['batch']}"
         families.setdefault(title, []).append(case)
-    order = {id(case): number for number, case in enumerate(cases)}
-    return dict(sorted(families.items(), key=lambda pair: order[id(pair[1][0])]))
+    panels: dict[str, list[Case]] = {}
+    for title, members in families.items():
+        tokens = {case["problem"]["batch"] * case["problem"]["keys"] for case in members}
+        for case in members:
+            panels.setdefault(title if len(tokens) == 1 else f"{title}, batch {case['problem']['batch']}", []).append(
+                case
+            )
+    return dict(sorted(panels.items(), key=lambda pair: cases.index(pair[1][0])))
 
 
 def _lines(axes: Any, cases: list[Case], value: Callable[[dict[str, Any]], float]) -> None:
@@ -84,7 +88,7 @@ def draw(report: dict[str, Any], path: Path) -> None:
         key, unit = ("gbs", "GB/s") if cases[0]["problem"]["pass"] == "decode" else ("tflops", "TFLOP/s")
         _lines(axes, cases, lambda result, key=key: result[key])  # type: ignore[misc]
         axes.set(title=title, ylabel=unit, ylim=(0, axes.get_ylim()[1] * 1.05))
-    title, cases = max(families.items(), key=lambda pair: len(pair[1]))
+    title, cases = max(families.items(), key=lambda pair: (pair[1][0]["problem"]["pass"] != "decode", len(pair[1])))
     _lines(every[-2], cases, lambda result: max(result["peak_bytes"], 512) / 2**20)
     every[-2].set(title=f"peak memory: {title}", ylabel="MiB beyond the inputs", yscale="log")
     _roofline(every[-1], report)
@@ -92,6 +96,7 @@ def draw(report: dict[str, Any], path: Path) -> None:
     legend: dict[str, Any] = {}
     for axes in every:
         axes.grid(alpha=0.25)
+        axes.tick_params(which="minor", labelbottom=False, labelleft=False)
         axes.title.set_fontsize(10)
         legend |= {label: handle for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)}
     labels = list(legend)[::-1]

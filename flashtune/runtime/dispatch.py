@@ -90,8 +90,12 @@ def _candidates(
     named, forced = {kernel.name: kernel for kernel in kernels}, policy.forced.get(call.problem.pass_)
     stored = matches(call.problem, device) if policy.use_profiles else ()
     for choice, match in [(forced, None)] if forced else ((match.entry.choice, match) for match in stored):
-        if choice.kernel in named and choice in offered(named[choice.kernel]):
-            yield named[choice.kernel], offered(named[choice.kernel]).pop(choice), match
+        kernel = named.get(choice.kernel)
+        if kernel is None or choice not in offered(kernel):
+            continue
+        # Where even the defaults differ, as when one problem has too few tiles to fill the card, near is not alike.
+        if match is None or kernel.configs(match.entry.problem, device)[:1] == kernel.configs(call.problem, device)[:1]:
+            yield kernel, offered(kernel).pop(choice), match
     for kernel in [] if forced else kernels:
         for config in offered(kernel).values():
             yield kernel, config, None
