@@ -56,7 +56,7 @@ def padded_batch(left, length=20):
 
 
 def gap(ours, theirs):
-    return float((ours - theirs).norm() / theirs.norm())
+    return ((ours - theirs).norm() / theirs.norm()).item()
 
 
 def assert_same_step(eager, ours, inputs, tolerance=1e-4):

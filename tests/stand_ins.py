@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import signal
 import sys
 import time
 from dataclasses import dataclass
@@ -65,6 +66,7 @@ if __name__ == "__main__":
 
     from flashtune.tune.job import Job, Station
 
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
     skip_compiling()
     examiner = Importable(Path(sys.argv[1]), (100.0, 90.0, "hang once", 95.0))
     Job([small(1), small(2)], force=True).run([Station(INTERPRETER, examiner)])

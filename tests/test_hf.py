@@ -132,3 +132,13 @@ def test_a_model_that_would_bypass_flashtune_is_refused(kind):
     assert model.config._attn_implementation == "eager"
     with pytest.raises(ValueError, match="computes attention itself"):
         transformers.AutoModel.from_config(config, attn_implementation="ftune")
+
+
+def test_a_packed_bidirectional_batch_keeps_its_documents_apart():
+    from flashtune.hf._masks import make_mask
+
+    masks = transformers.masking_utils
+    packed = masks.packed_sequence_mask_function(torch.tensor([[0, 0, 1, 1, 1]]))
+    function = masks.and_masks(masks.bidirectional_mask_function, packed)
+    pattern = make_mask(1, 5, 5, mask_function=function, allow_is_bidirectional_skip=False, device="cpu")
+    assert not pattern.causal and pattern.documents.tolist() == [0, 2, 5]

@@ -22,7 +22,7 @@ def set_lead(inputs, lead):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
     ("nats", "key"),
-    [(10, 0), (20, 0), (30, 0), (20, 200), (30, 399), (100, 140), pytest.param(3000, 140, marks=pytest.mark.gpu)],
+    [(10, 0), (20, 0), (30, 0), (20, 200), (30, 399), (100, 140), (3000, 140)],
 )
 def test_one_hot_rows(device, dtype, nats, key):
     # The largest error sits on one element of each head, so it takes many heads to make it a fair statistic.

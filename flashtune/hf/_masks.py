@@ -32,6 +32,7 @@ class Pattern:
     bool = expand = repeat = masked_fill = _refuse
 
 
+_REMAP = "remap_positions_for_packed_sequence."
 _AND = masking_utils.and_masks().__code__
 # What transformers and-s together itself. Each lets a query see one unbroken run of keys.
 _STOCK = (
@@ -53,13 +54,22 @@ def _is_stock(function: Any) -> bool:
     if torch.compiler.is_compiling():
         return True
     members = function.__closure__[0].cell_contents
+    # Later releases wrap the mask of a packed batch, so that it counts from each document's start.
+    members = (
+        m.__closure__[0].cell_contents if getattr(m, "__qualname__", "").startswith(_REMAP) else m for m in members
+    )
     return all(getattr(member, "__code__", None) in _STOCK or _is_stock(member) for member in members)
 
 
-def _document_offsets(function: Callable[..., Any], batch: int, length: int, device: Any) -> Tensor | None:
+def _document_offsets(
+    function: Callable[..., Any], batch: int, length: int, causal: bool, device: Any
+) -> Tensor | None:
     """Into the flattened batch. A document, or a chunk, starts at each token that does not see the one before it."""
     rows, tokens = torch.arange(batch, device=device)[:, None], torch.arange(1, length, device=device)[None]
     follows = function(rows, rows * 0, tokens, tokens - 1).expand(batch, length - 1)
+    if causal and torch.compiler.is_compiling():  # the one thing that `_is_stock` may have missed
+        message = "flashtune cannot compile bidirectional blocks in a batch that may be packed; pass an attention_mask"
+        torch._assert_async(~function(rows, rows * 0, tokens - 1, tokens).any(), message)
     starts = torch.nn.functional.pad(~follows, (1, 0), value=True).flatten().nonzero()[:, 0]
     if not torch.compiler.is_compiling() and len(starts) == batch:
         return None
@@ -85,10 +95,16 @@ def _pattern(
         padding = masking_utils.prepare_padding_mask(padding, keys, kv_offset)
         padding = padding[:, None, None, kv_offset : kv_offset + keys]
     pattern = Pattern(shape, causal, window, padding)
+    chunked = size is not None and size == getattr(more.get("config"), "attention_chunk_size", None)
+    # transformers looks for a packed batch only where there is no padding and no cache, and then forbids skipping.
+    plain = function is masking_utils.causal_mask_function or function is masking_utils.bidirectional_mask_function
+    skips = more.get("allow_is_causal_skip") or more.get("allow_is_bidirectional_skip")
+    if not plain and (chunked or not skips) and padding is None and not isinstance(q_offset, Tensor):
+        if 1 < queries == keys and not q_offset:
+            pattern.documents = _document_offsets(function, batch, keys, causal, more.get("device"))
     if not causal and size is None:
         return pattern
 
-    chunked = size is not None and size == getattr(more.get("config"), "attention_chunk_size", None)
     if chunked and kv_offset + keys > (size or 0) and (padding is not None or kv_offset or queries != keys):
         return None
     used = q_offset + (queries - kv_offset)
@@ -103,9 +119,6 @@ def _pattern(
         if queries == 1 or not causal or used > keys:
             return None
         pattern.used_keys = used
-    elif causal and padding is None and 1 < queries == keys and function is not masking_utils.causal_mask_function:
-        if chunked or not more.get("allow_is_causal_skip"):  # which transformers forbids for a packed batch
-            pattern.documents = _document_offsets(function, batch, keys, more.get("device"))
     return pattern
 
 
