@@ -1,7 +1,7 @@
 """Checks a request before any launch. Every error names the argument as the caller knows it."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -164,7 +164,9 @@ def _check_qkv(checker: _Checker) -> Sizes:
         fits = dim > 0 and (dim <= MAX_HEAD_DIM or not tensors["q"].is_cuda)
         checker.shape(name, fits, f"a head dim from 1 to {MAX_HEAD_DIM}")
 
-    batch, queries, keys = q[0], q[1], k[1]
+    batch = q[0]
+    queries: Any = q[1]  # symbolic under torch.compile
+    keys: Any = k[1]
     if varlen:
         offsets = tensors["cu_seqlens_q"].shape
         checker.shape("cu_seqlens_q", len(offsets) == 1 and offsets[0] > 0, "(sequences + 1,)")

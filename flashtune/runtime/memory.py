@@ -1,7 +1,7 @@
 """The shapes and layouts of a call's results, and their allocation."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -23,7 +23,8 @@ def allocate(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, d
 
 
 def _spec(shape: Sequence[int], dtype: torch.dtype, swap_middle: bool = False) -> Spec:
-    strides, step = [0] * len(shape), 1
+    strides = [0] * len(shape)
+    step: Any = 1  # symbolic under torch.compile
     for axis in (3, 1, 2, 0) if swap_middle else reversed(range(len(shape))):
         strides[axis] = step
         step *= torch.sym_max(shape[axis], 1)
