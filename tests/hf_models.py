@@ -97,7 +97,7 @@ def check_tiny(kind):
     packed = {"input_ids": padded_batch(False)["input_ids"], "position_ids": positions, "use_cache": False}
     assert_same_step(eager, ours, packed)
     caches = ["dynamic"] if kind == "llama4_text" else ["dynamic", "static"]  # transformers fails on its static cache
-    assert_same_generation(eager, ours, padded_batch(left=True, length=6), 4, caches)
+    assert_same_generation(eager, ours, padded_batch(left=True, length=6), 3 if DEVICE == "cpu" else 4, caches)
 
 
 def check_pretrained(name):

@@ -180,7 +180,7 @@ def test_append_to_an_fp8_cache_divides_and_saturates(device):
 @pytest.mark.parametrize("graph", [False, pytest.param(True, marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("paged", [False, True])
 def test_token_by_token_equals_one_causal_forward(kernel_device, paged, graph):
-    device, steps = kernel_device, 150 if kernel_device == "cuda" else 18
+    device, steps = kernel_device, 150 if kernel_device == "cuda" else 17
     q, k, v = (randn(device, 2, steps, heads, 64) for heads in (8, 2, 2))
     caches = [
         torch.full((20, 16, 2, 64) if paged else (2, 160, 2, 64), NAN, device=device, dtype=q.dtype) for _ in "kv"

@@ -129,6 +129,10 @@ def test_durations():
 
 GPT2 = {"model_type": "gpt2", "n_head": 12, "n_embd": 768, "n_positions": 1024}
 MODELS = [
+    (
+        {"model_type": "t5", "num_heads": 8, "d_kv": 64, "relative_attention_num_buckets": 32},
+        "forward bf16 4x2048x8x64 dense-mask",
+    ),
     (GPT2, "forward bf16 4x1024x12x64 causal"),
     (GPT2 | {"attn_pdrop": 0.1}, "backward bf16 4x1024x12x64 causal dropout"),
     ({"model_type": "bert", "num_attention_heads": 12, "hidden_size": 768}, "backward bf16 4x2048x12x64"),

@@ -105,6 +105,7 @@ def model_settings(model: str, base: Path, passes: list[str] | None = None) -> l
         "softcap": [float(number("attn_logit_softcapping", kinds=(int, float)))],
         "alibi": [kind == "bloom" or config.get("alibi") is True],
         "sinks": [kind == "gpt_oss"],
+        "mask": ["dense" if number("relative_attention_num_buckets") else "none"],  # a position bias
     } | ({"v_dim": [number("v_head_dim")]} if number("v_head_dim") else {})
     passes = passes or ["forward", "backward", *["decode"] * causal]
     dropout = float(number(*_DROPOUT, kinds=(float,)))
