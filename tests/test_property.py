@@ -22,7 +22,7 @@ from flashtune.runtime.executable import TooLargeError, compile_plan
 from flashtune.runtime.explain import calls_of, intercept
 
 ON_GPU = torch.cuda.is_available()
-VARIANTS = int(os.environ.get("FLASHTUNE_TEST_VARIANTS", 64 if ON_GPU else 16))
+VARIANTS = int(os.environ.get("FLASHTUNE_TEST_VARIANTS", 64 if ON_GPU else 24))
 SHAPES = 6 if ON_GPU else 1
 
 

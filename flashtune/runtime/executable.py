@@ -1,15 +1,14 @@
 """A plan made ready to run: on a GPU, or in Triton's interpreter."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
 
 import torch
 
 from ..core.device import Device
 from ..core.errors import FlashtuneError
-from ..core.plan import COUNTER, Constant, Plan, Pointer, Stride
+from ..core.plan import COUNTER, Plan, Pointer
 from ..kernels.common.numerics import INTERPRETED
-from ..kernels.compiler import Binary, compile_launch, leaves, rebuild
+from ..kernels.compiler import Binary, compile_launch, leaves
 from .driver import BoundLaunch, context_of, is_capturing
 from .memory import allocate
 
@@ -33,7 +32,9 @@ def make_executable(
 ) -> Executable:
     """The result takes the call's tensors by buffer name, and adds scratch memory itself."""
     if INTERPRETED:
-        return lambda tensors: _interpret(plan, tensors, where)
+        from .interpreter import interpret  # it needs numpy
+
+        return lambda tensors: interpret(plan, tensors, where)
     index, context = where.index, context_of(where.index)
     launches = [
         BoundLaunch(*pair, context) for pair in zip(plan.launches, binaries or compile_plan(plan, device), strict=True)
@@ -55,27 +56,3 @@ def make_executable(
                 launch(addresses, stream)
 
     return run
-
-
-def _interpret(plan: Plan, tensors: dict[str, torch.Tensor], where: torch.device) -> None:
-    tensors["scratch"] = allocate((plan.scratch_bytes,), (1,), torch.uint8, where)
-    for launch in plan.launches:
-        launch.function[(launch.programs,)](*(_interpreted(argument, tensors) for argument in launch.arguments))
-
-
-def _interpreted(argument: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
-    import triton.language as tl
-
-    if isinstance(argument, tuple):
-        return rebuild(argument, (_interpreted(member, tensors) for member in argument))
-    if isinstance(argument, Constant):
-        return tl.constexpr(argument.value)
-    if isinstance(argument, Stride):
-        return argument.value
-    if isinstance(argument, Pointer):
-        view, tensor = argument.view, tensors[argument.view.buffer]
-        first = (int(tensor.storage_offset()) * tensor.element_size() + view.offset) // view.item_bytes
-        dtype = torch.uint8 if view.dtype == "bool" else getattr(torch, view.dtype)
-        room = int(tensor.untyped_storage().nbytes() >= (first + 1) * view.item_bytes)
-        return tensor.new_empty(0, dtype=dtype).set_(tensor.untyped_storage(), first, (room,), (1,))
-    return argument

@@ -12,13 +12,9 @@ INF = tl.constexpr(float("inf"))
 @triton.jit
 def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor | None) -> tl.tensor:
     """`total + a @ b` in fp32. fp32 operands are not cut to tf32."""
-    if INTERPRETED:
-        # Its bf16 product is silently wrong. Its fp32 one sums in another order when transposed, which a GPU does not.
-        product = tl.dot(a.to(tl.float32).to(tl.float64), b.to(tl.float32).to(tl.float64), out_dtype=tl.float64)
-        total = (product if total is None else product + total).to(tl.float32)
-    else:
-        total = tl.dot(a, b, total, input_precision="ieee")
-    return total
+    if INTERPRETED:  # its bf16 product is silently wrong
+        a, b = a.to(tl.float32), b.to(tl.float32)
+    return tl.dot(a, b, total, input_precision="ieee")
 
 
 @triton.jit

@@ -1,0 +1,56 @@
+"""Runs a plan in Triton's interpreter, for machines with no GPU."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import triton.language as tl
+from triton.runtime.interpreter import TensorHandle, interpreter_builder
+
+from ..core.plan import Constant, Plan, Pointer, Stride
+from ..kernels.compiler import rebuild
+from .memory import allocate
+
+
+@contextmanager
+def _steady_products() -> Iterator[None]:
+    """Sum products in float64.
+
+    numpy sums a transposed product in another order, which a GPU does not. The backward pass would then see other
+    scores than the forward pass.
+    """
+    multiply = interpreter_builder.create_dot
+
+    def multiply_wide(a: Any, b: Any, total: Any, *more: Any) -> Any:
+        wide = multiply(a, b, TensorHandle(total.data.astype("float64"), tl.float64), *more)
+        return TensorHandle(wide.data.astype(total.data.dtype), total.dtype.scalar)
+
+    interpreter_builder.create_dot = multiply_wide
+    try:
+        yield
+    finally:
+        del interpreter_builder.create_dot
+
+
+@_steady_products()
+def interpret(plan: Plan, tensors: dict[str, torch.Tensor], where: torch.device) -> None:
+    tensors["scratch"] = allocate((plan.scratch_bytes,), (1,), torch.uint8, where)
+    for launch in plan.launches:
+        launch.function[(launch.programs,)](*(_interpreted(argument, tensors) for argument in launch.arguments))
+
+
+def _interpreted(argument: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
+    if isinstance(argument, tuple):
+        return rebuild(argument, (_interpreted(member, tensors) for member in argument))
+    if isinstance(argument, Constant):
+        return tl.constexpr(argument.value)
+    if isinstance(argument, Stride):
+        return argument.value
+    if isinstance(argument, Pointer):
+        view, tensor = argument.view, tensors[argument.view.buffer]
+        first = (int(tensor.storage_offset()) * tensor.element_size() + view.offset) // view.item_bytes
+        dtype = torch.uint8 if view.dtype == "bool" else getattr(torch, view.dtype)
+        room = int(tensor.untyped_storage().nbytes() >= (first + 1) * view.item_bytes)
+        return tensor.new_empty(0, dtype=dtype).set_(tensor.untyped_storage(), first, (room,), (1,))
+    return argument
