@@ -9,6 +9,7 @@ from functools import partial
 import torch
 
 from ..core.errors import brief
+from ..core.kernel import Choice
 from ..measure.accuracy import Judge
 from ..measure.ceilings import Ceilings
 from ..measure.inputs import Inputs
@@ -127,5 +128,5 @@ def _run_case(case: Case, where: torch.device, peers: Mapping[str, Peer], ceilin
     function, tensors, options = sets[0].public_call()
     passes = explain(function, *tensors, **options).passes
     used = passes.get(case.problem.pass_) or next(iter(passes.values()))
-    ran = " ".join([used.kernel, *(f"{name}={value}" for name, value in used.config.items())])
+    ran = str(Choice.from_dict(used.kernel, used.config))
     return CaseReport(case, flops, bytes_moved, bound, results, ran, used.profile)

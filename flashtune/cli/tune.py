@@ -132,6 +132,7 @@ def _card_json(device: "Device", outcomes: "list[Outcome]", workloads: "Workload
 
 
 def _show(report: dict[str, Any]) -> None:
+    from ..core.kernel import Choice
     from .output import figure, print_table, say
 
     for card in report["devices"]:
@@ -141,7 +142,7 @@ def _show(report: dict[str, Any]) -> None:
             if "time_us" in result:
                 untuned, tuned = result["untuned_us"], result["time_us"]
                 times = [figure(untuned, 1), figure(tuned, 1), figure(untuned / max(tuned, 0.01), 2, "×")]
-                detail = " ".join([result["kernel"], *(f"{name}={value}" for name, value in result["config"].items())])
+                detail = str(Choice.from_dict(result["kernel"], result["config"]))
             rows.append((result["workload"], result["case"], *times, result["status"], detail))
         say(card["name"], "bold")
         print_table(("workload", "problem", "untuned µs", "tuned µs", "gain", "status", "config"), rows)
