@@ -12,7 +12,8 @@ from typing import Any
 
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
+from triton.compiler import ASTSource, make_backend
+from triton.runtime.cache import get_cache_manager
 
 from flashtune.core.device import Device
 from flashtune.core.plan import Constant, Launch, Pointer, Stride, TensorMap
@@ -28,6 +29,7 @@ TRITON_TYPES = {
 }
 TENSOR_MAP_BYTES = 128
 TENSOR_MEMORY_COLUMNS = 512
+_FUSED = {"enable_fp_fusion": True}
 
 Path = tuple[int, ...]
 
@@ -64,13 +66,12 @@ def leaves(arguments: tuple[Any, ...], path: Path = ()) -> Iterator[tuple[Path, 
 
 def variant_of(launch: Launch) -> tuple[Any, ...]:
     """Launches of the same variant share one binary."""
-    kinds = tuple(map(_kind, launch.arguments))
-    return launch.function, kinds, launch.warps, launch.stages, launch.registers, launch.spare_shared
+    return tuple(launch._replace(programs=0, arguments=tuple(map(_kind, launch.arguments)), overlaps=False))
 
 
 def compile_launch(launch: Launch, capability: int) -> Binary:
     """Compile, or fetch from this process's memory or from Triton's cache on disk."""
-    return _compile(capability, *variant_of(launch))
+    return _compile(capability, Launch(*variant_of(launch)))
 
 
 @dataclass(frozen=True)
@@ -127,9 +128,8 @@ def _source_digest(module_name: str) -> str:
 
 
 @functools.cache
-def _compile(
-    capability: int, function: Any, kinds: tuple[Any, ...], warps: int, stages: int, registers: int | None, spare: int
-) -> Binary:
+def _compile(capability: int, variant: Launch) -> Binary:
+    function, kinds = variant.function, variant.arguments
     flat = dict(leaves(kinds))
     passed = {path: kind for path, kind in flat.items() if isinstance(kind, _Kind)}
     source_class = ASTSource
@@ -144,18 +144,33 @@ def _compile(
     # Triton's own key depends on which kernels the process met before, so another process would miss the disk cache.
     key = hashlib.sha256(repr((_source_digest(function.fn.__module__), function.__name__, kinds)).encode()).hexdigest()
     source.hash = lambda: key
-    options = {"num_warps": warps, "num_stages": stages, "maxnreg": registers, "enable_fp_fusion": True}
-    compiled = triton.compile(source, GPUTarget("cuda", capability, 32), options)
-    metadata = compiled.metadata
+    options = {"num_warps": variant.warps, "num_stages": variant.stages, "maxnreg": variant.registers}
+    compiled = triton.compile(source, GPUTarget("cuda", capability, 32), options | _FUSED)
+    metadata, cubin, threads = compiled.metadata, compiled.asm["cubin"], 32 * compiled.metadata.num_warps
+    if variant.rewrite is not None:
+        ptx = variant.rewrite(compiled.asm["ptx"])
+        cubin, threads = _assemble(ptx, metadata), int(re.findall(r"\.reqntid (\d+)", ptx)[0])
     return Binary(
         name=metadata.name,
-        cubin=compiled.asm["cubin"],
-        threads=32 * metadata.num_warps,
-        shared_bytes=-(-metadata.shared // 16) * 16 + spare,
+        cubin=cubin,
+        threads=threads,
+        shared_bytes=-(-metadata.shared // 16) * 16 + variant.spare_shared,
         tensor_memory_columns=getattr(metadata, "tmem_size", None) or 0,
         parameter_bytes=_parameter_bytes(compiled, [size for kind in passed.values() for size in kind.sizes]),
         tensor_maps=tuple(getattr(metadata, "tensordesc_meta", None) or ()),
     )
+
+
+def _assemble(ptx: str, metadata: Any) -> bytes:
+    """With Triton's assembler, and through its cache."""
+    cache = get_cache_manager(hashlib.sha256((metadata.hash + ptx).encode()).hexdigest())
+    if cached := cache.get_file("rewritten.cubin"):
+        with open(cached, "rb") as file:
+            return file.read()
+    backend = make_backend(metadata.target)
+    cubin: bytes = backend.make_cubin(ptx, {}, backend.parse_options(_FUSED), metadata.target.arch)
+    cache.put(cubin, "rewritten.cubin")
+    return cubin
 
 
 def _parameter_bytes(compiled: Any, expected: list[int]) -> tuple[int, ...]:

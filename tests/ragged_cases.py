@@ -13,6 +13,8 @@ TRAINING = [
     {"varlen": True, "dropout": 0.25},
     {"mask": "keys", "window": (70, 20)},
     {"mask": "dense"},
+    {"varlen": True, "dim": 200, "causal": True},
+    {"causal": True, "batch": 140},
 ]
 DECODING = [{}, {"page_size": 16}, {"varlen": True, "queries": 4, "causal": True, "page_size": 16}]
 FP8 = [{"fp8_cache": True}] * (torch.cuda.get_device_capability() >= (8, 9))

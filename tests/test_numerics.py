@@ -2,21 +2,13 @@
 
 import pytest
 import torch
-from support import INF, NAN, assert_accurate, inputs_for, replace_tensor
+from support import INF, NAN, assert_accurate, inputs_for
 
 from flashtune import flash_attn_func
 from flashtune.measure.accuracy import Judge
+from flashtune.measure.inputs import raise_scores
 
 DTYPES = ["bfloat16", "float16"]
-
-
-def set_lead(inputs, lead):
-    """Raise each key's score by `lead` nats, for every query."""
-    q, k = (inputs.tensors[name].detach().clone() for name in "qk")
-    q[..., 0] = inputs.problem.head_dim**0.5
-    k[..., 0] = lead[:, None]
-    replace_tensor(inputs, "q", q)
-    replace_tensor(inputs, "k", k)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -28,7 +20,7 @@ def test_one_hot_rows(device, dtype, nats, key):
     # The largest error sits on one element of each head, so it takes many heads to make it a fair statistic.
     size = {"queries": 400, "heads": 32} if device == "cuda" else {"queries": 40}
     inputs = inputs_for(device, batch=1, keys=400, dtype=dtype, **size)
-    set_lead(inputs, (torch.arange(400, device=device) == key) * nats)
+    raise_scores(inputs, (torch.arange(400, device=device) == key) * nats)
     assert_accurate(inputs)
 
 
@@ -41,7 +33,7 @@ def test_scores_that_rise_or_fall_steeply_along_the_keys(device, dtype, causal, 
     inputs = inputs_for(
         device, batch=1, queries=keys if device == "cuda" else 40, keys=keys, dtype=dtype, causal=causal
     )
-    set_lead(inputs, torch.arange(keys, device=device) * slope)
+    raise_scores(inputs, torch.arange(keys, device=device) * slope)
     assert_accurate(inputs)
 
 

@@ -12,7 +12,7 @@ from ..core.errors import brief
 from ..core.kernel import Choice
 from ..measure.accuracy import Judge
 from ..measure.ceilings import Ceilings
-from ..measure.inputs import Inputs
+from ..measure.inputs import Inputs, raise_scores
 from ..measure.timing import Work, race
 from ..measure.work import Attend, flashtune_work, input_sets, timed_work
 from ..runtime.explain import explain
@@ -106,6 +106,8 @@ def run_case(case: Case, where: torch.device, peers: Mapping[str, Peer], ceiling
 
 def _run_case(case: Case, where: torch.device, peers: Mapping[str, Peer], ceilings: Ceilings) -> CaseReport:
     sets = input_sets(case.problem, where, list(case.lengths) if case.lengths else None)
+    if case.lead:
+        raise_scores(sets[0], (torch.arange(case.problem.keys, device=where) == case.lead[0]) * case.lead[1])
     judge = Judge(sets[0])
     builders = {name: partial(_own_rival, Policy(use_profiles=name == "tuned")) for name in OWN}
     builders |= {name: partial(_peer_rival, peer) for name, peer in peers.items()}

@@ -11,10 +11,12 @@ class Case(NamedTuple):
     problem: Problem
     lengths: tuple[int, ...] | None = None  # of each sequence, in a packed, padded or cached batch
     with_forward: bool = False  # time a backward pass together with its forward pass
+    lead: tuple[int, int] | None = None  # a key, and by how many nats its scores lead
 
     def __str__(self) -> str:
         uneven = " uneven" if self.lengths and self.problem.pass_ == "decode" else ""
-        return f"{'forward+' * self.with_forward}{self.problem}{uneven}"
+        lead = " key {} leads by {}".format(*self.lead) if self.lead else ""
+        return f"{'forward+' * self.with_forward}{self.problem}{uneven}{lead}"
 
 
 def _problem(pass_: str, batch: int, length: int, heads: int, kv_heads: int, dim: int, **more: Any) -> Problem:
@@ -41,6 +43,28 @@ def _features() -> list[Case]:
         Case(replace(base, varlen=True, batch=len(packed)), packed),
     ]
     return [case._replace(with_forward=True) for case in cases]
+
+
+def _models() -> list[Case]:
+    problems = [
+        _problem("forward", 16, 1024, 12, 12, 64, causal=True, dtype="float16"),  # GPT-2
+        _problem("forward", 128, 197, 12, 12, 64),  # ViT-B/16
+        _problem("forward", 8, 1500, 20, 20, 64, dtype="float16"),  # the encoder of Whisper large
+        _problem("forward", 4, 2048, 32, 32, 80, causal=True, dtype="float16"),  # Phi-2
+        _problem("forward", 2, 4096, 32, 32, 96, causal=True),  # Phi-3-mini
+        _problem("forward", 2, 8192, 32, 8, 128, causal=True),  # Llama 3 8B
+        _problem("forward", 1, 30000, 7, 1, 128, causal=True),  # Qwen2.5 7B, on one of four GPUs
+        _problem("forward", 2, 4096, 8, 4, 256, causal=True),  # Gemma 3 4B
+    ]
+    return [Case(replace(problem, pass_=pass_)) for problem in problems for pass_ in ("forward", "backward")]
+
+
+def _peaks() -> list[Case]:
+    """Plain scores, a sink on the first token, and a peak that sends nearly every tile out of the safe range."""
+    return [
+        Case(_problem("forward", 4, 4096, 2048 // dim, 2048 // dim, dim, causal=True, dtype=dtype), lead=lead)
+        for dtype, dim, lead in product(("bfloat16", "float16"), (64, 128), (None, (0, 20), (200, 100)))
+    ]
 
 
 def _decode() -> list[Case]:
@@ -71,6 +95,8 @@ SUITES = {
     "forward": _sweep("forward"),
     "backward": _sweep("backward"),
     "features": _features(),
+    "models": _models(),
+    "peaks": _peaks(),
     "decode": _decode(),
     "caches": _caches(),
 }

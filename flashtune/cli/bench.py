@@ -15,7 +15,9 @@ if TYPE_CHECKING:
 def bench(
     suites: Annotated[
         list[str] | None,
-        typer.Option("--suite", metavar="NAME", help="forward, backward, features, decode or caches. May be repeated."),
+        typer.Option(
+            "--suite", metavar="NAME", help="forward, backward, features, models, peaks, decode or caches; or several."
+        ),
     ] = None,
     quick: Quick = False,
     config: Config = None,

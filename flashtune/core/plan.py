@@ -1,5 +1,6 @@
 """What a kernel asks to have launched. A plan is data: it can be compiled for any card, interpreted or run."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from math import prod
 from typing import Any, NamedTuple
@@ -52,6 +53,7 @@ class Launch(NamedTuple):
     registers: int | None = None
     spare_shared: int = 0  # bytes of shared memory past those that the compiler lays out
     overlaps: bool = False  # may start early; the function itself waits for the kernel before it
+    rewrite: Callable[[str], str] | None = None  # changes the PTX; equal ones must compare equal
 
 
 # One int32 that is 0 when a launch starts. The launch must leave it at 0.

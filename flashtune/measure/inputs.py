@@ -53,6 +53,13 @@ class Inputs:
         return function(*positional, **keywords, **more)
 
 
+def raise_scores(inputs: Inputs, nats: Tensor) -> None:
+    """Give each key a lead of its `nats`, for every query."""
+    with torch.no_grad():
+        inputs.tensors["q"][..., 0] = inputs.problem.head_dim**0.5
+        inputs.tensors["k"][..., 0] = nats[:, None]
+
+
 def uneven_lengths(count: int, longest: int) -> list[int]:
     """From `longest` down to a quarter of it, evenly."""
     return [max(1, round(longest * (1 - 0.75 * n / max(count - 1, 1)))) for n in range(count)]

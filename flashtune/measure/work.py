@@ -1,6 +1,7 @@
 """Turns attention calls into the work that is timed: the same for the tuner, for flashtune's bench and for peers."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -14,16 +15,22 @@ from .timing import Graphed, Work
 
 Attend = Callable[[], Tensor]
 
-_MOST_SETS = 64
+_WANTED_SETS, _MOST_SETS, _MOST_BYTES = 32, 64, 2**34
 _CALLS_IN_A_GRAPH = 16
 
 
 def input_sets(problem: Problem, device: torch.device, lengths: list[int] | None = None) -> list[Inputs]:
-    """Decoding rotates through enough caches that each has left L2 before its next turn, as in a real model."""
+    """Decoding rotates through enough caches that each has left L2 before its next turn, as in a real model.
+
+    Their bytes alone are not enough: a kernel that has L2 drop most lines first leaves the others there for longer.
+    """
     count = 1
     if problem.pass_ == "decode":
         l2_bytes = torch.cuda.get_device_properties(device).L2_cache_size
-        count = min(ceil_div(4 * l2_bytes, problem.bytes_moved), _MOST_SETS)
+        needed = min(ceil_div(4 * l2_bytes, problem.bytes_moved), _MOST_SETS)
+        cache_bytes = replace(problem, window=(-1, -1)).bytes_moved
+        room = min(torch.cuda.mem_get_info(device)[0] // 4, _MOST_BYTES) // cache_bytes
+        count = max(needed, min(room, _WANTED_SETS))
     return [make_inputs(problem, device, lengths, seed) for seed in range(count)]
 
 

@@ -78,6 +78,23 @@ def select(call: Call, device: Device, policy: Policy) -> Selection:
     raise FlashtuneError(f"no kernel can run {problem} on {device.name}: {reasons_text or 'no such config'}")
 
 
+def fitting_matches(problem: Problem, device: Device) -> Iterator[Match]:
+    """The stored entries that apply to a problem, best first.
+
+    Where even the defaults differ, as when one problem has too few tiles to fill the card, near is not alike.
+    """
+    named = {kernel.name: kernel for kernel in kernels_for(device, problem.pass_)}
+    for match in matches(problem, device):
+        kernel = named.get(match.entry.choice.kernel)
+        if kernel is not None and _default(kernel, match.entry.problem, device) == _default(kernel, problem, device):
+            yield match
+
+
+@functools.lru_cache(4096)
+def _default(kernel: Kernel, problem: Problem, device: Device) -> list[Any]:
+    return kernel.configs(problem, device)[:1]
+
+
 def _candidates(
     call: Call, device: Device, policy: Policy, kernels: list[Kernel]
 ) -> Iterator[tuple[Kernel, Any, Match | None]]:
@@ -88,13 +105,10 @@ def _candidates(
         return {Choice.of(kernel, config): config for config in kernel.configs(call.problem, device)}
 
     named, forced = {kernel.name: kernel for kernel in kernels}, policy.forced.get(call.problem.pass_)
-    stored = matches(call.problem, device) if policy.use_profiles else ()
+    stored = fitting_matches(call.problem, device) if policy.use_profiles else ()
     for choice, match in [(forced, None)] if forced else ((match.entry.choice, match) for match in stored):
         kernel = named.get(choice.kernel)
-        if kernel is None or choice not in offered(kernel):
-            continue
-        # Where even the defaults differ, as when one problem has too few tiles to fill the card, near is not alike.
-        if match is None or kernel.configs(match.entry.problem, device)[:1] == kernel.configs(call.problem, device)[:1]:
+        if kernel is not None and choice in offered(kernel):
             yield kernel, offered(kernel).pop(choice), match
     for kernel in [] if forced else kernels:
         for config in offered(kernel).values():

@@ -55,12 +55,19 @@ class Context:
 
     def __init__(self, index: int) -> None:
         self._push, self._pop = _cuda().cuCtxPushCurrent_v2, _cuda().cuCtxPopCurrent_v2
+        self._get_current = _cuda().cuCtxGetCurrent
         self._handle, device = c_void_p(), c_int()
         _check(_cuda().cuInit(0) or _cuda().cuDeviceGet(byref(device), index), f"opening GPU {index}")
         _check(_cuda().cuDevicePrimaryCtxRetain(byref(self._handle), device), f"opening GPU {index}")
         self._functions: dict[Binary, c_void_p] = {}
         self._counters: dict[int, int] = {}
         self._popped = byref(c_void_p())
+
+    def is_current(self) -> bool:
+        """Asking costs less than entering and leaving."""
+        current = c_void_p()
+        self._get_current(byref(current))
+        return current.value == self._handle.value
 
     def __enter__(self) -> None:
         if status := self._push(self._handle):

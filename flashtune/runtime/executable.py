@@ -43,16 +43,18 @@ def make_executable(
     scratch_shape, current_stream = (plan.scratch_bytes,), torch._C._cuda_getCurrentRawStream
 
     def run(tensors: dict[str, torch.Tensor]) -> None:
+        if not context.is_current():
+            with context:
+                return run(tensors)
         stream = current_stream(index)
         if scratch_shape[0]:
             tensors["scratch"] = allocate(scratch_shape, (1,), torch.uint8, where)
         addresses = {name: tensor.data_ptr() for name, tensor in tensors.items()}
-        with context:
-            if counts:
-                # Launches on one stream run in turn and can share a counter. A graph may be replayed on any stream.
-                own = torch.zeros(1, dtype=torch.int32, device=where) if is_capturing(stream) else None
-                addresses["counter"] = context.counter(stream) if own is None else own.data_ptr()
-            for launch in launches:
-                launch(addresses, stream)
+        if counts:
+            # Launches on one stream run in turn and can share a counter. A graph may be replayed on any stream.
+            own = torch.zeros(1, dtype=torch.int32, device=where) if is_capturing(stream) else None
+            addresses["counter"] = context.counter(stream) if own is None else own.data_ptr()
+        for launch in launches:
+            launch(addresses, stream)
 
     return run

@@ -15,8 +15,17 @@ class Spec(NamedTuple):
     dtype: torch.dtype
 
 
-def allocate(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    tensor = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+# It allocates on the current GPU, past PyTorch's dispatcher, in a fraction of the time.
+_allocate_directly = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
+
+
+def allocate(
+    shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> torch.Tensor:
+    if _allocate_directly and device.type == "cuda" and device.index == torch._C._cuda_getDevice():
+        tensor: torch.Tensor = _allocate_directly(shape, strides, dtype)
+    else:
+        tensor = torch.empty_strided(shape, strides, dtype=dtype, device=device)
     if policy.active.poison:
         tensor.fill_(float("nan") if dtype.is_floating_point else 255)  # as bytes, 255 makes NaNs too
     return tensor

@@ -10,7 +10,7 @@ from typing import Any
 from ..core.device import Device
 from ..core.plan import padded_dim
 from ..core.problem import Problem
-from ..store.lookup import matches
+from ..runtime.dispatch import fitting_matches
 
 _MOST_LENGTHS = 6  # of one kind of call; more are grouped by powers of two
 
@@ -34,7 +34,7 @@ class Row:
         """Which stored entry a flashtune call of this shape would use."""
         if self.device is None or self.problem.flaw():
             return None
-        match = next(matches(self.problem.as_dispatched(), self.device), None)
+        match = next(fitting_matches(self.problem.as_dispatched(), self.device), None)
         if match is None:
             return "none"
         return "estimated" if not match.entry.measured else "exact" if match.exact else "nearest"

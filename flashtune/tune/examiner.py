@@ -49,12 +49,18 @@ def _judges(problem: Problem, index: int) -> list[Judge]:
 
 
 _held: dict[Problem, list[Inputs]] = {}
+_held_results: dict[Choice, list[Tensor]] = {}
+
+
+def _let_go() -> None:
+    _held.clear()
+    _held_results.clear()
 
 
 def _sets(problem: Problem, index: int) -> list[Inputs]:
     """Only one problem's tensors are held at a time."""
     if problem not in _held:
-        _held.clear()
+        _let_go()
         _held[problem] = input_sets(problem, torch.device("cuda", index))
     return _held[problem]
 
@@ -68,6 +74,13 @@ def _results(inputs: Inputs, choice: Choice) -> list[Tensor]:
         )
 
 
+def _witnessed(inputs: Inputs, witness: Choice) -> list[Tensor]:
+    if witness not in _held_results:
+        _held_results.clear()
+        _held_results[witness] = _results(inputs, witness)
+    return _held_results[witness]
+
+
 @dataclass(frozen=True)
 class Examiner:
     index: int
@@ -75,7 +88,7 @@ class Examiner:
     def obstacle(self, problem: Problem) -> str | None:
         """Why the problem cannot be timed on this card now, if so."""
         torch.cuda.set_device(self.index)
-        _held.clear()
+        _let_go()
         torch.cuda.empty_cache()
         needed, free = memory_needed(problem), torch.cuda.mem_get_info()[0]
         return f"it needs {needed / 2**30:.1f} GiB, and {free / 2**30:.1f} GiB are free" if needed > free else None
@@ -88,7 +101,7 @@ class Examiner:
                 if objection := judge.objection(judge.flashtune_results(), skip=("d_sinks",)):
                     return f"wrong: {objection}"
         sets = _sets(problem, self.index)
-        for ours, theirs in zip(_results(sets[0], choice), _results(sets[0], witness or choice), strict=True):
+        for ours, theirs in zip(_results(sets[0], choice), _witnessed(sets[0], witness or choice), strict=True):
             size, gap = (float(torch.linalg.vector_norm(x, dtype=torch.float32)) for x in (theirs, ours - theirs))
             if not gap <= _AGREEMENT * size + 1e-3:
                 return "wrong: at full size its results differ from " + ("the default's" if witness else "run to run")

@@ -1,6 +1,6 @@
 """Spreads the query heads of one KV head over several programs, for a backward pass with few KV heads.
 
-Each program then writes its share of dK and dV in fp32, and a second kernel adds the shares in a fixed order.
+Each program then writes its share of dK and dV, and a second kernel adds the shares in fp32, in a fixed order.
 """
 
 from typing import NamedTuple
@@ -13,6 +13,7 @@ from flashtune.core.device import Device
 from flashtune.core.plan import Constant, Plan, ceil_div, padded_dim
 from flashtune.core.problem import Problem
 
+from .overlap import wait_for_earlier_kernels
 from .tensors import Rows, address, load_tile, padded, rows_argument, store_tile
 
 TILES_PER_SM = 3  # enough for tiles of uneven length to even out
@@ -40,23 +41,23 @@ def split_options(problem: Problem, device: Device) -> tuple[bool, ...]:
     return (True, False) if wanted_splits(problem, device, 128) > 1 else (False, True)
 
 
-def plan_splits(plan: Plan, call: Call, device: Device, block: int, split: bool) -> HeadSplits:
+def plan_splits(plan: Plan, call: Call, count: int, dtype: str) -> HeadSplits:
     d_k, d_v = call.views["d_k"], call.views["d_v"]
-    if not split:
+    if count == 1:
         return HeadSplits(1, d_k, d_v)
-    count = wanted_splits(call.problem, device, block)
     batch, keys, heads = d_k.shape[:3]
-    return HeadSplits(count, *(plan.scratch("float32", batch, keys, heads * count, t.shape[3]) for t in (d_k, d_v)))
+    return HeadSplits(count, *(plan.scratch(dtype, batch, keys, heads * count, t.shape[3]) for t in (d_k, d_v)))
 
 
-def plan_sums(plan: Plan, call: Call, splits: HeadSplits) -> None:
+def plan_sums(plan: Plan, call: Call, splits: HeadSplits, overlaps: bool) -> None:
     for parts, total in ((splits.d_k, call.views["d_k"]), (splits.d_v, call.views["d_v"])):
         if parts != total:
             batch, keys, heads, dim = total.shape
             block = max(1, 2048 // padded_dim(dim))
             tensors = rows_argument(parts), rows_argument(total)
             programs = batch * heads * ceil_div(keys, block)
-            plan.add(sum_heads_kernel, programs, *tensors, keys, heads, splits.parts, Constant(dim), Constant(block))
+            constants = map(Constant, (dim, block, overlaps))
+            plan.add(sum_heads_kernel, programs, *tensors, keys, heads, splits.parts, *constants, overlaps=overlaps)
 
 
 @triton.jit
@@ -68,7 +69,9 @@ def sum_heads_kernel(
     count: tl.tensor,
     DIM: tl.constexpr,
     BLOCK: tl.constexpr,
+    OVERLAPS: tl.constexpr,
 ) -> None:
+    wait_for_earlier_kernels(OVERLAPS)
     head, tile = tl.program_id(0) % heads, tl.program_id(0) // heads
     number, rows = tile // tl.cdiv(keys, BLOCK), tile % tl.cdiv(keys, BLOCK) * BLOCK + tl.arange(0, BLOCK)
     summed = tl.zeros([BLOCK, padded(DIM)], tl.float32)

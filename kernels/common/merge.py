@@ -23,7 +23,7 @@ FILL = tl.constexpr(2048)
 def plan_merge(plan: Plan, call: Call, batch: Batch, parts: Parts, block: int, overlaps: bool) -> None:
     """There are programs for each sequence or for each border between two shares, whichever are fewer."""
     problem = call.problem
-    programs = min(problem.batch, parts.splits - 1) * problem.queries * problem.heads
+    programs = 0 if parts.unsplit else min(problem.batch, parts.splits - 1) * problem.queries * problem.heads
     arguments = rows_argument(call.views["out"]), statistics_argument(call), batch, scoring_argument(call), parts
     plan.add(merge_kernel, programs, *arguments, *map(Constant, (problem.v_dim, block, overlaps)), overlaps=overlaps)
 

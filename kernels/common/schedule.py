@@ -51,8 +51,8 @@ def schedule_argument(call: Call, device: Device, tensor: str, block: int, heads
 
 
 @triton.jit
-def first_slot(offsets: Vector, number: tl.tensor, count: tl.tensor, rows: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
-    return boundary(offsets, number, count, rows) // BLOCK + number + 1
+def first_slot(batch: Batch, offsets: Vector, number: tl.tensor, rows: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+    return boundary(batch, offsets, number, rows) // BLOCK + number + 1
 
 
 @triton.jit
@@ -72,21 +72,21 @@ def find_tile(
     if batch.cu_queries is None:
         number, head = head // schedule.heads, head % schedule.heads
     elif OF_KEYS:
-        number, slot = _search(batch.cu_keys, batch.count, batch.keys, slot, BLOCK)
+        number, slot = _search(batch, batch.cu_keys, batch.keys, slot, BLOCK)
     else:
-        number, slot = _search(batch.cu_queries, batch.count, batch.queries, slot, BLOCK)
+        number, slot = _search(batch, batch.cu_queries, batch.queries, slot, BLOCK)
     return Tile(number, head, slot * BLOCK)
 
 
 @triton.jit
 def _search(
-    offsets: Vector, count: tl.tensor, rows: tl.tensor, slot: tl.tensor, BLOCK: tl.constexpr
+    batch: Batch, offsets: Vector, rows: tl.tensor, slot: tl.tensor, BLOCK: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """The packed sequence that owns `slot`, and the slot's place in it."""
-    low, low_slot, high = slot * 0 - 1, slot * 0, count + 1
+    low, low_slot, high = slot * 0 - 1, slot * 0, batch.count + 1
     while high - low > 1:
         middle = (low + high) >> 1
-        middle_slot = first_slot(offsets, middle, count, rows, BLOCK)
+        middle_slot = first_slot(batch, offsets, middle, rows, BLOCK)
         reached = middle_slot <= slot
         low, low_slot = tl.where(reached, middle, low), tl.where(reached, middle_slot, low_slot)
         high = tl.where(reached, high, middle)

@@ -35,6 +35,7 @@ class Batch(NamedTuple):
     key_spans: Any  # from a key mask: see key_spans.py
     paged: Any  # 1 or None
     key_alignment: Any  # compile-time: key tiles start on a multiple of this
+    early: Any = None  # 1 while an earlier kernel may still write the lengths
 
 
 class Vector(NamedTuple):
@@ -95,19 +96,20 @@ def clamp(x: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def element(vector: Vector, index: tl.tensor) -> tl.tensor:
-    return tl.load(vector.base + index * vector.stride)
+def element(vector: Vector, index: tl.tensor, early: tl.tensor | None = None) -> tl.tensor:
+    at = vector.base + index * vector.stride
+    return tl.load(at) if early is None else tl.load(at, cache_modifier=".cg")
 
 
 @triton.jit
-def boundary(offsets: Vector, number: tl.tensor, count: tl.tensor, total: tl.tensor) -> tl.tensor:
+def boundary(batch: Batch, offsets: Vector, number: tl.tensor, total: tl.tensor) -> tl.tensor:
     """The first row of packed sequence `number`.
 
     The rows before the first sequence and after the last are sequences -1 and `count`. They attend to nothing, so
     every kernel fills them with zeros.
     """
-    row = clamp(element(offsets, clamp(number, 0, count)), 0, total)
-    return tl.where(number < 0, 0, tl.where(number > count, total, row))
+    row = clamp(element(offsets, clamp(number, 0, batch.count), batch.early), 0, total)
+    return tl.where(number < 0, 0, tl.where(number > batch.count, total, row))
 
 
 @triton.jit
@@ -120,28 +122,34 @@ def find_sequence(batch: Batch, number: tl.tensor) -> Sequence:
     if batch.cu_queries is not None:
         real = (number >= 0) & (number < batch.count)
         q_batch = zero
-        q_start = boundary(batch.cu_queries, number, batch.count, batch.queries)
-        queries = tl.maximum(boundary(batch.cu_queries, number + 1, batch.count, batch.queries) - q_start, 0)
+        q_start = boundary(batch, batch.cu_queries, number, batch.queries)
+        queries = tl.maximum(boundary(batch, batch.cu_queries, number + 1, batch.queries) - q_start, 0)
         place = clamp(number, 0, batch.count - 1)
         if batch.paged is not None:
             k_batch = place
-            keys = clamp(element(batch.cu_keys, place + 1) - element(batch.cu_keys, place), 0, batch.keys)
+            keys = clamp(
+                element(batch.cu_keys, place + 1, batch.early) - element(batch.cu_keys, place, batch.early),
+                0,
+                batch.keys,
+            )
         else:
             k_batch = zero
-            k_start = boundary(batch.cu_keys, number, batch.count, batch.keys)
-            keys = tl.maximum(boundary(batch.cu_keys, number + 1, batch.count, batch.keys) - k_start, 0)
+            k_start = boundary(batch, batch.cu_keys, number, batch.keys)
+            keys = tl.maximum(boundary(batch, batch.cu_keys, number + 1, batch.keys) - k_start, 0)
         number = place
     if batch.cache_lengths is not None:
-        keys = tl.minimum(clamp(element(batch.cache_lengths, number), 0, batch.keys) + batch.appended, batch.keys)
+        keys = tl.minimum(
+            clamp(element(batch.cache_lengths, number, batch.early), 0, batch.keys) + batch.appended, batch.keys
+        )
     if batch.cache_rows is not None:
-        k_batch = element(batch.cache_rows, number)
+        k_batch = element(batch.cache_rows, number, batch.early)
         real = (k_batch >= 0) & (k_batch < batch.cache_size)
         k_batch = tl.where(real, k_batch, 0)
 
     shift = tl.where(batch.top_left != 0, 0, keys - queries)
     begin, end, holes = zero, tl.where(real, keys, 0), zero
     if batch.left_pad is not None:
-        begin = tl.maximum(element(batch.left_pad, number), 0)
+        begin = tl.maximum(element(batch.left_pad, number, batch.early), 0)
     if batch.key_spans is not None:
         span = batch.key_spans.base + number * batch.key_spans.stride
         begin, end, holes = tl.load(span), tl.load(span + 1), tl.load(span + 2)

@@ -16,12 +16,14 @@ from flashtune.core.plan import Plan, Pointer, ceil_div, padded_dim
 from .sequences import Batch, Sequence, find_sequence
 
 SEQUENCES = tl.constexpr(128)  # lengths read in one step
+SHORT = 512  # keys. Up to here, splitting saves less than the launch of the merge costs.
 
 
 class Parts(NamedTuple):
     """A split leaves at most two parts: the end of a sequence that it took over, and the start of one it left."""
 
     splits: Any
+    unsplit: Any  # 1 if each split is one whole sequence, which leaves no parts
     lanes: Any  # programs of one split: one for each tile of rows of each KV head
     row_tiles: Any
     queries: Any
@@ -44,12 +46,17 @@ def plan_parts(plan: Plan, call: Call, rows: int, block: int, programs: int) -> 
     problem = call.problem
     row_tiles = ceil_div(problem.queries * problem.group, rows)
     lanes = problem.kv_heads * row_tiles
+    if call.splits == 1 or (call.splits == 0 and problem.keys <= SHORT):
+        unused = call.views["out"]._replace(dtype="float32")
+        return Parts(
+            problem.batch, 1, lanes, row_tiles, problem.queries, Pointer(unused), Pointer(unused, aligned=True)
+        )
     wanted = call.splits * problem.batch or programs // lanes
     splits = max(1, min(wanted, problem.batch * ceil_div(problem.keys, block)))
     part_rows = splits, 2, problem.queries, problem.heads
     statistics = plan.scratch("float32", *part_rows, 2)
     outs = Pointer(plan.scratch("float32", *part_rows, padded_dim(problem.v_dim)), aligned=True)
-    return Parts(splits, lanes, row_tiles, problem.queries, Pointer(statistics), outs)
+    return Parts(splits, 0, lanes, row_tiles, problem.queries, Pointer(statistics), outs)
 
 
 @triton.jit
@@ -79,22 +86,24 @@ def _total(x: tl.tensor) -> tl.tensor:
 def find_share(batch: Batch, parts: Parts, split: tl.tensor, numbers: tl.tensor, KEYS: tl.constexpr) -> Share:
     """`numbers` counts from 0 to SEQUENCES."""
     total, number, before, passed = split * 0, split * 0, split * 0, split * 0
-    if batch.count == 1:
-        total = tile_count(find_sequence(batch, split * 0), KEYS)
+    if (parts.unsplit != 0) | (batch.count == 1):
+        number = split * parts.unsplit
+        total = tile_count(find_sequence(batch, number), KEYS)
+        size = total if parts.unsplit != 0 else (total + parts.splits - 1) // parts.splits
+        begin = (split - number) * size
+        number += (begin >= total).to(tl.int32)
     else:
         for first in range(0, batch.count, SEQUENCES):
             total += _total(tile_counts(batch, first + numbers, KEYS))
-    size = (total + parts.splits - 1) // parts.splits
-    if batch.count == 1:
-        number = (split * size >= total).to(tl.int32)
-    else:
+        size = (total + parts.splits - 1) // parts.splits
+        begin = split * size
         for first in range(0, batch.count, SEQUENCES):
             counts = tile_counts(batch, first + numbers, KEYS)
-            done = passed + tl.associative_scan(counts, 0, _add) <= split * size
+            done = passed + tl.associative_scan(counts, 0, _add) <= begin
             number += _total(done.to(tl.int32))
             before += _total(tl.where(done, counts, 0))
             passed += _total(counts)
-    return Share(split, split * size, (split + 1) * size, number, before)
+    return Share(split, begin, begin + size, number, before)
 
 
 @triton.jit

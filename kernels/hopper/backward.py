@@ -1,4 +1,4 @@
-"""The Hopper backward kernel, in one pass: a program owns 128 keys and sweeps the queries that see them.
+"""The Hopper backward kernel up to head dim 128, in one pass: a program owns 128 keys and sweeps their queries.
 
 Each of two warp groups keeps dK and dV of 64 keys in registers, and works on transposed scores, [keys, queries].
 dQ needs both groups' keys, so they swap the scores' gradients through shared memory, and each adds half of the
@@ -8,28 +8,31 @@ dQ lags one step behind. So the groups need not run in step, and each has a prod
 arithmetic: dQ during the exponentials, and dV during the scores' gradients.
 """
 
-from typing import Any, NamedTuple
-
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma, warpgroup_mma_wait
 
-from ..common.dropout import Dropout, kept, open_stream
-from ..common.numerics import INF
-from ..common.ranges import query_tiles, seen_by_queries
+from ..common.dropout import Dropout
 from ..common.schedule import Schedule
-from ..common.scores import Scoring, add_alibi, apply_mask, squash
-from ..common.sequences import Batch, find_sequence
-from .backward_loader import KEYS, Shape, Shared, Tensors, load_tiles
-from .backward_rows import DELTA, LOG_SUM, SHIFT, SHIFTED, TERMS
+from ..common.scores import Scoring, squash
+from ..common.sequences import Batch
+from .backward_loader import Shape, Shared, Tensors, first_tile, following, load_tiles, open_inputs
+from .backward_scores import (
+    Arguments,
+    Context,
+    is_shifted,
+    kept_weights,
+    open_tile,
+    score_gradients,
+    signed_weights,
+    sole_buffer,
+    to_scores,
+)
 from .boxes import Boxes, Span, corner, matrix
 from .channel import (
-    Channel,
     box_buffers,
-    open_channel,
     receive,
     release,
-    slot_of,
     start_count,
 )
 from .primitives import (
@@ -39,67 +42,14 @@ from .primitives import (
     pin_pairs,
     product_layout,
     reinterpret,
-    round_positive,
     sync_warps,
     tma_add,
     tma_store,
 )
 from .signals import open_signals, signal, wait_for_signal
-from .work import STOP, in_every_thread, next_item, open_work
+from .work import STOP, next_item, open_work
 
 HALVES_READY = gl.constexpr(2)  # a signal for each buffer of score gradients
-
-
-class Arguments(NamedTuple):
-    """The kernel's arguments that the warp groups need."""
-
-    tensors: Any
-    shared: Any
-    batch: Any
-    scoring: Any
-    dropout: Any
-
-
-class Context(NamedTuple):
-    """What stays the same while a warp group works on one tile of keys."""
-
-    tensors: Any
-    shared: Any
-    batch: Any
-    scoring: Any
-    dropout: Any
-    sequence: Any
-    tiles: Any
-    first_key: Any  # of this warp group
-    key_bias: Any  # from a key mask
-
-
-@gluon.jit
-def terms_of(shared: Shared, steps: gl.tensor, TERM: gl.constexpr) -> gl.shared_memory_descriptor:
-    QUERIES: gl.constexpr = shared.terms.shape[2]
-    FLAT: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
-    rows = reinterpret(shared.terms, gl.float32, [shared.terms.shape[0] * TERMS, QUERIES], FLAT)
-    return rows.index(slot_of(shared.q, steps) * TERMS + TERM)
-
-
-@gluon.jit
-def to_scores(
-    context: Context, squashed: gl.tensor, shifted: gl.tensor, steps: gl.tensor, tile: gl.tensor, head: gl.tensor
-) -> gl.tensor:
-    sequence, scoring, tiles = context.sequence, context.scoring, context.tiles
-    COLUMNS: gl.constexpr = gl.SliceLayout(0, squashed.type.layout)
-    first_query, columns = tile * squashed.shape[1], gl.arange(0, squashed.shape[1], COLUMNS)
-    queries = (first_query + columns)[None, :]
-    keys = context.first_key + gl.arange(0, GROUP_ROWS, gl.SliceLayout(1, squashed.type.layout))
-    scores = add_alibi(scoring, sequence, head, squashed, queries, keys[:, None])
-    if scoring.key_mask is not None:
-        scores += context.key_bias
-    if shifted | (tile < tiles.inner_first) | (tile >= tiles.inner_end):
-        scores = gl.where(seen_by_queries(context.batch, sequence, keys, first_query, columns), scores, -INF)
-        if shifted:
-            shift = terms_of(context.shared, steps, SHIFT).load(COLUMNS)[None, :]
-            scores = gl.where(shift != 0, gl.minimum(scores - shift, 0.0), scores)
-    return scores
 
 
 @gluon.jit
@@ -115,12 +65,6 @@ def start_query_gradient(shared: Shared, steps: gl.tensor, GROUP: gl.constexpr, 
         use_acc=False,
         is_async=True,
     )
-
-
-@gluon.jit
-def sole_buffer(channel: Channel, steps: gl.tensor) -> gl.shared_memory_descriptor:
-    """The index is 0. With a constant, the compiler hoists some forty operand descriptors and spills them."""
-    return matrix(channel.buffers.index((steps >> 31).to(gl.int32)))
 
 
 @gluon.jit
@@ -141,12 +85,6 @@ def add_query_gradient(context: Context, tile: gl.tensor, head: gl.tensor, GROUP
 
 
 @gluon.jit
-def kept_weights(context: Context, weights: gl.tensor, shape: Shape) -> gl.tensor:
-    dtype: gl.constexpr = context.shared.d_scores.dtype
-    return as_operand(weights.to(dtype) if context.dropout is None else round_positive(weights, dtype), shape.width)
-
-
-@gluon.jit
 def step(
     context: Context,
     d_k: gl.tensor,
@@ -160,9 +98,8 @@ def step(
     shape: Shape,
 ) -> tuple[gl.tensor, gl.tensor]:
     """Four products on one tile of queries of one head, and dQ of the tile before."""
-    shared, scoring, sequence = context.shared, context.scoring, context.sequence
+    shared, scoring = context.shared, context.scoring
     LAYOUT: gl.constexpr = product_layout(shape.block_q)
-    COLUMNS: gl.constexpr = gl.SliceLayout(0, LAYOUT)
     k = sole_buffer(shared.k, steps).slice(GROUP * GROUP_ROWS, GROUP_ROWS)
     v = sole_buffer(shared.v, steps).slice(GROUP * GROUP_ROWS, GROUP_ROWS)
     unused = gl.zeros([GROUP_ROWS, shape.block_q], gl.float32, LAYOUT)
@@ -170,17 +107,12 @@ def step(
     q = matrix(receive(shared.q, steps))
     dots = warpgroup_mma(k, q.permute((1, 0)), unused, use_acc=False, is_async=True)
     d_q = start_query_gradient(shared, steps, GROUP, shape)
-    shifted = gl.max(terms_of(shared, steps, SHIFTED).slice(0, 1).load(in_every_thread(1, 4)), 0) != 0
+    shifted = is_shifted(shared, steps)
     squashed = squash(scoring, warpgroup_mma_wait(1, deps=[dots]))
     scores = to_scores(context, squashed, shifted, steps, tile, head)
     if scoring.capped is not None:  # the tanh stays in registers, which leaves no room for dQ
         stage_query_gradient(context, warpgroup_mma_wait(0, deps=[d_q]), GROUP)
-    weights = gl.exp2(scores * scoring.to_log2 - terms_of(shared, steps, LOG_SUM).load(COLUMNS)[None, :])
-    if context.dropout is not None:  # the sign says which are dropped
-        stream = open_stream(context.dropout, sequence.number * context.batch.heads + head)
-        rows = gl.arange(0, GROUP_ROWS, gl.SliceLayout(1, LAYOUT))[:, None]
-        columns = gl.arange(0, shape.block_q, COLUMNS)[None, :]
-        weights = gl.where(kept(stream, tile * shape.block_q, columns, context.first_key, rows), weights, -weights)
+    weights = signed_weights(context, scores, steps, tile, head)
     slope = weights * (1.0 - squashed * squashed) if scoring.capped is not None else weights
     slope = pin(slope)
     d_out = matrix(receive(shared.d_out, steps))
@@ -194,13 +126,7 @@ def step(
         operand = kept_weights(context, slope, shape)
     d_v = warpgroup_mma(operand, d_out, d_v, is_async=True)
     add_query_gradient(context, last_tile, last_head, GROUP, shape)
-    d_weights = warpgroup_mma_wait(1, deps=[d_weights])
-    delta = terms_of(shared, steps, DELTA).load(COLUMNS)[None, :]
-    if context.dropout is not None:
-        d_scores = gl.abs(slope) * gl.where(slope > 0, d_weights * context.dropout.rescale - delta, -delta)
-    else:
-        d_scores = slope * (d_weights - delta)
-    d_scores = d_scores.to(q.dtype)
+    d_scores = score_gradients(context, slope, warpgroup_mma_wait(1, deps=[d_weights]), steps)
 
     shared.d_scores.index((steps & 1).to(gl.int32)).slice(GROUP * GROUP_ROWS, GROUP_ROWS).store(d_scores)
     d_scores = as_operand(d_scores, shape.width)
@@ -235,9 +161,8 @@ def store_gradient(
     head: gl.tensor,
     GROUP: gl.constexpr,
     PLACE: gl.constexpr,
-    WAIT: gl.constexpr,
 ) -> None:
-    if WAIT:
+    if PLACE == 0:
         tma.store_wait(0)
         sync_warps()
     buffer, sequence = staging_buffer(context.shared, boxes, GROUP, PLACE), context.sequence
@@ -253,29 +178,23 @@ def compute(arguments: Arguments, GROUP: gl.constexpr, shape: Shape) -> None:
     items, keys, steps = start_count(), start_count(), start_count()
     item = next_item(shared.work, items)
     while item.order != STOP:
-        sequence = find_sequence(batch, item.number)
-        tiles = query_tiles(batch, sequence, item.start, KEYS, shape.block_q)
         first_key = item.start + GROUP * GROUP_ROWS
-        own_keys = first_key + gl.arange(0, GROUP_ROWS, gl.SliceLayout(1, product_layout(shape.block_q)))[:, None]
-        key_bias = apply_mask(
-            scoring, sequence, item.head, gl.zeros_like(own_keys, dtype=gl.float32), own_keys, own_keys
-        )
-        context = Context(tensors, shared, batch, scoring, dropout, sequence, tiles, first_key, key_bias)
+        sequence, tiles, key_bias = open_tile(arguments, item, first_key, shape)
+        context = Context(tensors, shared, batch, scoring, dropout, item.number, sequence, tiles, first_key, key_bias)
         d_k = gl.zeros([GROUP_ROWS, shape.width], gl.float32, product_layout(shape.width))
         d_v = gl.zeros([GROUP_ROWS, shape.width], gl.float32, product_layout(shape.width))
         if tiles.end > tiles.first:
             receive(shared.k, keys)
             receive(shared.v, keys)
         first_head = item.head * tensors.share
-        tile, head = tiles.end - 1, first_head
+        tile, head = first_tile(batch, tiles, shape), first_head
         # Past the end, so TMA adds nothing. If `last_head` began as `head`, Triton would not carry it round the loop.
         last_tile, last_head = gl.cdiv(sequence.queries, shape.block_q), head * 0
         for _ in range((tiles.end - tiles.first) * tensors.share):
             d_k, d_v = step(context, d_k, d_v, steps, tile, head, last_tile, last_head, GROUP, shape)
             steps += 1
             last_tile, last_head = tile, head
-            wraps = head + 1 == first_head + tensors.share
-            tile, head = tile - wraps, gl.where(wraps, first_head, head + 1)
+            tile, head = following(batch, tiles, tile, head, first_head, tensors.share)
         if tiles.end > tiles.first:
             release(shared.v, keys)
             d_q = warpgroup_mma_wait(0, deps=[start_query_gradient(shared, steps, GROUP, shape)])
@@ -286,9 +205,8 @@ def compute(arguments: Arguments, GROUP: gl.constexpr, shape: Shape) -> None:
 
         if dropout is not None:
             d_v *= dropout.rescale
-        SHARES: gl.constexpr = tensors.d_k.descriptor.dtype == gl.float32  # twice the bytes: one at a time
-        store_gradient(context, tensors.d_v, d_v, item.head, GROUP, 0, True)
-        store_gradient(context, tensors.d_k, d_k * scoring.scale, item.head, GROUP, 0 if SHARES else 1, SHARES)
+        store_gradient(context, tensors.d_v, d_v, item.head, GROUP, 0)
+        store_gradient(context, tensors.d_k, d_k * scoring.scale, item.head, GROUP, 1)
         release(shared.work, items)
         items += 1
         item = next_item(shared.work, items)
@@ -305,14 +223,8 @@ def backward_kernel(
     counter: gl.tensor,
     shape: Shape,
 ) -> None:
-    DTYPE: gl.constexpr = tensors.q.descriptor.dtype
-    k = open_channel(box_buffers(tensors.k, 1, KEYS, shape.width), 8, 4)
-    v = open_channel(box_buffers(tensors.v, 1, KEYS, shape.width), 8, 5)
-    q = open_channel(box_buffers(tensors.q, shape.stages, shape.block_q, shape.width), 8, 6)
-    d_out = open_channel(box_buffers(tensors.d_out, shape.stages, shape.block_q, shape.width), 8, 6 + shape.stages)
+    k, v, q, d_out, terms, d_scores = open_inputs(tensors, shape)
     open_signals(HALVES_READY, 2, 8)
-    terms = gl.allocate_shared_memory(gl.float32, [shape.stages, TERMS, shape.block_q], tensors.terms.layout)
-    d_scores = gl.allocate_shared_memory(DTYPE, [2, KEYS, shape.block_q], gl.NVMMASharedLayout(128, 16))
     staging = box_buffers(tensors.q, 4, GROUP_ROWS, shape.width)
     shared = Shared(open_work(8), k, v, q, d_out, terms, d_scores, staging)
     fence_async_shared()

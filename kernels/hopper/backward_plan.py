@@ -1,26 +1,36 @@
-"""The host side of the Hopper backward kernel: what it takes, its configs and its launches."""
+"""The host side of the Hopper backward kernels: what they take, their configs and their launches."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from triton.experimental.gluon import language as gl
 
-from flashtune.core.call import Call
+from flashtune.core.call import Call, View
 from flashtune.core.device import Device
 from flashtune.core.kernel import Footprint, Kernel
 from flashtune.core.plan import COUNTER, Constant, Plan, Pointer, TensorMap, ceil_div
 from flashtune.core.problem import Problem
 
 from ..common.dropout import dropout_argument
-from ..common.head_splits import plan_splits, plan_sums, split_options
-from ..common.schedule import schedule_argument
+from ..common.head_splits import HeadSplits, plan_splits, plan_sums, split_options
+from ..common.schedule import Schedule, schedule_argument
 from ..common.scores import scoring_argument
-from ..common.sequences import batch_argument
-from ..common.tensors import pointer_argument, rows_argument, rows_arguments
+from ..common.sequences import Batch, batch_argument
+from ..common.tensors import Rows, pointer_argument, rows_argument, rows_arguments
 from ..portable.mask_gradient import plan_mask_gradient
 from .backward import backward_kernel
-from .backward_loader import KEYS, Shape, Tensors
-from .backward_rows import TERMS, RowTerms, clear_hidden_kernel, finish_kernel, prepare_kernel
-from .boxes import boxes_argument, key_boxes_argument, tile_width, tma_obstacle
+from .backward_loader import Shape, Tensors
+from .backward_rows import (
+    TERMS,
+    WIDE,
+    RowTerms,
+    clear_hidden_kernel,
+    finish_blocks_kernel,
+    finish_kernel,
+    prepare_kernel,
+)
+from .backward_wide import wide_backward_kernel
+from .boxes import Boxes, boxes_argument, key_boxes_argument, tile_width, tma_obstacle
 from .limits import feature_obstacle
 from .primitives import GROUP_ROWS
 from .signals import SPARE_BYTES
@@ -33,6 +43,10 @@ class Config:
     split_heads: bool
 
 
+# Keys and queries of a tile, by its width. Registers and shared memory are both full, which leaves no choice.
+TILES = {64: (128, 128), 128: (128, 64), 256: (64, 64)}
+
+
 class Backward(Kernel):
     family, pass_ = "hopper", "backward"
 
@@ -40,85 +54,130 @@ class Backward(Kernel):
         if call.problem.deterministic:
             return "it sums dQ in an order that varies, and the call asks for the same bits on every run"
         tensors = "q", "k", "v", "d_out", "d_k", "d_v"
-        return feature_obstacle(call.problem, largest_dim=128) or tma_obstacle(call, *tensors)
+        return feature_obstacle(call.problem, largest_dim=256) or tma_obstacle(call, *tensors)
 
     def configs(self, problem: Problem, device: Device) -> list[Config]:
-        """Registers and shared memory are both full, which leaves one shape of tile for each width."""
-        block_q = 2 * GROUP_ROWS.value**2 // tile_width(problem.head_dim)
-        return [Config(block_q, 2, split) for split in split_options(problem, device)]
+        _, block_q = TILES[tile_width(problem.head_dim)]
+        splits = split_options(problem, device)
+        if outgrows_l2(problem, device):
+            splits = tuple(sorted(splits, reverse=True))
+        return [Config(block_q, 2, split) for split in splits]
 
     def footprint(self, problem: Problem, config: Config) -> Footprint:
-        shared = (
-            4 * tile_width(problem.head_dim) * (2 * KEYS.value + config.stages * config.block_q) + 512 * config.block_q
-        )
-        return Footprint(KEYS.value, config.block_q, 8, config.stages + 1, shared, peak_share=0.75)
+        width = tile_width(problem.head_dim)
+        block_k, block_q = TILES[width]
+        shared = 4 * width * (2 * block_k + config.stages * block_q) + 512 * block_q
+        return Footprint(block_k, block_q, 8, config.stages + 1, shared, peak_share=0.75 if width < 256 else 0.6)
 
     def plan(self, call: Call, config: Config, device: Device) -> Plan:
-        problem, views, plan = call.problem, call.views, Plan()
-        width, half = tile_width(problem.head_dim), GROUP_ROWS.value
-        shape = Shape(width, config.block_q, config.stages)
-        batch, scoring = batch_argument(call, plan), scoring_argument(call)
-        dims = Constant(problem.head_dim), Constant(problem.v_dim)
-        entries, queries, heads, dim = views["q"].shape
-        d_q_sum = plan.scratch("float32", entries, heads, queries, dim).permute(0, 2, 1, 3)
-
-        by_queries = schedule_argument(call, device, "q", shape.block_q, heads)
-        blocks = plan.scratch("float32", by_queries.tickets * TERMS.value, shape.block_q)
-        row_max, log_sum, d_lse, delta = (
-            pointer_argument(views.get(n)) for n in ("row_max", "log_sum", "d_lse", "delta")
-        )
-        plan.add(
-            prepare_kernel,
-            by_queries.tickets,
-            *rows_arguments(call, "out", "d_out"),
-            rows_argument(d_q_sum),
-            RowTerms(row_max, log_sum, d_lse, delta, Pointer(blocks, aligned=True)),
-            batch,
-            by_queries,
-            scoring.to_log2,
-            *dims,
-            Constant(shape.block_q),
-            warps=shape.block_q // 16,
-        )
-
-        splits = plan_splits(plan, call, device, KEYS.value, config.split_heads)
-        share = problem.group // splits.parts
-        q, d_out = (boxes_argument(views[name], shape.block_q, width, problem.varlen) for name in ("q", "d_out"))
-        k, v = (key_boxes_argument(call, views[name], KEYS.value, width) for name in ("k", "v"))
-        d_k, d_v = (key_boxes_argument(call, view, half, width) for view in (splits.d_k, splits.d_v))
-        sums = boxes_argument(d_q_sum, half, half, problem.varlen)
-        terms = TensorMap(blocks, (TERMS.value, shape.block_q), gl.NVMMASharedLayout(0, 32))
-        tensors = Tensors(q, k, v, d_out, sums, d_k, d_v, terms, by_queries.slots, share)
-        by_keys = schedule_argument(call, device, "k", KEYS.value, heads // share, 8 * problem.queries * dim * share)
-        arguments = (
-            tensors,
-            batch,
-            by_keys,
-            scoring,
-            dropout_argument(call),
-            Pointer(COUNTER),
-            Shape(*map(Constant, shape)),
-        )
-        plan.add(backward_kernel, min(by_keys.tickets, device.sms), *arguments, registers=168, spare_shared=SPARE_BYTES)
-
-        block = 4096 // width
-        rounding = (
-            rows_argument(d_q_sum),
-            rows_argument(views["d_q"]),
-            call.scale,
-            queries,
-            heads,
-            dims[0],
-            Constant(block),
-        )
-        plan.add(finish_kernel, entries * heads * ceil_div(queries, block), *rounding)
-        plan_sums(plan, call, splits)
-        if hides_keys(call):
-            by_keys = schedule_argument(call, device, "k", half, problem.kv_heads)
-            gradients = rows_arguments(call, "d_k", "d_v")
-            plan.add(clear_hidden_kernel, by_keys.tickets, *gradients, batch, by_keys, *dims, Constant(half))
+        problem, plan = call.problem, Plan()
+        batch = batch_argument(call, plan)
+        sums = plan_start(plan, call, device, batch, config.block_q)
+        splits = plan_splits(plan, call, problem.group if config.split_heads else 1, problem.dtype)
+        plan_sweep(plan, call, device, batch, config, sums, splits)
+        plan_finish(plan, call, device, batch, sums)
+        plan_sums(plan, call, splits, overlaps=True)
         plan_mask_gradient(plan, call, batch)
         return plan
+
+
+class Sums(NamedTuple):
+    """What the sweep needs made ready. dQ is summed in `d_q_rows`, or by the wide kernel in `d_q_blocks`."""
+
+    by_queries: Schedule
+    terms: View
+    d_q_rows: View | None
+    d_q_blocks: Pointer | None
+
+
+def plan_start(plan: Plan, call: Call, device: Device, batch: Batch, block_q: int) -> Sums:
+    entries, queries, heads, dim = call.views["q"].shape
+    schedule = schedule_argument(call, device, "q", block_q, heads)
+    terms = plan.scratch("float32", schedule.tickets * TERMS.value, block_q)
+    if tile_width(dim) == WIDE.value:
+        rows, blocks = None, Pointer(plan.scratch("float32", schedule.tickets, block_q, WIDE.value), aligned=True)
+    else:
+        rows, blocks = plan.scratch("float32", entries, heads, queries, dim).permute(0, 2, 1, 3), None
+    row_max, log_sum, d_lse, delta = (pointer_argument(call.views.get(name)) for name in RowTerms._fields[:4])
+    plan.add(
+        prepare_kernel,
+        schedule.tickets,
+        *rows_arguments(call, "out", "d_out"),
+        rows_argument(rows),
+        RowTerms(row_max, log_sum, d_lse, delta, Pointer(terms, aligned=True), blocks),
+        batch,
+        schedule,
+        scoring_argument(call).to_log2,
+        *map(Constant, (dim, call.problem.v_dim, block_q)),
+        warps=block_q // 16,
+        overlaps=True,
+    )
+    return Sums(schedule, terms, rows, blocks)
+
+
+def plan_sweep(
+    plan: Plan, call: Call, device: Device, batch: Batch, config: Config, sums: Sums, splits: HeadSplits
+) -> None:
+    problem, views = call.problem, call.views
+    width, half, share = tile_width(problem.head_dim), GROUP_ROWS.value, problem.group // splits.parts
+    block_k, block_q = TILES[width]
+    q, d_out = (boxes_argument(views[name], block_q, width, problem.varlen) for name in ("q", "d_out"))
+    k, v = (key_boxes_argument(call, views[name], block_k, width) for name in ("k", "v"))
+    d_q: Pointer | Boxes | None
+    d_k: Rows | Boxes | None
+    d_v: Rows | Boxes | None
+    if sums.d_q_rows is None:
+        kernel, dims = wide_backward_kernel, (problem.head_dim, problem.v_dim)
+        d_q, d_k, d_v = sums.d_q_blocks, rows_argument(splits.d_k), rows_argument(splits.d_v)
+    else:
+        kernel, dims = backward_kernel, (width, width)
+        d_q = boxes_argument(sums.d_q_rows, half, half, problem.varlen)
+        d_k, d_v = (key_boxes_argument(call, view, half, width) for view in (splits.d_k, splits.d_v))
+    terms = TensorMap(sums.terms, (TERMS.value, block_q), gl.NVMMASharedLayout(0, 32))
+    schedule = schedule_argument(call, device, "k", block_k, problem.heads // share, swept_bytes(problem) * share)
+    plan.add(
+        kernel,
+        min(schedule.tickets, device.sms),
+        Tensors(q, k, v, d_out, d_q, d_k, d_v, terms, sums.by_queries.slots, share),
+        batch,
+        schedule,
+        scoring_argument(call),
+        dropout_argument(call),
+        Pointer(COUNTER),
+        Shape(*map(Constant, (width, block_k, block_q, config.stages, *dims))),
+        registers=168,
+        spare_shared=SPARE_BYTES,
+        overlaps=True,
+    )
+
+
+def plan_finish(plan: Plan, call: Call, device: Device, batch: Batch, sums: Sums) -> None:
+    entries, queries, heads, dim = call.views["q"].shape
+    d_q, block = rows_argument(call.views["d_q"]), 4096 // tile_width(dim)
+    if sums.d_q_rows is None:
+        rounding = sums.d_q_blocks, d_q, batch, sums.by_queries, call.scale, Constant(dim)
+        plan.add(finish_blocks_kernel, 4 * sums.by_queries.tickets, *rounding, overlaps=True)
+    else:
+        programs, sizes = entries * heads * ceil_div(queries, block), (queries, heads, Constant(dim), Constant(block))
+        plan.add(finish_kernel, programs, rows_argument(sums.d_q_rows), d_q, call.scale, *sizes, overlaps=True)
+    if hides_keys(call):
+        schedule = schedule_argument(call, device, "k", GROUP_ROWS.value, call.problem.kv_heads)
+        constants = map(Constant, (dim, call.problem.v_dim, GROUP_ROWS.value))
+        gradients = rows_arguments(call, "d_k", "d_v")
+        plan.add(clear_hidden_kernel, schedule.tickets, *gradients, batch, schedule, *constants, overlaps=True)
+
+
+def swept_bytes(problem: Problem) -> int:
+    """Of one head's Q, dO and sum of dQ."""
+    return 8 * problem.queries * problem.head_dim
+
+
+def outgrows_l2(problem: Problem, device: Device) -> bool:
+    """Whether programs that each sweep a whole group would fetch Q, dO and the sum of dQ from memory at every step.
+
+    Causal tiles differ in length, so their programs drift apart, and the further the more heads they sweep.
+    """
+    return problem.reach[0] < 0 <= problem.reach[1] and swept_bytes(problem) * problem.group > device.l2_bytes // 4
 
 
 def hides_keys(call: Call) -> bool:

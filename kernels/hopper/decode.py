@@ -2,7 +2,7 @@
 
 A tensor-core product has 64 rows, and decoding has only a few. So both products are transposed: the scores are
 K Qᵀ, [keys, rows], and the output is Vᵀ P, [dim, rows]. The loading warp runs ahead across sequences, so memory
-stays busy while the warp group finishes one and starts the next.
+stays busy while the warp group finishes one and starts the next. A third warp only prefetches.
 """
 
 from typing import Any, NamedTuple
@@ -36,6 +36,7 @@ from .boxes import Span, matrix
 from .channel import Channel, box_buffers, open_channel, receive, release, start_count
 from .fp8 import fit_to_fp16, widen_pairs, widened_columns
 from .pages import send_keys
+from .prefetch import prefetch_share
 from .primitives import product_layout, sync_warps
 from .work import in_every_thread
 
@@ -54,8 +55,10 @@ class Shape(NamedTuple):
 
 
 class Tensors(NamedTuple):
-    q: Any  # `Rows`, as is the next
+    q: Any  # `Rows`, as are the next three
     out: Any
+    k_rows: Any
+    v_rows: Any
     k: Any  # `Boxes`, as is the next
     v: Any
     block_table: Any  # `PerHead` or None, as are the next two
@@ -75,6 +78,7 @@ class Arguments(NamedTuple):
     shared: Any
     statistics: Any
     batch: Any
+    early_batch: Any
     scoring: Any
     parts: Any
     split: Any
@@ -223,16 +227,17 @@ def store_results(
 
 
 @gluon.jit
-def own_share(arguments: Arguments, shape: Shape) -> Share:
-    wait_for_earlier_kernels(True)
+def own_share(arguments: Arguments, batch: Batch, shape: Shape) -> Share:
     numbers = gl.arange(0, SEQUENCES, in_every_thread(SEQUENCES // 32, gl.num_warps()))
-    return find_share(arguments.batch, arguments.parts, arguments.split, numbers, shape.block_k)
+    return find_share(batch, arguments.parts, arguments.split, numbers, shape.block_k)
 
 
 @gluon.jit
 def compute(arguments: Arguments, shape: Shape) -> None:
     LAYOUT: gl.constexpr = product_layout(shape.rows)
-    batch, share = arguments.batch, own_share(arguments, shape)
+    batch = arguments.batch
+    wait_for_earlier_kernels(True)
+    share = own_share(arguments, batch, shape)
     number, before, steps = share.number, share.before, start_count()
     while (number < batch.count) & (before < share.end):
         sequence = find_sequence(batch, number)
@@ -258,7 +263,8 @@ def compute(arguments: Arguments, shape: Shape) -> None:
 @gluon.jit
 def load_tiles(arguments: Arguments, shape: Shape) -> None:
     tensors, shared, batch, kv_head = arguments.tensors, arguments.shared, arguments.batch, arguments.kv_head
-    share = own_share(arguments, shape)
+    wait_for_earlier_kernels(True)
+    share = own_share(arguments, batch, shape)
     number, before, steps = share.number, share.before, start_count()
     while (number < batch.count) & (before < share.end):
         sequence = find_sequence(batch, number)
@@ -274,8 +280,21 @@ def load_tiles(arguments: Arguments, shape: Shape) -> None:
 
 
 @gluon.jit
+def prefetch(arguments: Arguments, shape: Shape) -> None:
+    tensors, batch = arguments.tensors, arguments.early_batch
+    guess = own_share(arguments, batch, shape)
+    prefetch_share(tensors.k_rows, tensors.v_rows, tensors.block_table, batch, guess, arguments.kv_head, shape)
+
+
+@gluon.jit
 def decode_kernel(
-    tensors: Tensors, statistics: Statistics, batch: Batch, scoring: Scoring, parts: Parts, shape: Shape
+    tensors: Tensors,
+    statistics: Statistics,
+    batch: Batch,
+    early_batch: Batch,
+    scoring: Scoring,
+    parts: Parts,
+    shape: Shape,
 ) -> None:
     COLUMNS: gl.constexpr = shape.width // 2 if shape.fp8 else shape.width
     DTYPE: gl.constexpr = tensors.k.descriptor.dtype
@@ -287,5 +306,9 @@ def decode_kernel(
     )
     fence_async_shared()
     split, kv_head = gl.program_id(0) // parts.lanes, gl.program_id(0) % parts.lanes // parts.row_tiles
-    arguments = Arguments(tensors, shared, statistics, batch, scoring, parts, split, kv_head)
-    gl.warp_specialize([(compute, (arguments, shape)), (load_tiles, (arguments, shape))], [1], [40])
+    arguments = Arguments(tensors, shared, statistics, batch, early_batch, scoring, parts, split, kv_head)
+    gl.warp_specialize(
+        [(compute, (arguments, shape)), (load_tiles, (arguments, shape)), (prefetch, (arguments, shape))],
+        [1, 1],
+        [40, 40],
+    )

@@ -20,6 +20,7 @@ from .decode import Shape, Tensors, decode_kernel
 from .fp8 import as_pairs
 from .limits import feature_obstacle
 from .pages import key_box, page_obstacle
+from .prefetch import early_batch, evict_first
 from .signals import SPARE_BYTES
 
 MOST_STAGES = 8
@@ -42,6 +43,8 @@ class Decode(Kernel):
     family, pass_ = "hopper", "decode"
 
     def rejects(self, call: Call, device: Device) -> str | None:
+        if call.problem.queries * call.problem.group > 32 and not call.problem.fp8_cache:
+            return "it is slower than the portable kernel past 32 queries for each KV head"
         any_mask_will_do = replace(call.problem, mask="none")
         return (
             feature_obstacle(any_mask_will_do, largest_dim=256) or page_obstacle(call) or tma_obstacle(call, "k", "v")
@@ -75,21 +78,25 @@ class Decode(Kernel):
         box = key_box(problem.page_size, config.block_k, width * problem.kv_item_bytes // 2)
         k, v = (key_boxes_argument(call, as_pairs(views[n]) if problem.fp8_cache else views[n], *box) for n in "kv")
         tables = (per_head_argument(views.get(name)) for name in ("block_table", "k_descale", "v_descale"))
-        q, out = rows_arguments(call, "q", "out")
+        q, out, k_rows, v_rows = rows_arguments(call, "q", "out", "k", "v")
         dims = problem.head_dim, problem.v_dim
         shape = Shape(rows, config.block_k, config.stages, width, *dims, problem.page_size, problem.fp8_cache)
+        # If one more program fitted, those of the next call would start early and crowd onto some of the SMs.
+        too_many = device.shared_per_sm // (config.programs_per_sm + 1) // 16 * 16
         plan.add(
             decode_kernel,
             parts.splits * parts.lanes,
-            Tensors(q, out, k, v, *tables),
+            Tensors(q, out, k_rows, v_rows, k, v, *tables),
             statistics_argument(call),
             batch,
+            early_batch(batch),
             scoring_argument(call),
             parts,
             Shape(*map(Constant, shape)),
             registers=128,  # for two programs on an SM; the warp group takes over most of the loader's
-            spare_shared=SPARE_BYTES,
+            spare_shared=max(SPARE_BYTES, too_many - self.footprint(problem, config).shared_bytes),
             overlaps=True,
+            rewrite=evict_first,
         )
         plan_merge(plan, call, batch, parts, config.block_k, overlaps=True)
         return plan

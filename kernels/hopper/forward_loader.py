@@ -34,10 +34,10 @@ class Shape(NamedTuple):
     polynomial_every: Any
     width: Any
     page_size: Any
+    tail: Any  # the columns past the first half that Q Kᵀ must take, if not all
+    skips: Any  # a warp group passes over the key tiles that only later groups see
     seed_with_first: Any  # treat the first key tile as an edge, so that it has a say in the maximum
     out_through_q: Any  # there is room for only one Q, and the output leaves through its buffer
-    registers: Any
-    loader_registers: Any
 
 
 class Tensors(NamedTuple):

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, replace
 from flashtune.core.call import Call
 from flashtune.core.device import Device
 from flashtune.core.kernel import Footprint, Kernel
-from flashtune.core.plan import COUNTER, Constant, Plan, Pointer
+from flashtune.core.plan import COUNTER, Constant, Plan, Pointer, ceil_div, padded_dim
 from flashtune.core.problem import Problem
 
 from ..common.dropout import dropout_argument
@@ -15,6 +15,7 @@ from ..common.sequences import batch_argument
 from ..common.softmax import statistics_argument
 from ..common.tensors import per_head_argument
 from .boxes import boxes_argument, key_boxes_argument, tile_width, tma_obstacle
+from .copies import COMPILED_REGISTERS, Copies
 from .forward import forward_kernel
 from .forward_loader import Shape, Tensors
 from .limits import feature_obstacle
@@ -30,28 +31,40 @@ class Config:
     stages: int
     fixed_max: bool = True
     sums_by_product: bool = False  # row sums on the tensor cores, as a product with ones
-    take_turns: bool = True  # the warp groups start their products in turn
+    take_turns: bool = False  # the warp groups start their products in turn
     q_in_registers: bool = False
     polynomial_every: int = 0  # one in so many exponentials is a polynomial; 0 for none
+
+
+# An SM's 64K registers, by the number of warp groups: those of a computing thread, and of the others.
+REGISTERS = {2: (232, 40), 4: (112, 32)}
 
 
 # By the width of a tile, best guess first. Which of them wins depends on the length and on the compiler.
 CONFIGS = {
     64: [
-        Config(2, 128, 3, sums_by_product=True, q_in_registers=True),
-        Config(2, 128, 3, sums_by_product=True, q_in_registers=True, take_turns=False),
-        Config(2, 128, 3, sums_by_product=True),
-        Config(3, 128, 3, sums_by_product=True, take_turns=False, polynomial_every=8),
-        Config(3, 128, 3),
+        Config(4, 64, 4, sums_by_product=True, polynomial_every=8),
+        Config(4, 64, 4, sums_by_product=True),
+        Config(2, 128, 4, sums_by_product=True, q_in_registers=True),
+        Config(2, 128, 4, sums_by_product=True, q_in_registers=True, take_turns=True),
     ],
     128: [
         Config(2, 128, 2),
-        Config(2, 128, 2, take_turns=False),
+        Config(2, 128, 2, take_turns=True),
         Config(2, 128, 2, q_in_registers=True),
-        Config(2, 128, 2, q_in_registers=True, take_turns=False),
     ],
-    256: [Config(2, 64, 2), Config(2, 64, 2, take_turns=False)],
+    256: [Config(2, 64, 2), Config(2, 64, 2, take_turns=True)],
 }
+
+
+def suits_tall_tiles(problem: Problem, device: Device) -> bool:
+    """Whether tiles of 256 queries fill the card about as well as those of 128."""
+
+    def rows_of_an_sm(rows: int) -> int:
+        return rows * ceil_div(problem.batch * problem.heads * ceil_div(problem.queries, rows), device.sms)
+
+    enough = problem.batch * problem.heads * problem.queries >= 256 * device.sms * (2 if problem.reach[1] >= 0 else 0.5)
+    return enough and problem.reach[0] < 0 and rows_of_an_sm(256) <= 1.1 * rows_of_an_sm(128)
 
 
 class Forward(Kernel):
@@ -69,11 +82,13 @@ class Forward(Kernel):
 
     def configs(self, problem: Problem, device: Device) -> list[Config]:
         found = CONFIGS[tile_width(problem.head_dim)]
-        if problem.dropout:  # the product would see only the kept weights, and the generator needs registers
-            found = [replace(config, sums_by_product=False) for config in found if config.groups == 2]
+        if not suits_tall_tiles(problem, device):
+            found = sorted(found, key=lambda config: config.groups > 2)
+        if problem.dropout:  # the product would see only the kept weights, and the generator keeps the FMA units busy
+            found = [replace(config, sums_by_product=False, polynomial_every=0) for config in found]
         if problem.alibi and problem.reach[1] < 0:  # the first tile is the farthest, and its maximum far too low
             found = [replace(config, fixed_max=False, polynomial_every=0) for config in found]
-        return found
+        return list(dict.fromkeys(found))
 
     def footprint(self, problem: Problem, config: Config) -> Footprint:
         rows = config.groups * GROUP_ROWS.value
@@ -84,17 +99,17 @@ class Forward(Kernel):
     def plan(self, call: Call, config: Config, device: Device) -> Plan:
         problem, views, plan = call.problem, call.views, Plan()
         width = tile_width(problem.head_dim)
-        # An SM's 64K registers: every warp group gets `at_launch` a thread, and the loader's then gives most away.
-        at_launch, registers, loader_registers = {2: (168, 232, 40), 3: (128, 160, 32)}[config.groups]
+        copies = Copies(config.groups, *REGISTERS[config.groups])
+        tail = padded_dim(max(problem.head_dim - width // 2, 1))
         shape = Shape(
             **asdict(config),
             width=width,
             page_size=problem.page_size,
+            tail=tail if width > 64 and tail < width // 2 and not config.q_in_registers else 0,
+            skips=problem.reach[1] >= 0 and not config.take_turns and config.groups * GROUP_ROWS.value > config.block_k,
             # fp16 weights overflow at 2^16, and real models put a far larger score on the first token.
             seed_with_first=config.fixed_max and problem.dtype == "float16",
             out_through_q=width == 256,
-            registers=registers,
-            loader_registers=loader_registers,
         )
         box = key_box(problem.page_size, config.block_k, width)
         q, out = (boxes_argument(views[name], GROUP_ROWS.value, width, problem.varlen) for name in ("q", "out"))
@@ -112,7 +127,8 @@ class Forward(Kernel):
             dropout_argument(call),
             Pointer(COUNTER),
             Shape(*map(Constant, shape)),
-            registers=at_launch,
+            registers=COMPILED_REGISTERS,
+            rewrite=copies,
             spare_shared=SPARE_BYTES,
             overlaps=True,
         )

@@ -9,8 +9,8 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warp
 from ..common.dropout import kept
 from ..common.numerics import INF
 from ..common.ranges import nth_key_tile, sees_keys
-from ..common.scores import add_alibi, apply_mask, squash
-from ..common.softmax import finite_max, shrink_factor, weights_below
+from ..common.scores import Scoring, add_alibi, apply_mask, squash
+from ..common.softmax import finite_max, shrink_factor
 from .boxes import matrix
 from .channel import receive, release
 from .exponential import inner_weights
@@ -20,14 +20,19 @@ from .primitives import (
     as_operand,
     finish_first,
     keep_where,
-    named_barrier,
     pack,
+    pass_turn,
     pin,
     product_layout,
-    ptx,
+    seldom_scale_rows,
+    take_turn,
     unpack,
     widen,
 )
+
+# Past this, the residue of `score * c - max * c` is no longer far below a weight's rounding.
+LARGEST_PLAIN_LOGIT = gl.constexpr(1024.0)
+SLACK = gl.constexpr(8.0)  # in powers of two; such weights are far from overflowing fp16
 
 
 class Arguments(NamedTuple):
@@ -50,6 +55,8 @@ class Context(NamedTuple):
     careful_steps: Any  # these come first, and update the maximum
     head: Any
     first_query: Any
+    group: Any
+    careful: Any  # every step is, since the first try left the safe range or a key mask has holes
 
 
 class State(NamedTuple):
@@ -69,7 +76,13 @@ def start_scores(shared: Shared, q: gl.shared_memory_descriptor, keys: gl.tensor
     """`q` may also be a tensor in registers."""
     k = matrix(receive(shared.k, keys)).permute((1, 0))
     unused = gl.zeros([GROUP_ROWS, shape.block_k], gl.float32, product_layout(shape.block_k))
-    return warpgroup_mma(q, k, unused, use_acc=False, is_async=True)
+    if shape.tail:
+        HALF: gl.constexpr = shape.width // 2
+        dots = warpgroup_mma(q.slice(0, HALF, 1), k.slice(0, HALF), unused, use_acc=False, is_async=True)
+        dots = warpgroup_mma(q.slice(HALF, shape.tail, 1), k.slice(HALF, shape.tail), dots, is_async=True)
+    else:
+        dots = warpgroup_mma(q, k, unused, use_acc=False, is_async=True)
+    return dots
 
 
 @gluon.jit
@@ -144,10 +157,33 @@ def add_late(arguments: Arguments, row_sum: gl.tensor, packed: gl.tensor, shape:
 
 
 @gluon.jit
+def is_huge(scoring: Scoring, row_max: gl.tensor) -> gl.tensor:
+    return ~(gl.abs(row_max * scoring.to_log2) <= LARGEST_PLAIN_LOGIT)
+
+
+@gluon.jit
+def raised_max(scoring: Scoring, context: Context, row_max: gl.tensor, scores: gl.tensor) -> gl.tensor:
+    """A careful tile lets the maximum lag a little, and so seldom rescales. A huge maximum is never behind."""
+    highest = gl.max(scores, 1)
+    lags = context.careful & ((highest - row_max) * scoring.to_log2 < SLACK) & ~is_huge(scoring, highest)
+    return gl.where(lags, row_max, gl.maximum(row_max, highest))
+
+
+@gluon.jit
+def edge_weights(scoring: Scoring, context: Context, scores: gl.tensor, row_max: gl.tensor) -> gl.tensor:
+    """A careful tile subtracts first, as `weights_below` does."""
+    row_max = finite_max(row_max)
+    offset = row_max * scoring.to_log2
+    if context.careful:
+        scores, offset = pin(scores - row_max[:, None]), gl.zeros_like(offset)
+    return gl.exp2(scores * scoring.to_log2 - offset[:, None])
+
+
+@gluon.jit
 def first_state(arguments: Arguments, context: Context, dots: gl.tensor, shape: Shape) -> State:
     scores = to_scores(arguments, context, dots, context.careful_steps * 0, True)
     row_max = gl.max(scores, 1)
-    weights = pack(weights_below(arguments.scoring, scores, row_max), arguments.shared.out.dtype)
+    weights = pack(edge_weights(arguments.scoring, context, scores, row_max), arguments.shared.out.dtype)
     out = gl.zeros([GROUP_ROWS, shape.width], gl.float32, product_layout(shape.width))
     return State(row_max, weights, gl.zeros([GROUP_ROWS, 8], gl.float32, product_layout(8)), out)
 
@@ -160,27 +196,26 @@ def step(
     q: gl.shared_memory_descriptor,
     keys: gl.tensor,
     n: gl.tensor,
-    GROUP: gl.constexpr,
     shape: Shape,
     EDGE: gl.constexpr,
 ) -> State:
     """The scores and weights of tile `n`, beside the output of tile `n - 1`, which is item `keys` of the channels."""
     shared, scoring = arguments.shared, arguments.scoring
     if shape.take_turns:  # one group's products then run under the other's softmax
-        ptx(named_barrier("sync", GROUP))
+        take_turn(context.group)
     dots = start_scores(shared, q, keys + 1, shape)
     out, row_sum, operand = start_output(arguments, context, state, keys, n - 1, shape)
     if shape.take_turns:
-        ptx(named_barrier("arrive", (GROUP + 1) % shape.groups))
+        pass_turn(context.group, shape.groups)
     row_sum = add_late(arguments, row_sum, state.weights, shape)
     dots = warpgroup_mma_wait(2 if shape.sums_by_product else 1, deps=[dots])
     release(shared.k, keys + 1)
 
     scores, row_max = to_scores(arguments, context, dots, n, EDGE), state.row_max
     if EDGE or not shape.fixed_max:
-        row_max = gl.maximum(row_max, gl.max(scores, 1))
+        row_max = raised_max(scoring, context, row_max, scores)
     if EDGE:
-        weights = weights_below(scoring, scores, row_max)
+        weights = edge_weights(scoring, context, scores, row_max)
     else:
         offset = (finite_max(row_max) * scoring.to_log2)[:, None]
         weights = inner_weights(scores, scoring.to_log2, offset, shape.polynomial_every)
@@ -190,5 +225,5 @@ def step(
     release(shared.v, keys)
     if EDGE or not shape.fixed_max:
         shrink = shrink_factor(scoring, state.row_max, row_max)
-        out, row_sum = scale_rows(out, shrink), scale_rows(row_sum, shrink)
+        out, row_sum = seldom_scale_rows(out, shrink), scale_rows(row_sum, shrink)
     return State(row_max, pack(weights, operand.dtype), row_sum, out)

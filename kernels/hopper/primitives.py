@@ -85,15 +85,46 @@ def keep_where(x: gl.tensor, keep: gl.tensor) -> gl.tensor:
     return gl.inline_asm_elementwise(TEXT, "=r,r,r,r", [x, keep.to(gl.int32)], dtype=x.dtype, is_pure=True, pack=2)
 
 
+@gluon.constexpr_function
+def _scale_unless_ones(count: int) -> str:
+    """For `count` results, values and factors. A thread's values 0 and 2 lie in its two rows."""
+    copies = " ".join(f"mov.b32 ${n}, ${count + n};" for n in range(count))
+    products = " ".join(f"mul.f32 ${n}, ${n}, ${2 * count + n};" for n in range(count))
+    return (
+        f"{{ .reg .pred p; {copies} setp.neu.f32 p, ${2 * count}, 1.0; setp.neu.or.f32 p, ${2 * count + 2}, 1.0, p;"
+        f" vote.sync.any.pred p, p, -1; @!p bra.uni done; {products} done: }}"
+    )
+
+
+@gluon.constexpr_function
+def _float_operands(count: int) -> str:
+    return ",".join(["=&f"] * count + ["f"] * 2 * count)
+
+
+@gluon.jit
+def seldom_scale_rows(x: gl.tensor, factor: gl.tensor) -> gl.tensor:
+    """Multiply each row of a product by its factor. A warp whose factors are all 1 skips that."""
+    COUNT: gl.constexpr = x.shape[1] // 2
+    operands = [x, gl.convert_layout(factor, gl.SliceLayout(1, x.type.layout))[:, None]]
+    return gl.inline_asm_elementwise(_scale_unless_ones(COUNT), _float_operands(COUNT), operands, x.dtype, False, COUNT)
+
+
 @gluon.jit
 def ptx(TEXT: gl.constexpr) -> None:
     gl.inline_asm_elementwise(TEXT + " mov.u32 $0, 0;", "=r", [], dtype=gl.int32, is_pure=False, pack=1)
 
 
-@gluon.constexpr_function
-def named_barrier(verb: str, number: int) -> str:
-    """An instruction on a barrier between two warp groups. Triton uses the numbers under 10 itself."""
-    return f"bar.{verb} {10 + number}, 256;"
+@gluon.jit
+def take_turn(group: gl.tensor) -> None:
+    """Wait until another warp group passes the turn to `group`."""
+    gl.inline_asm_elementwise("bar.sync $1, 256; mov.u32 $0, 0;", "=r,r", [10 + group], gl.int32, False, 1)
+
+
+@gluon.jit
+def pass_turn(group: gl.tensor, GROUPS: gl.constexpr) -> None:
+    """From `group` to the next."""
+    following = gl.where(group == GROUPS - 1, 10, 11 + group)
+    gl.inline_asm_elementwise("bar.arrive $1, 256; mov.u32 $0, 0;", "=r,r", [following], gl.int32, False, 1)
 
 
 @gluon.jit

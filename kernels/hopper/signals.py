@@ -8,7 +8,7 @@ nothing of. They have fixed numbers, which each kernel hands out.
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-SPARE_BYTES = 192
+SPARE_BYTES = 256
 NEVER_SIGNALLED = gl.constexpr(SPARE_BYTES // 8 - 1)  # a wait for its phase 1 passes at once
 
 

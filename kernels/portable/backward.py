@@ -16,7 +16,7 @@ from flashtune.core.plan import Constant, Plan, Pointer, Stride
 from flashtune.core.problem import Problem
 
 from ..common.dropout import Dropout, dropout_argument
-from ..common.head_splits import plan_splits, plan_sums, split_options
+from ..common.head_splits import plan_splits, plan_sums, split_options, wanted_splits
 from ..common.numerics import dot, round_to
 from ..common.ranges import key_tiles, nth_key_tile, query_tiles
 from ..common.row_terms import delta_rows, store_delta
@@ -198,7 +198,8 @@ class Backward(Kernel):
             query_gradient_kernel, schedule.tickets, d_q, saved, terms, batch, schedule, *scores, *blocks, **options
         )
 
-        splits = plan_splits(plan, call, device, config.block_owned, config.split_heads)
+        parts = wanted_splits(problem, device, config.block_owned) if config.split_heads else 1
+        splits = plan_splits(plan, call, parts, "float32")
         share = problem.group // splits.parts
         head_bytes = problem.queries * row_bytes * share
         schedule = schedule_argument(call, device, "k", config.block_owned, problem.heads // share, head_bytes)
@@ -206,6 +207,6 @@ class Backward(Kernel):
         for outputs in [(d_k, None), (None, d_v)] if config.apart else [(d_k, d_v)]:
             arguments = *outputs, saved, terms, batch, schedule, *scores, share, *blocks
             plan.add(key_gradient_kernel, schedule.tickets, *arguments, **options)
-        plan_sums(plan, call, splits)
+        plan_sums(plan, call, splits, overlaps=False)
         plan_mask_gradient(plan, call, batch)
         return plan

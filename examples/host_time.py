@@ -1,0 +1,47 @@
+"""The host time of one tiny eager call, beside PyTorch's scaled_dot_product_attention. Needs a GPU."""
+
+import statistics
+import time
+from collections.abc import Callable
+
+import torch
+from torch.nn.functional import scaled_dot_product_attention as sdpa
+
+import flashtune
+
+Call = Callable[[], object]
+CALLS, ROUNDS = 100, 41
+
+
+def host_microseconds(calls: dict[str, Call]) -> dict[str, float]:
+    """The calls take turns. A round is short enough never to wait for room in the GPU's queue."""
+    samples: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in range(ROUNDS):
+        for name, call in calls.items():
+            torch.cuda.synchronize()
+            began = time.perf_counter()
+            for _ in range(CALLS):
+                call()
+            samples[name].append((time.perf_counter() - began) * 1e6 / CALLS)
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def rivals(queries: int, keys: int) -> dict[str, Call]:
+    q, k, v = (torch.randn(1, n, 8, 128, device="cuda", dtype=torch.bfloat16) for n in (queries, keys, keys))
+    heads_first = [tensor.transpose(1, 2) for tensor in (q, k, v)]
+    lengths = torch.tensor([keys], device="cuda", dtype=torch.int32)
+    calls: dict[str, Call] = {
+        "PyTorch": lambda: sdpa(*heads_first),
+        "scaled_dot_product_attention": lambda: flashtune.scaled_dot_product_attention(*heads_first),
+        "flash_attn_func": lambda: flashtune.flash_attn_func(q, k, v),
+    }
+    if queries == 1:
+        calls["flash_attn_with_kvcache"] = lambda: flashtune.flash_attn_with_kvcache(q, k, v, cache_seqlens=lengths)
+    return calls
+
+
+if __name__ == "__main__":
+    for label, queries, keys in (("forward", 128, 128), ("decode", 1, 256), ("decode", 1, 1024)):
+        times = host_microseconds(rivals(queries, keys))
+        for name, microseconds in times.items():
+            print(f"{label}, {keys} keys: {name:30} {microseconds:5.1f} µs  {microseconds / times['PyTorch']:.2f}×")
