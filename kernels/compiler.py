@@ -145,11 +145,12 @@ def _compile(capability: int, variant: Launch) -> Binary:
     key = hashlib.sha256(repr((_source_digest(function.fn.__module__), function.__name__, kinds)).encode()).hexdigest()
     source.hash = lambda: key
     options = {"num_warps": variant.warps, "num_stages": variant.stages, "maxnreg": variant.registers}
-    compiled = triton.compile(source, GPUTarget("cuda", capability, 32), options | _FUSED)
+    extra = {"ptx_options": variant.ptxas_options} if variant.ptxas_options else {}
+    compiled = triton.compile(source, GPUTarget("cuda", capability, 32), options | extra | _FUSED)
     metadata, cubin, threads = compiled.metadata, compiled.asm["cubin"], 32 * compiled.metadata.num_warps
-    if variant.rewrite is not None:
-        ptx = variant.rewrite(compiled.asm["ptx"])
-        cubin, threads = _assemble(ptx, metadata), int(re.findall(r"\.reqntid (\d+)", ptx)[0])
+    if variant.rewrites:
+        ptx = functools.reduce(lambda text, rewrite: rewrite(text), variant.rewrites, compiled.asm["ptx"])
+        cubin, threads = _assemble(ptx, metadata, extra | _FUSED), int(re.findall(r"\.reqntid (\d+)", ptx)[0])
     return Binary(
         name=metadata.name,
         cubin=cubin,
@@ -161,14 +162,14 @@ def _compile(capability: int, variant: Launch) -> Binary:
     )
 
 
-def _assemble(ptx: str, metadata: Any) -> bytes:
+def _assemble(ptx: str, metadata: Any, options: dict[str, Any]) -> bytes:
     """With Triton's assembler, and through its cache."""
     cache = get_cache_manager(hashlib.sha256((metadata.hash + ptx).encode()).hexdigest())
     if cached := cache.get_file("rewritten.cubin"):
         with open(cached, "rb") as file:
             return file.read()
     backend = make_backend(metadata.target)
-    cubin: bytes = backend.make_cubin(ptx, {}, backend.parse_options(_FUSED), metadata.target.arch)
+    cubin: bytes = backend.make_cubin(ptx, {}, backend.parse_options(options), metadata.target.arch)
     cache.put(cubin, "rewritten.cubin")
     return cubin
 

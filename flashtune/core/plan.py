@@ -53,7 +53,8 @@ class Launch(NamedTuple):
     registers: int | None = None
     spare_shared: int = 0  # bytes of shared memory past those that the compiler lays out
     overlaps: bool = False  # may start early; the function itself waits for the kernel before it
-    rewrite: Callable[[str], str] | None = None  # changes the PTX; equal ones must compare equal
+    ptxas_options: str | None = None
+    rewrites: tuple[Callable[[str], str], ...] = ()  # changes to the PTX; equal ones must compare equal
 
 
 # One int32 that is 0 when a launch starts. The launch must leave it at 0.

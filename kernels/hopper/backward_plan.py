@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import triton
 from triton.experimental.gluon import language as gl
 
 from flashtune.core.call import Call, View
@@ -45,6 +46,8 @@ class Config:
 
 # Keys and queries of a tile, by its width. Registers and shared memory are both full, which leaves no choice.
 TILES = {64: (128, 128), 128: (128, 64), 256: (64, 64)}
+# The ptxas of Triton 3.9 otherwise spills, and then serialises the products.
+FRUGAL = "--register-usage-level=2" if tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 9) else None
 
 
 class Backward(Kernel):
@@ -147,6 +150,7 @@ def plan_sweep(
         Shape(*map(Constant, (width, block_k, block_q, config.stages, *dims))),
         registers=168,
         spare_shared=SPARE_BYTES,
+        ptxas_options=FRUGAL,
         overlaps=True,
     )
 

@@ -32,10 +32,9 @@ class Copies(NamedTuple):
         at_launch = (self.groups * self.registers + self.other_registers) // (self.groups + 1)
 
         def share_out(found: re.Match[str]) -> str:
-            verb, count = (
-                ("inc", self.registers) if int(found[1]) > COMPILED_REGISTERS else ("dec", self.other_registers)
-            )
-            return f"setmaxnreg.{verb}.sync.aligned.u32 {count};"
+            if int(found[1]) > COMPILED_REGISTERS:
+                return f"setmaxnreg.inc.sync.aligned.u32 {self.registers};"
+            return f"setmaxnreg.dec.sync.aligned.u32 {self.other_registers};"
 
         thread = (
             r"{ .reg .pred computes; .reg .b32 id; mov.u32 id, %tid.x;"

@@ -96,7 +96,7 @@ class Decode(Kernel):
             registers=128,  # for two programs on an SM; the warp group takes over most of the loader's
             spare_shared=max(SPARE_BYTES, too_many - self.footprint(problem, config).shared_bytes),
             overlaps=True,
-            rewrite=evict_first,
+            rewrites=(evict_first,),
         )
         plan_merge(plan, call, batch, parts, config.block_k, overlaps=True)
         return plan

@@ -19,6 +19,7 @@ from .copies import COMPILED_REGISTERS, Copies
 from .forward import forward_kernel
 from .forward_loader import Shape, Tensors
 from .limits import feature_obstacle
+from .operands import share_operands
 from .pages import key_box, page_obstacle
 from .primitives import GROUP_ROWS
 from .signals import SPARE_BYTES
@@ -40,7 +41,7 @@ class Config:
 REGISTERS = {2: (232, 40), 4: (112, 32)}
 
 
-# By the width of a tile, best guess first. Which of them wins depends on the length and on the compiler.
+# By the width of a tile, best guess first. Which of them wins depends on the problem and on the compiler.
 CONFIGS = {
     64: [
         Config(4, 64, 4, sums_by_product=True, polynomial_every=8),
@@ -128,7 +129,7 @@ class Forward(Kernel):
             Pointer(COUNTER),
             Shape(*map(Constant, shape)),
             registers=COMPILED_REGISTERS,
-            rewrite=copies,
+            rewrites=(copies, share_operands),
             spare_shared=SPARE_BYTES,
             overlaps=True,
         )

@@ -168,6 +168,8 @@ class Backward(Kernel):
             return fits(problem, device, self.footprint(problem, config), accumulators)
 
         shapes = [*list(filter(feasible, SHAPES))[:MOST_SHAPES], SMALLEST]
+        if problem.mask == "dense" and max(row_widths(problem)) <= 64:  # its tiles make the tall shapes slower
+            shapes.sort(key=lambda shape: shape[0] != 64)
         return [Config(*shape, split) for split in split_options(problem, device) for shape in shapes]
 
     def footprint(self, problem: Problem, config: Config) -> Footprint:
