@@ -1,5 +1,6 @@
 # What the bundled profiles were tuned for. From the repository's root:
 #   FLASHTUNE_PROFILE_DIR=profiles flashtune tune --config profiles/workloads.yaml
+# That measures the card that is present. Add --target CARD to estimate for another.
 workloads:
   # The benchmark suites.
   - {name: sweep, batch: 16, seq_len: 1k, heads: 32, head_dim: 64, causal: [false, true]}
@@ -21,7 +22,12 @@ workloads:
   - {name: mha, passes: decode, batch: 16, seq_len: 4k, heads: 32, head_dim: 128}
 
   # Common models.
-  - {<<: *llama, batch: 1, seq_len: [512, 2k, 16k]}
+  - {name: gpt2, batch: 16, seq_len: 1k, heads: 12, head_dim: 64, causal: true, dtype: float16}
+  - {name: whisper-large, batch: 8, seq_len: 1500, heads: 20, head_dim: 64, dtype: float16}
+  - {name: phi-2, batch: 4, seq_len: 2k, heads: 32, head_dim: 80, causal: true, dtype: float16}
+  - {name: qwen2.5-7b-of-four, batch: 1, seq_len: 30000, heads: 7, kv_heads: 1, head_dim: 128, causal: true}
+  - {<<: *llama, batch: 1, seq_len: [512, 2k]}
+  - {<<: *llama, batch: 2, seq_len: 8k}
   - {<<: *llama, dtype: float16}
   - {<<: *llama, passes: backward, deterministic: true}
   - {<<: *llama, passes: decode, batch: 8, seq_len: 8k, q_len: [4, 16]}
@@ -30,5 +36,5 @@ workloads:
   - {name: bert-base, batch: 64, seq_len: 512, heads: 12, head_dim: 64, mask: keys, dropout: [0, 0.1]}
   - {name: vit-base, batch: 128, seq_len: 197, heads: 12, head_dim: 64}
   - {name: t5-base, batch: 16, seq_len: 512, heads: 12, head_dim: 64, mask: dense}
-  - {name: phi-3-mini, passes: [forward, backward, decode], batch: 4, seq_len: 2k, heads: 32, head_dim: 96, causal: true}
+  - {name: phi-3-mini, passes: [forward, backward, decode], batch: 2, seq_len: 4k, heads: 32, head_dim: 96, causal: true}
   - {name: gemma-3-4b, passes: [forward, backward, decode], batch: 2, seq_len: 4k, heads: 8, kv_heads: 4, head_dim: 256, causal: true}

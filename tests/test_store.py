@@ -70,6 +70,14 @@ def test_the_users_entry_beats_the_bundled_one():
     assert next(lookup.matches(stored.problem, bundled.device)).path == files.profile_path(bundled.device)
 
 
+def test_a_like_cards_measurement_beats_a_bundled_estimate():
+    card, wanted = CARDS["a100"].device, problem("forward", batch=4, queries=4096, heads=32)
+    assert not next(lookup.matches(wanted, card)).entry.measured
+    files.update(replace(card, name="NVIDIA A30", sms=56), [entry(wanted)])
+    lookup.forget()
+    assert next(lookup.matches(wanted, card)).entry.measured
+
+
 def test_a_call_uses_a_stored_config_only_if_its_kernel_offers_it():
     q = torch.zeros(2, 130, 2, 64, dtype=torch.bfloat16, device="cuda" if torch.cuda.is_available() else "cpu")
     device, config = device_of(q.device), {"block_q": 64, "block_k": 64, "warps": 4, "stages": 2}

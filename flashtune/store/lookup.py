@@ -28,7 +28,7 @@ class Match(NamedTuple):
 def profiles_for(device: Device, directory: Path) -> list[tuple[Path, Profile]]:
     """The profiles in force, in the order they are searched. They are read once in a process.
 
-    A card with no profile of its own borrows those of cards with the same architecture and SRAM.
+    A card with no measured bundled profile also borrows one of a card with the same architecture and SRAM.
     """
     found = [pair for folder in (directory, BUNDLED) for pair in readable_profiles(folder)]
     alike = [
@@ -37,10 +37,17 @@ def profiles_for(device: Device, directory: Path) -> list[tuple[Path, Profile]]:
         if (profile.device.capability, profile.device.shared_per_block) == (device.capability, device.shared_per_block)
     ]
     own = [(path, profile) for path, profile in alike if profile.device.name == device.name]
-    if any(path.parent == BUNDLED for path, _ in own):
+    if any(path.parent == BUNDLED and _has_measurements(profile) for path, profile in own):
         return own
     others = (pair for pair in alike if pair not in own)
-    return own + sorted(others, key=lambda pair: abs(pair[1].device.sms - device.sms))[:1]
+    return (
+        own
+        + sorted(others, key=lambda pair: (not _has_measurements(pair[1]), abs(pair[1].device.sms - device.sms)))[:1]
+    )
+
+
+def _has_measurements(profile: Profile) -> bool:
+    return any(entry.measured for entry in profile.entries)
 
 
 def _kind(problem: Problem) -> tuple[object, ...]:
