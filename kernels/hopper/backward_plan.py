@@ -78,8 +78,7 @@ class Backward(Kernel):
         sums = plan_start(plan, call, device, batch, config.block_q)
         splits = plan_splits(plan, call, problem.group if config.split_heads else 1, problem.dtype)
         plan_sweep(plan, call, device, batch, config, sums, splits)
-        plan_finish(plan, call, device, batch, sums)
-        plan_sums(plan, call, splits, overlaps=True)
+        plan_finish(plan, call, device, batch, sums, splits)
         plan_mask_gradient(plan, call, batch)
         return plan
 
@@ -155,7 +154,7 @@ def plan_sweep(
     )
 
 
-def plan_finish(plan: Plan, call: Call, device: Device, batch: Batch, sums: Sums) -> None:
+def plan_finish(plan: Plan, call: Call, device: Device, batch: Batch, sums: Sums, splits: HeadSplits) -> None:
     entries, queries, heads, dim = call.views["q"].shape
     d_q, block = rows_argument(call.views["d_q"]), 4096 // tile_width(dim)
     if sums.d_q_rows is None:
@@ -164,7 +163,8 @@ def plan_finish(plan: Plan, call: Call, device: Device, batch: Batch, sums: Sums
     else:
         programs, sizes = entries * heads * ceil_div(queries, block), (queries, heads, Constant(dim), Constant(block))
         plan.add(finish_kernel, programs, rows_argument(sums.d_q_rows), d_q, call.scale, *sizes, overlaps=True)
-    if hides_keys(call):
+    plan_sums(plan, call, splits, overlaps=True)
+    if hides_keys(call):  # after the sums, which take in whatever lay at those keys
         schedule = schedule_argument(call, device, "k", GROUP_ROWS.value, call.problem.kv_heads)
         constants = map(Constant, (dim, call.problem.v_dim, GROUP_ROWS.value))
         gradients = rows_arguments(call, "d_k", "d_v")

@@ -66,8 +66,9 @@ def tiles_to_visit(batch: Batch, sequence: Sequence, first_query: gl.tensor, sha
     tiles = key_tiles(batch, sequence, first_query, shape.groups * GROUP_ROWS, shape.block_k, shape.seed_with_first)
     none = tiles.count == 0
     first = gl.where(none, gl.cdiv(sequence.key_end - tiles.origin, shape.block_k), tiles.first)
-    inner_end, end = gl.where(none, first, tiles.inner_end), gl.where(none, first + 1, tiles.end)
-    return KeyTiles(tiles.origin, first, tiles.inner_first, inner_end, end, tiles.edges + none, tiles.count + none)
+    inner_first, inner_end = gl.where(none, first, tiles.inner_first), gl.where(none, first, tiles.inner_end)
+    end = gl.where(none, first + 1, tiles.end)
+    return KeyTiles(tiles.origin, first, inner_first, inner_end, end, tiles.edges + none, tiles.count + none)
 
 
 @gluon.jit
