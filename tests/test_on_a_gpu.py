@@ -10,7 +10,8 @@ from saboteur import Saboteur
 from support import ROOT, environment, problem, python
 
 from flashtune.hardware.cuda import cuda_device
-from flashtune.tune.examiner import Examiner
+from flashtune.store import files
+from flashtune.tune.examiner import Examiner, check_problem
 from flashtune.tune.job import Job, Station
 from flashtune.tune.space import all_candidates
 
@@ -68,6 +69,19 @@ def test_every_config_meets_the_accuracy_rule(pass_, dim):
             assert isinstance(result, float), f"{candidate.choice}: {result}"
             checked += 1
     assert checked > 1
+
+
+@pytest.mark.parametrize("part", range(8))
+def test_the_bundled_choices_meet_the_accuracy_rule(part):
+    """On the installed Triton, which may not be the one that they were tuned with."""
+    capability = cuda_device(0).capability
+    profiles = [p for _, p in files.readable_profiles(files.BUNDLED) if p.device.capability == capability]
+    if not profiles:
+        pytest.skip("no bundled profile is for this card")
+    pairs = dict.fromkeys((check_problem(e.problem), e.choice) for profile in profiles for e in profile.entries)
+    for wanted, choice in list(pairs)[part::8]:
+        result = Examiner(0).trial(wanted, choice, None)
+        assert isinstance(result, float), f"{wanted}, {choice}: {result}"
 
 
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
