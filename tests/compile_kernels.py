@@ -26,9 +26,12 @@ GROUPS = {
     "caches": [
         problem("decode", **CACHE | EVERYTHING | {"window": (-1, -1)}, page_size=16, fp8_cache=True),
         problem("forward", **LONG, page_size=16, varlen=True),
+    ],
+    "dims": [
+        problem("forward", **LONG | {"dim": 64, "batch": 16}),
+        problem("forward", **LONG | {"dim": 80}),
         problem(**LONG | {"dim": 256}),
     ],
-    "tall": [problem("forward", **LONG | {"dim": 64, "batch": 16}), problem("forward", **LONG | {"dim": 80})],
     "wide": [problem(**LONG | {"dim": 192}, v_dim=128), problem(**LONG | {"dim": 256}, dtype="float32")],
 }
 

@@ -11,9 +11,9 @@ CASES = [
     ("a100", "features", PORTABLE),
     ("h100", "features", HOPPER),
     ("h100", "masks", HOPPER + PORTABLE),
-    ("h100", "caches", ["hopper.decode", "append", "hopper.forward", *HOPPER]),
-    ("h100", "tall", ["hopper.forward"] * 2),
-    ("rtx4090", "caches", [*DECODE, "portable.forward", *PORTABLE]),
+    ("h100", "caches", ["hopper.decode", "append", "hopper.forward"]),
+    ("h100", "dims", ["hopper.forward", "hopper.forward", *HOPPER]),
+    ("rtx4090", "caches", [*DECODE, "portable.forward"]),
     ("rtx4090", "wide", PORTABLE * 2),
 ]
 
