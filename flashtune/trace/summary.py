@@ -10,7 +10,6 @@ from typing import Any
 from ..core.device import Device
 from ..core.plan import padded_dim
 from ..core.problem import Problem
-from ..runtime.dispatch import fitting_matches
 
 _MOST_LENGTHS = 6  # of one kind of call; more are grouped by powers of two
 
@@ -34,6 +33,8 @@ class Row:
         """Which stored entry a flashtune call of this shape would use."""
         if self.device is None or self.problem.flaw():
             return None
+        from ..runtime.dispatch import fitting_matches  # it loads torch, which must not delay the traced program
+
         match = next(fitting_matches(self.problem.as_dispatched(), self.device), None)
         if match is None:
             return "none"
