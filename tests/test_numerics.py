@@ -8,7 +8,7 @@ from flashtune import flash_attn_func
 from flashtune.measure.accuracy import Checker
 from flashtune.measure.inputs import raise_scores
 
-DTYPES = ["bfloat16", "float16"]
+DTYPES = ["bfloat16", "float16", pytest.param("float32", marks=pytest.mark.gpu)]
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

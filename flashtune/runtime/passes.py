@@ -5,7 +5,7 @@ import sys
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -134,12 +134,13 @@ def backward(tensors: Tensors, options: Options) -> Tensors:
 
 def _run(pass_: str, tensors: Tensors, options: Options) -> Tensors:
     """The hot path: one lookup, the allocations and the launch."""
-    key, results = [pass_, options], {}
+    tf32 = tensors["q"].dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    key, results = [pass_, options, tf32], {}
     for name, tensor in tensors.items():
         key += name, tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.data_ptr() & 15  # type: ignore[arg-type]
     prepared = active.prepared.get(tuple(key))
     if prepared is None:
-        active.prepared.keep(tuple(key), prepared := _prepare(pass_, tensors, options))
+        active.prepared.keep(tuple(key), prepared := _prepare(pass_, tensors, options, tf32))
     if prepared.gpu is not None and prepared.gpu == torch._C._cuda_getDevice():
         for name, shape, strides, dtype in prepared.allocations:
             results[name] = _empty_on_current_gpu(shape, strides, dtype)  # type: ignore[misc]
@@ -164,9 +165,9 @@ def _run(pass_: str, tensors: Tensors, options: Options) -> Tensors:
 append = partial(_run, "append")
 
 
-def _prepare(pass_: str, tensors: Tensors, options: Options) -> Prepared:
+def _prepare(pass_: str, tensors: Tensors, options: Options, tf32: bool) -> Prepared:
     problem = problem_of(tensors, options, pass_ if pass_ == "backward" else active.forced_pass(options))
-    call, q = call_of(problem, layouts_of(tensors), options), tensors["q"]
+    call, q = replace(call_of(problem, layouts_of(tensors), options), tf32=tf32), tensors["q"]
     results = result_layouts(pass_, tensors, options)
     kernel: str | None = PLAIN_PYTORCH
     launch: Callable[[Tensors], None]

@@ -22,6 +22,7 @@ def migrate_config(kernel: str, config: dict[str, Any]) -> dict[str, Any]:
 
 
 def predates(entry: Entry, family: str) -> bool:
-    """Whether it names a portable kernel only because that family had none for its problem yet."""
+    """Whether it was tuned before `family` could take its problem, or for fp32 before that ran on tensor cores."""
     is_new = family == "ampere" or (family == "hopper" and entry.problem.deterministic)
+    is_new |= entry.problem.dtype == "float32" and entry.problem.pass_ != "decode"
     return is_new and entry.source_hash == _PORTABLE_SOURCE

@@ -8,7 +8,7 @@ from ..hardware.cards import Card
 _LAUNCH_US = 4.0
 _MEMORY_LATENCY_US = 1.0  # under load; by Little's law it sets the bytes that must be in flight
 _BANDWIDTH_SHARE = 0.92
-_FP32_SLOWDOWN = 20  # without tensor cores
+_FP32_SLOWDOWN = 6  # an MMA for each pair of parts
 # An SM's time for a byte of shared memory and for a score, fitted to tests/data/emulated-a100.json.
 _OPERAND_US, _SCORE_US = 3.7e-6, 1.6e-5
 

@@ -6,6 +6,7 @@ from flashtune.core.call import Call
 from flashtune.core.plan import Plan
 
 from .dropout import Dropout, dropout_argument
+from .products import Products, products_argument
 from .sequences import Batch, batch_argument
 from .variant import Variant, variant_argument
 
@@ -14,7 +15,10 @@ class Attention(NamedTuple):
     batch: Batch
     variant: Variant
     dropout: Dropout | None
+    products: Products
 
 
 def attention_argument(call: Call, plan: Plan) -> Attention:
-    return Attention(batch_argument(call, plan), variant_argument(call), dropout_argument(call))
+    return Attention(
+        batch_argument(call, plan), variant_argument(call), dropout_argument(call), products_argument(call)
+    )

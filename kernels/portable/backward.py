@@ -21,11 +21,12 @@ from ..common.blocks import count_of_kind, key_blocks, nth_of_kind, query_blocks
 from ..common.delta import Delta, delta_argument, store_delta
 from ..common.dropout import with_gain
 from ..common.head_splits import plan_head_splits, plan_head_sums, split_options, wanted_splits
-from ..common.numerics import dot, round_to
+from ..common.numerics import round_to
+from ..common.products import is_split, multiply
 from ..common.scheduler import Schedule, find_tile, first_slot, schedule_argument
 from ..common.sequences import Batch, Sequence
 from ..common.tensors import Rows, rows_argument, store_rows, zero_tile
-from .budget import fits, mask_bytes, row_widths, safe_block
+from .budget import fits, mask_bytes, row_widths, safe_block, split_bytes
 from .few_keys import plan_one_sweep
 from .gradients import RowStatistics, Saved, load_keys, load_queries, load_statistics, saved_argument, score_gradients
 from .mask_gradient import plan_mask_gradient
@@ -72,7 +73,7 @@ def dq_kernel(d_q: Rows, saved: Saved, copy: PaddedStatistics, attention: Attent
             first = nth_of_kind(blocks, block, BLOCK_K, PARTIAL)
             keys = load_keys(saved, sequence, first, work.head // batch.group, BLOCK_K, PARTIAL)
             d_qk = score_gradients(saved, attention, sequence, queries, keys, PARTIAL, False).d_qk
-            total = dot(round_to(d_qk, keys.k.tile.dtype), keys.k.tile, total)
+            total = multiply(attention.products, round_to(d_qk, keys.k.tile.dtype), keys.k.tile, total)
     store_rows(d_q, sequence.q, rows, work.head, total * attention.variant.scale)
 
 
@@ -106,9 +107,13 @@ def dk_dv_kernel(
                 queries = load_queries(saved, sequence, first, head, statistics)
                 gradients = score_gradients(saved, attention, sequence, queries, keys, PARTIAL, True)
                 if d_v is not None:
-                    v_total = dot(round_to(gradients.p, keys.k.tile.dtype), queries.d_out.tile, v_total)
+                    v_total = multiply(
+                        attention.products, round_to(gradients.p, keys.k.tile.dtype), queries.d_out.tile, v_total
+                    )
                 if d_k is not None:
-                    k_total = dot(round_to(gradients.d_qk, keys.k.tile.dtype), queries.q.tile, k_total)
+                    k_total = multiply(
+                        attention.products, round_to(gradients.d_qk, keys.k.tile.dtype), queries.q.tile, k_total
+                    )
     rows = work.start + tl.arange(0, BLOCK_K)
     if d_k is not None:
         store_rows(d_k, sequence.k, rows, work.head, k_total * attention.variant.scale)
@@ -141,6 +146,16 @@ CONFIGS = [
     Config(32, 16, 8, 2, separate_dk_dv=True),
     Config(16, 16, 4, 2),
 ]
+# For fp32 on the tensor cores, by the width of a row.
+SPLIT = {
+    64: [Config(128, 64, 8, 2), Config(64, 32, 4, 2), Config(128, 32, 8, 2), Config(64, 64, 4, 2)],
+    128: [
+        Config(128, 32, 8, 1, separate_dk_dv=True),
+        Config(32, 32, 4, 1, separate_dk_dv=True),
+        Config(64, 32, 4, 2, separate_dk_dv=True),
+    ],
+    256: [Config(16, 16, 4, 2)],
+}
 ONE_SWEEP = [
     Config(64, 64, 4, 2, one_sweep=True),
     Config(64, 32, 4, 2, one_sweep=True),
@@ -164,7 +179,13 @@ class Backward(Kernel):
             accumulators = c.block_outer * (sum(row_widths(problem)) + 2 * c.block_inner)
             return 0 < problem.keys <= c.block_outer and fits(problem, device, self.footprint(problem, c), accumulators)
 
-        found = [*list(filter(feasible, CONFIGS))[:MOST_CONFIGS], SMALLEST]
+        if is_split(problem):
+            found = [
+                c for c in SPLIT[max(64, *row_widths(problem))] if fits(problem, device, self.footprint(problem, c), 0)
+            ]
+        else:
+            found = list(filter(feasible, CONFIGS))[:MOST_CONFIGS]
+        found.append(SMALLEST)
         if problem.mask == "dense" and max(row_widths(problem)) <= 64:  # the mask's tiles make tall configs slower
             found.sort(key=lambda config: config.block_outer != 64)
         found = [replace(config, split_heads=split) for split in split_options(problem, device) for config in found]
@@ -176,7 +197,10 @@ class Backward(Kernel):
         staged = (outer + stages * inner) * sum(row_widths(problem)) + 2 * outer * inner
         if config.one_sweep:  # O and dO, for delta
             staged += stages * inner * 2 * row_widths(problem)[1]
-        shared = staged * problem.item_bytes + mask_bytes(problem, outer, inner, stages)
+        staged *= problem.item_bytes
+        if is_split(problem) and not config.one_sweep:
+            staged = split_bytes(problem, outer * sum(row_widths(problem)), inner, stages)
+        shared = staged + mask_bytes(problem, outer, inner, stages)
         return Footprint(outer, inner, warps, stages, shared, 0.5 if config.one_sweep else 0.37 if separate else 0.42)
 
     def plan(self, call: Call, config: Config, device: Device) -> Plan:

@@ -15,7 +15,7 @@ def row_widths(problem: Problem) -> tuple[int, int]:
 
 def fits(problem: Problem, device: Device, footprint: Footprint, accumulators: float) -> bool:
     """`accumulators` counts the fp32 values that a program keeps in registers."""
-    if problem.dtype == "float32":  # no tensor cores: the operands pass through registers too
+    if problem.dtype == "float32":  # the operands pass through registers too
         accumulators *= 4
     in_registers = accumulators <= ACCUMULATOR_REGISTERS * 32 * footprint.warps
     return in_registers and footprint.shared_bytes + 2048 <= device.shared_per_block
@@ -24,6 +24,12 @@ def fits(problem: Problem, device: Device, footprint: Footprint, accumulators: f
 def safe_block(problem: Problem, dim: int) -> int:
     """Rows of a square tile that fits any card, for the kernels that have no config."""
     return 64 if dim <= 256 and problem.dtype != "float32" else 16
+
+
+def split_bytes(problem: Problem, held: int, inner: int, stages: int) -> int:
+    """For fp32 tiles in three parts: `held` values stay, and blocks of `inner` rows are staged whole and then split."""
+    widths = row_widths(problem)
+    return 6 * held + 4 * (stages - 1) * inner * sum(widths) + 6 * inner * max(widths)
 
 
 def mask_bytes(problem: Problem, rows: int, columns: int, stages: int) -> int:

@@ -13,7 +13,8 @@ from ..common.attention import Attention
 from ..common.delta import Delta, delta_argument, store_delta
 from ..common.dropout import with_gain
 from ..common.head_splits import plan_head_splits, plan_head_sums
-from ..common.numerics import dot, round_to
+from ..common.numerics import round_to
+from ..common.products import multiply
 from ..common.scheduler import Schedule, find_tile, schedule_argument
 from ..common.tensors import Rows, rows_argument, store_rows, zero_tile
 from .gradients import RowStatistics, Saved, load_keys, load_queries, load_statistics, saved_argument, score_gradients
@@ -66,8 +67,8 @@ def one_sweep_kernel(
         queries = load_queries(saved, sequence, first, head, statistics)
         gradients = score_gradients(saved, attention, sequence, queries, keys, True, False)
         p, d_qk = round_to(gradients.p, keys.k.tile.dtype), round_to(gradients.d_qk, keys.k.tile.dtype)
-        v_total = dot(tl.trans(p), queries.d_out.tile, v_total)
-        k_total = dot(tl.trans(d_qk), queries.q.tile, k_total)
-        store_rows(d_q, sequence.q, rows, head, dot(d_qk, keys.k.tile, None) * scale)
+        v_total = multiply(attention.products, tl.trans(p), queries.d_out.tile, v_total)
+        k_total = multiply(attention.products, tl.trans(d_qk), queries.q.tile, k_total)
+        store_rows(d_q, sequence.q, rows, head, multiply(attention.products, d_qk, keys.k.tile, None) * scale)
     store_rows(d_k, sequence.k, tl.arange(0, BLOCK_K), work.head, k_total * scale)
     store_rows(d_v, sequence.k, tl.arange(0, BLOCK_K), work.head, with_gain(attention.dropout, v_total))

@@ -16,13 +16,14 @@ from ..common.attention import Attention, attention_argument
 from ..common.blocks import count_of_kind, key_blocks, mask_block, nth_of_kind
 from ..common.dropout import Philox, kept, seed_philox
 from ..common.kv_layout import KVLayout, descale, kv_argument, load_block, locate
-from ..common.numerics import INF, dot, round_to
+from ..common.numerics import INF, round_to
+from ..common.products import is_split, multiply
 from ..common.scheduler import Schedule, find_tile, schedule_argument
 from ..common.sequences import Sequence, key_exists
 from ..common.softmax import Softmax, Statistics, exp_below, finish_softmax, statistics_argument
 from ..common.tensors import Rows, load_rows, rows_arguments, store_rows, zero_tile
 from ..common.variant import ScoreIndex, modify_scores, read_mask
-from .budget import fits, mask_bytes, row_widths
+from .budget import fits, mask_bytes, row_widths, split_bytes
 
 
 class Queries(NamedTuple):
@@ -77,7 +78,8 @@ def attend(
     place, at = locate(kv, sequence.k, keys, exists), ScoreIndex(sequence, q.head, queries[:, None], keys[None, :])
 
     k = load_block(kv.k, place, q.kv_head, exists, q.tile.dtype)
-    qk = descale(kv.k_descale, sequence.number, q.kv_head, dot(q.tile, tl.trans(k), None))
+    qk = multiply(attention.products, q.tile, tl.trans(k), None)
+    qk = descale(kv.k_descale, sequence.number, q.kv_head, qk)
     scores = read_mask(variant, modify_scores(variant, qk, at)[0], at, PARTIAL)
     if PARTIAL:
         scores = mask_block(attention.batch, sequence, scores, queries, first_key, columns)
@@ -89,7 +91,8 @@ def attend(
     if attention.dropout is not None:
         p = tl.where(kept(q.philox, q.first, q.rows[:, None], first_key, columns[None, :]), p, 0.0)
     v = load_block(kv.v, place, q.kv_head, exists, q.tile.dtype)
-    return Softmax(row_max, row_sum, dot(round_to(p, v.dtype), v, state.out * rescale[:, None]))
+    out = multiply(attention.products, round_to(p, v.dtype), v, state.out * rescale[:, None])
+    return Softmax(row_max, row_sum, out)
 
 
 @triton.jit
@@ -123,6 +126,12 @@ CONFIGS = [
     Config(16, 32, 4, 2),
     Config(16, 16, 4, 2),
 ]
+# For fp32 on the tensor cores, by the width of a row.
+SPLIT = {
+    64: [Config(128, 64, 8, 2), Config(64, 64, 4, 2), Config(128, 32, 8, 2), Config(64, 32, 4, 2)],
+    128: [Config(128, 32, 8, 2), Config(64, 32, 4, 2), Config(64, 16, 4, 2), Config(32, 32, 4, 2)],
+    256: [Config(16, 32, 4, 2), Config(64, 32, 4, 1), Config(16, 16, 4, 2)],
+}
 SHORT = Config(64, 64, 4, 1)  # a sequence is one block, so there is nothing to stage
 SMALLEST = Config(16, 16, 8, 1)
 MOST_CONFIGS = 8
@@ -137,12 +146,20 @@ class Forward(Kernel):
             return fits(problem, device, self.footprint(problem, c), accumulators)
 
         short = [SHORT] if problem.queries <= SHORT.block_q and problem.keys <= SHORT.block_k else []
-        return [*filter(feasible, short), *list(filter(feasible, CONFIGS))[:MOST_CONFIGS], SMALLEST]
+        if is_split(problem):
+            tall = [
+                c for c in SPLIT[max(64, *row_widths(problem))] if fits(problem, device, self.footprint(problem, c), 0)
+            ]
+        else:
+            tall = list(filter(feasible, CONFIGS))[:MOST_CONFIGS]
+        return [*filter(feasible, short), *tall, SMALLEST]
 
     def footprint(self, problem: Problem, config: Config) -> Footprint:
         (dim, v_dim), (queries, keys, warps, stages) = row_widths(problem), astuple(config)
-        staged = stages * keys * (dim + v_dim) + queries * (dim + keys)
-        shared = staged * problem.item_bytes + mask_bytes(problem, queries, keys, stages)
+        staged = (stages * keys * (dim + v_dim) + queries * (dim + keys)) * problem.item_bytes
+        if is_split(problem):
+            staged = split_bytes(problem, queries * dim, keys, stages)
+        shared = staged + mask_bytes(problem, queries, keys, stages)
         return Footprint(queries, keys, warps, stages, shared, peak_share=0.6)
 
     def plan(self, call: Call, config: Config, device: Device) -> Plan:

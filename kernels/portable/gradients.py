@@ -12,6 +12,7 @@ from ..common.attention import Attention
 from ..common.blocks import mask_block, mask_transposed_block
 from ..common.dropout import kept, seed_philox, with_gain
 from ..common.numerics import INF, dot
+from ..common.products import Products, multiply
 from ..common.sequences import Batch, Sequence, key_exists, lse_index
 from ..common.tensors import Rows, address_in, load_tile, rows_arguments
 from ..common.variant import ScoreIndex, modify_scores, read_mask
@@ -111,14 +112,16 @@ def _load_chunk(tensor: Rows, rows: Operand, first: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _dot_rows(a: Operand, a_tensor: Rows, b: Operand, b_tensor: Rows) -> tl.tensor:
+def _dot_rows(
+    a: Operand, a_tensor: Rows, b: Operand, b_tensor: Rows, products: Products, MIRRORED: tl.constexpr
+) -> tl.tensor:
     """A Bᵀ."""
     if a.tile.dtype == tl.float32 and a_tensor.dim > WIDEST_FP32:
         total = tl.zeros([a.tile.shape[0], b.tile.shape[0]], tl.float32)
         for first in range(0, a_tensor.dim, CHUNK):
             total = dot(_load_chunk(a_tensor, a, first), tl.trans(_load_chunk(b_tensor, b, first)), total)
     else:
-        total = dot(a.tile, tl.trans(b.tile), None)
+        total = multiply(products, a.tile, tl.trans(b.tile), None, MIRRORED)
     return total
 
 
@@ -138,9 +141,11 @@ def score_gradients(
     KEY_AXIS: tl.constexpr = 0 if TRANSPOSED else 1
     query, key = tl.expand_dims(rows, KEY_AXIS), tl.expand_dims(columns, 1 - KEY_AXIS)
     if TRANSPOSED:
-        qk, d_p = _dot_rows(keys.k, saved.k, queries.q, saved.q), _dot_rows(keys.v, saved.v, queries.d_out, saved.d_out)
+        qk = _dot_rows(keys.k, saved.k, queries.q, saved.q, attention.products, True)
+        d_p = _dot_rows(keys.v, saved.v, queries.d_out, saved.d_out, attention.products, True)
     else:
-        qk, d_p = _dot_rows(queries.q, saved.q, keys.k, saved.k), _dot_rows(queries.d_out, saved.d_out, keys.v, saved.v)
+        qk = _dot_rows(queries.q, saved.q, keys.k, saved.k, attention.products, False)
+        d_p = _dot_rows(queries.d_out, saved.d_out, keys.v, saved.v, attention.products, False)
 
     at = ScoreIndex(sequence, queries.head, queries.first + query, keys.first + key)
     scores, derivative = modify_scores(variant, qk, at)

@@ -1,0 +1,72 @@
+"""Matrix products of fp32 tiles on the tensor cores.
+
+An fp32 value is the exact sum of three bf16 parts. Of the nine products of parts, the six largest give all of fp32's
+digits. They take as long as three TF32 products, and err about half as much.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from flashtune.core.call import Call
+from flashtune.core.problem import Problem
+
+from .numerics import INTERPRETED, dot
+
+WIDEST_SPLIT = 256  # the parts of wider rows do not fit an SM
+
+
+class Products(NamedTuple):
+    """How fp32 tiles are multiplied. With neither, that is on the FMA units."""
+
+    split: tl.tensor | None
+    tf32: tl.tensor | None
+
+
+def is_split(problem: Problem) -> bool:
+    return problem.dtype == "float32" and max(problem.head_dim, problem.v_dim) <= WIDEST_SPLIT
+
+
+def products_argument(call: Call) -> Products:
+    on_tensor_cores = is_split(call.problem) and not INTERPRETED
+    return Products(1 if on_tensor_cores and not call.tf32 else None, 1 if on_tensor_cores and call.tf32 else None)
+
+
+@triton.jit
+def _parts(x: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    high = x.to(tl.bfloat16)
+    rest = x - high.to(tl.float32)
+    middle = rest.to(tl.bfloat16)
+    return high, middle, (rest - middle.to(tl.float32)).to(tl.bfloat16)
+
+
+@triton.jit
+def _to_tf32(x: tl.tensor) -> tl.tensor:
+    """The tensor cores would truncate, which errs twice as much and always the same way."""
+    return tl.inline_asm_elementwise("cvt.rna.tf32.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
+
+
+@triton.jit
+def _split_product(a: tl.tensor, b: tl.tensor, MIRRORED: tl.constexpr) -> tl.tensor:
+    """The smallest terms come first, since the tensor cores truncate what they add to."""
+    a_parts, b_parts = _parts(a), _parts(b)
+    small = dot(a_parts[1], b_parts[1], None)
+    for part in tl.static_range(2, 0, -1):
+        small = dot(a_parts[part if MIRRORED else 0], b_parts[0 if MIRRORED else part], small)
+        small = dot(a_parts[0 if MIRRORED else part], b_parts[part if MIRRORED else 0], small)
+    return dot(a_parts[0], b_parts[0], tl.where(small == small, small, 0.0))  # the rest of an infinity is NaN
+
+
+@triton.jit
+def multiply(
+    products: Products, a: tl.tensor, b: tl.tensor, total: tl.tensor | None, MIRRORED: tl.constexpr = False
+) -> tl.tensor:
+    """`total + a @ b` in fp32. A `MIRRORED` product has the bits of the transpose of `bᵀ @ aᵀ`."""
+    if products.split is not None:
+        result = _split_product(a, b, MIRRORED) if total is None else total + _split_product(a, b, MIRRORED)
+    elif products.tf32 is not None:
+        result = tl.dot(_to_tf32(a), _to_tf32(b), total, input_precision="tf32")
+    else:
+        result = dot(a, b, total)
+    return result
