@@ -81,7 +81,8 @@ def test_peers_compute_the_same_thing(features):
     case = Case(problem(queries=512, heads=4, kv_heads=2, causal=True, **features), (512, 470), with_forward=True)
     results = run_case(case, torch.device("cuda", 0), present_peers(), CEILINGS).results
     ran = {name for name, result in results.items() if result.status == "ok"}
-    assert ran >= {"tuned", "flex", *(["torch-varlen"] if "varlen" in features else ["sdpa-mask", "standard"])}, results
+    able = ["torch-varlen", "fa2"] if "varlen" in features else ["sdpa-mask", "standard"]
+    assert ran >= {"tuned", "flex", *able}, results
 
 
 @pytest.mark.gpu

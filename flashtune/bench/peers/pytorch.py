@@ -57,6 +57,18 @@ def _backend(backend: SDPBackend, inputs: Inputs) -> Attend:
     return _sdpa(inputs, [backend], is_causal=_is_causal(problem))
 
 
+def _fa2(inputs: Inputs) -> Attend:
+    """SDPA passes no window and no packed batch on to FlashAttention-2, so those go to its operator."""
+    problem, tensors = inputs.problem, inputs.tensors
+    if not problem.varlen and "window" not in problem.features:
+        return _backend(SDPBackend.FLASH_ATTENTION, inputs)
+    supports(inputs, "dropout", "window", "varlen")
+    operands = [tensors.get(name) for name in ("q", "k", "v", "cu_seqlens_q", "cu_seqlens_k")]
+    settings = problem.queries, problem.keys, problem.dropout, problem.causal, False
+    window = dict(zip(("window_size_left", "window_size_right"), problem.window_size, strict=True))
+    return lambda: torch.ops.aten._flash_attention_forward(*operands, *settings, **window)[0]
+
+
 def _masked_sdpa(inputs: Inputs) -> Attend:
     problem = inputs.problem
     supports(inputs, "dropout", "window", "alibi", "key-mask", "dense-mask")
@@ -107,7 +119,7 @@ def _torch_varlen(inputs: Inputs) -> Attend:
 
 FUSED: dict[str, Peer] = {
     "cudnn": partial(_backend, SDPBackend.CUDNN_ATTENTION),
-    "fa2": partial(_backend, SDPBackend.FLASH_ATTENTION),
+    "fa2": _fa2,
     "efficient": partial(_backend, SDPBackend.EFFICIENT_ATTENTION),
     "sdpa-mask": _masked_sdpa,
     "torch-varlen": _torch_varlen,
