@@ -1,4 +1,7 @@
-"""The cost model beside timings of the Ampere kernels, taken on an H200 that emulated an A100 (Triton 3.6)."""
+"""The cost model beside timings of the Ampere kernels, taken on an H200 that emulated an A100 (Triton 3.6).
+
+With `occupancy_of`, each program's shared memory was padded until no more of them shared an SM than on that card.
+"""
 
 import json
 from dataclasses import replace
@@ -20,9 +23,12 @@ A100 = CARDS["a100"].device
 def estimated_and_measured(case):
     wanted = Problem(**{name.replace("pass", "pass_"): value for name, value in case["problem"].items()})
     kernel = kernels_for(A100, wanted.pass_)[0]
+    host = CARDS["h200"]
+    shared_per_sm = CARDS[case.get("occupancy_of", "h200")].device.shared_per_sm
+    host = replace(host, device=replace(host.device, shared_per_sm=shared_per_sm))
     for timing in case["timings"]:
         footprint = kernel.footprint(wanted, replace(kernel.configs(wanted, A100)[0], **timing["config"]))
-        yield estimate_us(wanted, footprint, CARDS["h200"], timing["spill_bytes"]), timing["time_us"]
+        yield estimate_us(wanted, footprint, host, timing["spill_bytes"]), timing["time_us"]
 
 
 def test_the_config_that_it_ranks_first_is_near_the_fastest():
