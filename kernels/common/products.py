@@ -48,23 +48,42 @@ def _to_tf32(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _split_product(a: tl.tensor, b: tl.tensor, MIRRORED: tl.constexpr) -> tl.tensor:
+def _split_product(
+    a: tl.tensor, b: tl.tensor, total: tl.tensor | None, MIRRORED: tl.constexpr, NEAREST: tl.constexpr
+) -> tl.tensor:
     """The smallest terms come first, since the tensor cores truncate what they add to."""
     a_parts, b_parts = _parts(a), _parts(b)
     small = dot(a_parts[1], b_parts[1], None)
     for part in tl.static_range(2, 0, -1):
         small = dot(a_parts[part if MIRRORED else 0], b_parts[0 if MIRRORED else part], small)
         small = dot(a_parts[0 if MIRRORED else part], b_parts[part if MIRRORED else 0], small)
-    return dot(a_parts[0], b_parts[0], tl.where(small == small, small, 0.0))  # the rest of an infinity is NaN
+    small = tl.where(small == small, small, 0.0)  # the rest of an infinity is NaN
+    if NEAREST:  # Triton would fold a plain addition back into the MMA
+        total += small
+        result = tl.fma(dot(a_parts[0], b_parts[0], None), 1.0, total)
+    else:
+        result = dot(a_parts[0], b_parts[0], small)
+        if total is not None:
+            result += total
+    return result
 
 
 @triton.jit
 def multiply(
-    products: Products, a: tl.tensor, b: tl.tensor, total: tl.tensor | None, MIRRORED: tl.constexpr = False
+    products: Products,
+    a: tl.tensor,
+    b: tl.tensor,
+    total: tl.tensor | None,
+    MIRRORED: tl.constexpr = False,
+    NEAREST: tl.constexpr = False,
 ) -> tl.tensor:
-    """`total + a @ b` in fp32. A `MIRRORED` product has the bits of the transpose of `bᵀ @ aᵀ`."""
+    """`total + a @ b` in fp32.
+
+    A `MIRRORED` product has the bits of the transpose of `bᵀ @ aᵀ`. With `NEAREST` the largest term is added outside
+    the tensor cores, so that a one-hot row of `a` gives a row of `b` exactly.
+    """
     if products.split is not None:
-        result = _split_product(a, b, MIRRORED) if total is None else total + _split_product(a, b, MIRRORED)
+        result = _split_product(a, b, total, MIRRORED, NEAREST)
     elif products.tf32 is not None:
         result = tl.dot(_to_tf32(a), _to_tf32(b), total, input_precision="tf32")
     else:

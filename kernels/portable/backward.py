@@ -148,8 +148,9 @@ CONFIGS = [
 ]
 # For fp32 on the tensor cores, by the width of a row.
 SPLIT = {
-    64: [Config(128, 64, 8, 2), Config(64, 32, 4, 2), Config(128, 32, 8, 2), Config(64, 64, 4, 2)],
+    64: [Config(128, 64, 8, 2), Config(64, 64, 4, 2), Config(64, 32, 4, 2), Config(128, 32, 8, 2)],
     128: [
+        Config(128, 32, 8, 1),
         Config(128, 32, 8, 1, separate_dk_dv=True),
         Config(32, 32, 4, 1, separate_dk_dv=True),
         Config(64, 32, 4, 2, separate_dk_dv=True),

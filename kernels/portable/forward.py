@@ -91,7 +91,7 @@ def attend(
     if attention.dropout is not None:
         p = tl.where(kept(q.philox, q.first, q.rows[:, None], first_key, columns[None, :]), p, 0.0)
     v = load_block(kv.v, place, q.kv_head, exists, q.tile.dtype)
-    out = multiply(attention.products, round_to(p, v.dtype), v, state.out * rescale[:, None])
+    out = multiply(attention.products, round_to(p, v.dtype), v, state.out * rescale[:, None], NEAREST=True)
     return Softmax(row_max, row_sum, out)
 
 
@@ -129,7 +129,7 @@ CONFIGS = [
 # For fp32 on the tensor cores, by the width of a row.
 SPLIT = {
     64: [Config(128, 64, 8, 2), Config(64, 64, 4, 2), Config(128, 32, 8, 2), Config(64, 32, 4, 2)],
-    128: [Config(128, 32, 8, 2), Config(64, 32, 4, 2), Config(64, 16, 4, 2), Config(32, 32, 4, 2)],
+    128: [Config(64, 32, 4, 2), Config(128, 32, 8, 2), Config(64, 16, 4, 2), Config(32, 32, 4, 2)],
     256: [Config(16, 32, 4, 2), Config(64, 32, 4, 1), Config(16, 16, 4, 2)],
 }
 SHORT = Config(64, 64, 4, 1)  # a sequence is one block, so there is nothing to stage
