@@ -17,6 +17,7 @@ if TYPE_CHECKING:
         flash_attn_varlen_qkvpacked_func,
         flash_attn_with_kvcache,
     )
+    from .api.flex import flex_attention
     from .api.sdpa import scaled_dot_product_attention
 
 __version__ = "0.1.0"
@@ -30,6 +31,7 @@ __all__ = [
     "flash_attn_varlen_kvpacked_func",
     "flash_attn_varlen_qkvpacked_func",
     "flash_attn_with_kvcache",
+    "flex_attention",
     "scaled_dot_product_attention",
 ]
 
@@ -40,7 +42,9 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module(".hf", __name__)
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    module = {"explain": "explain", "scaled_dot_product_attention": "sdpa"}.get(name, "flash_attn")
+    module = {"explain": "explain", "flex_attention": "flex", "scaled_dot_product_attention": "sdpa"}.get(
+        name, "flash_attn"
+    )
     value = globals()[name] = getattr(importlib.import_module(f".api.{module}", __name__), name)
     return value
 

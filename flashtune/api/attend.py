@@ -75,7 +75,7 @@ def attend(tensors: Tensors, options: Options) -> tuple[Tensor, Any]:
 
             sharding = Sharding(tensors, options)
             return sharding.distributed(*attend(sharding.local_tensors(), options))
-        return _run(operators.APPEND, operators.ATTENTION, tensors, options)
+        return _run(operators.APPEND, operators.forward, tensors, options)
     if not (torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors.values())):
         return _run(passes.append, passes.forward, tensors, options)
     if not options.cached and "block_table" not in tensors:

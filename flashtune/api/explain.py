@@ -8,10 +8,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..core.call import Call
-from ..ops.operators import APPEND, ATTENTION
+from ..ops.operators import APPEND, ATTENTION, FLEX_ATTENTION
 from ..runtime import passes
 from ..runtime.describe import call_of, layouts_of, problem_of
-from ..runtime.request import Options, Tensors
+from ..runtime.request import SCORE_TENSORS, Options, Tensors
 from .flash_attn import flash_attn_func
 
 
@@ -93,8 +93,9 @@ class _Interceptor(TorchDispatchMode):
     """Stops a public function at the attention operator, and keeps it from having any effect before that."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is ATTENTION.overload:
-            raise _Reached(ATTENTION.unflatten(args))
+        for operator in (ATTENTION, FLEX_ATTENTION):
+            if func is operator.overload:
+                raise _Reached(operator.unflatten(args))
         if func is APPEND.overload:
             return APPEND.fake(*args)
         if func.overloadpacket is torch.ops.aten.randint:
@@ -117,5 +118,7 @@ def calls_of(tensors: Tensors, options: Options, first_pass: str | None) -> list
     calls = [call_of(problem_of(tensors, options, first_pass), inputs, options)]
     if calls[0].problem.pass_ == "forward" and not options.cached and "block_table" not in tensors:
         options = options._replace(mask_gradient="attn_mask" in tensors and tensors["attn_mask"].requires_grad)
+        wanted = (bit for bit, name in enumerate(SCORE_TENSORS) if name in tensors and tensors[name].requires_grad)
+        options = options._replace(captured_gradients=sum(1 << bit for bit in wanted))
         calls.append(call_of(problem_of(tensors, options, "backward"), inputs, options))
     return calls

@@ -52,7 +52,7 @@ class View(NamedTuple):
     def without_idle_strides(self) -> "View":
         """An outer axis of size 1 gets stride 0, so that its stride cannot spoil the alignment."""
         outer = (0 if size == 1 else stride for size, stride in zip(self.shape[:-1], self.strides, strict=False))
-        return self._replace(strides=(*outer, self.strides[-1]))
+        return self._replace(strides=(*outer, *self.strides[-1:]))
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,10 @@
 """An attention problem: shapes, dtype, pass and features, never tensors."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+from ..formulas.text import fingerprint, formula_refusal
 from .score_terms import MASK, SCORE_TERMS, ScoreTerm
 
 PASSES = ("forward", "backward", "decode")
@@ -11,7 +12,7 @@ DTYPES = ("float16", "bfloat16", "float32")
 MASKS = ("none", "keys", "dense")
 FP8 = "float8_e4m3fn"
 ITEM_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8, FP8: 1}
-ITEM_BYTES |= {"int32": 4, "int64": 8, "bool": 1, "uint8": 1}
+ITEM_BYTES |= {"int8": 1, "int16": 2, "int32": 4, "int64": 8, "bool": 1, "uint8": 1}
 MAX_HEAD_DIM = 512
 _SHORT_DTYPES = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32", "float64": "fp64"}
 
@@ -40,6 +41,11 @@ class Problem:
     page_size: int = 0
     fp8_cache: bool = False
     deterministic: bool = False
+    score_mod: str = ""  # this and the next are formulas, as formulas/text.py writes them
+    mask_mod: str = ""
+    block_size: tuple[int, int] = (0, 0)  # of a BlockMask, in queries and keys. Without one, `mask_mod` is scanned.
+    # The share of blocks that `mask_mod` leaves. A call cannot know it without waiting, so it tells no problems apart.
+    density: float = field(default=1.0, compare=False)
 
     @property
     def group(self) -> int:
@@ -55,6 +61,22 @@ class Problem:
     def score_terms(self) -> tuple[ScoreTerm, ...]:
         """Those that are on, in the order that they are applied."""
         return tuple(term for term in SCORE_TERMS if getattr(self, term.name) not in (0, "none"))
+
+    @property
+    def has_block_lists(self) -> bool:
+        """Whether the blocks to visit are found on the device."""
+        return bool(self.mask_mod) or self.mask == "dense"
+
+    @property
+    def is_custom(self) -> bool:
+        """Whether the kernels run a caller's function or read a caller's dense mask."""
+        return bool(self.score_mod) or self.has_block_lists
+
+    @property
+    def fingerprint(self) -> str:
+        """Of its functions: the same whatever their run-time numbers, and empty without any."""
+        parts = {"score": fingerprint(self.score_mod), "mask": fingerprint(self.mask_mod)}
+        return " ".join(f"{name}={value}" for name, value in parts.items() if value)
 
     @property
     def item_bytes(self) -> int:
@@ -77,7 +99,7 @@ class Problem:
             return a - b - c + d
 
         upper = self.queries * self.keys if right < 0 else below(diagonal + right)
-        return max(upper - (0 if left < 0 else below(diagonal - left)), min(self.queries, self.keys))
+        return max(self.density * (upper - (0 if left < 0 else below(diagonal - left))), min(self.queries, self.keys))
 
     @property
     def flops(self) -> float:
@@ -115,6 +137,8 @@ class Problem:
             "varlen": self.varlen,
             "key-mask": self.mask == "keys",
             "dense-mask": self.mask == "dense",
+            "score-mod": bool(self.score_mod),
+            "mask-mod": bool(self.mask_mod),
             "paged": self.page_size > 0,
             "fp8": self.fp8_cache,
             "deterministic": self.deterministic,
@@ -128,7 +152,8 @@ class Problem:
         """
         few_rows = self.queries <= 16 or self.queries * self.heads <= 128 * self.kv_heads
         few_tiles = self.batch * self.heads * self.queries <= 48 * 128 and self.keys >= 2048
-        decodes = may_decode and not self.dropout and self.keys >= 4 * self.queries > 0 and (few_rows or few_tiles)
+        may_decode = may_decode and not (self.dropout or self.mask_mod)  # split-KV skips no blocks
+        decodes = may_decode and self.keys >= 4 * self.queries > 0 and (few_rows or few_tiles)
         pass_ = "backward" if self.pass_ == "backward" else "decode" if decodes else "forward"
         left, right = self.window_size
         if pass_ == "decode" and self.queries == 1 and not top_left:  # the last query sees to the end anyway
@@ -148,7 +173,12 @@ class Problem:
         for name in ("batch", "heads", "kv_heads", "queries", "keys", "head_dim", "v_dim"):
             if not 0 < getattr(self, name) < 2**31:
                 return f"{name} is {getattr(self, name)}; expected a number from 1 to 2^31 - 1"
-        cached = self.page_size > 0 or self.fp8_cache
+        for name in ("score_mod", "mask_mod"):
+            if getattr(self, name) and (refusal := formula_refusal(getattr(self, name), name == "mask_mod")):
+                return f"{name}: {refusal}"
+        cached, is_flex = self.page_size > 0 or self.fp8_cache, bool(self.score_mod) or self.block_size != (0, 0)
+        others = set(self.features) - {"score-mod", "mask-mod", "deterministic"}
+        others -= set() if is_flex else {"dropout", "softcap", "sinks"}
         rules = {
             f"heads ({self.heads}) must be a multiple of kv_heads ({self.kv_heads})": self.heads % self.kv_heads != 0,
             f"head_dim and v_dim can be at most {MAX_HEAD_DIM}": max(self.head_dim, self.v_dim) > MAX_HEAD_DIM,
@@ -161,6 +191,14 @@ class Problem:
             "an FP8 cache needs float16 or bfloat16 queries": self.fp8_cache and self.dtype == "float32",
             "a varlen batch takes no mask and no FP8 cache": self.varlen and (self.mask != "none" or self.fp8_cache),
             "decode takes no dropout": self.pass_ == "decode" and self.dropout > 0,
+            f"score_mod and mask_mod cannot go with {min(others, default='')}": others and self.fingerprint,
+            "block_size and density need a mask_mod": not self.mask_mod and (any(self.block_size) or self.density != 1),
+            "a mask_mod beside a score_mod needs a block_size": self.score_mod
+            and self.mask_mod
+            and not any(self.block_size),
+            "block_size must be from 1 to 2^30": any(self.block_size)
+            and not all(0 < n <= 2**30 for n in self.block_size),
+            "density must be from 0 to 1": not 0 <= self.density <= 1,
         }
         return next((rule for rule, broken in rules.items() if broken), None)
 
@@ -170,5 +208,9 @@ class Problem:
         heads = f"{self.heads}" if self.group == 1 else f"{self.heads}/{self.kv_heads}"
         dims = f"{self.head_dim}" if self.head_dim == self.v_dim else f"{self.head_dim}/{self.v_dim}"
         valued = {"window": f"window={self.window[0]},{self.window[1]}", "paged": f"page={self.page_size}"}
+        valued |= {
+            "score-mod": f"score={fingerprint(self.score_mod)}",
+            "mask-mod": f"mask={fingerprint(self.mask_mod)}",
+        }
         features = (valued.get(name, name) for name in self.features)
         return " ".join([self.pass_, dtype, f"{self.batch}x{lengths}x{heads}x{dims}", *features])

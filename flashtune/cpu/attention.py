@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..core.call import Call
 from ..core.score_terms import MASK
+from .functions import add_captured_gradients, apply_functions
 
 _SCORES_IN_A_BLOCK = 2**24
 _PER_SEQUENCE = ("cu_seqlens_q", "cache_seqlens", "cache_batch_idx", "cache_leftpad", "block_table")
@@ -122,6 +123,9 @@ def _scores(
         if term.derivative:
             derivative = derivative * term.derivative(scores, value, distance)
         scores = term.apply(scores, value, distance)
+    if problem.score_mod or problem.mask_mod:
+        scores, slope = apply_functions(problem, tensors, scores, at)
+        derivative = derivative * slope
     for beyond, size in zip((-distance, distance), problem.window_size, strict=True):
         if size >= 0:
             scores.masked_fill_(beyond > size, -inf)
@@ -184,6 +188,7 @@ def backward(call: Call, tensors: dict[str, Tensor]) -> None:
     delta = tensors["delta"].copy_(-tensors["d_lse"]) if "d_lse" in tensors else tensors["delta"].zero_()
     d_q, d_k, d_v = (delta.new_zeros(call.views[name].shape) for name in "qkv")
     d_mask = delta.new_zeros(tensors["d_attn_mask"].shape) if "d_attn_mask" in tensors else None
+    captured = [tensor.zero_() for name, tensor in tensors.items() if name.startswith("d_score_mod")]
     for block in _query_blocks(call, tensors):
         d_out = _load(call, tensors, "d_out", block.q_at)
         d_probabilities = d_out @ block.v.mT * block.dropout
@@ -192,6 +197,9 @@ def backward(call: Call, tensors: dict[str, Tensor]) -> None:
         if d_mask is not None:
             total = MASK.block_of(d_mask, block.scores_at)
             total += d_scores.sum_to_size(total.shape)
+        if captured:
+            given = (block.q @ block.k.mT).flatten(1, 2) * call.scale
+            add_captured_gradients(call.problem, tensors, given, d_scores, block.scores_at)
         d_dots = _grouped(d_scores * block.derivative, call)
         d_q[block.q_at] = (d_dots @ block.k).flatten(1, 2).transpose(1, 2)
         d_k[block.k_at] += (d_dots.mT @ block.q).sum(2).transpose(1, 2)

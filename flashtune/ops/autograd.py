@@ -13,8 +13,9 @@ from torch.autograd.function import Function, _SingleLevelFunction
 
 from ..core.errors import FlashtuneError
 from ..runtime import passes
-from ..runtime.request import DIFFERENTIABLE, Options, Tensors
-from .operators import APPEND, ATTENTION, BACKWARD, LIBRARY, Operator, define
+from ..runtime.request import DIFFERENTIABLE, SCORE_TENSORS, Options, Tensors
+from . import operators
+from .operators import APPEND, ATTENTION, BACKWARD, FLEX_ATTENTION, FLEX_BACKWARD, LIBRARY, Operator, define
 
 Pass = Callable[[Tensors, Options], Tensors]
 
@@ -89,10 +90,13 @@ class _Attention(_ReverseMode):
         tensors |= incoming
         if "attn_mask" in tensors and needs[2 + names.index("attn_mask")]:
             options = options._replace(mask_gradient=True)
+        if options.score_mod:
+            wanted = (n for n, name in enumerate(SCORE_TENSORS) if name in tensors and needs[2 + names.index(name)])
+            options = options._replace(captured_gradients=sum(1 << n for n in wanted))
         # With gradients on (create_graph=True), the operator leaves a node that refuses to be differentiated.
         direct = eager and not torch.is_grad_enabled() and passes.is_plain(incoming)
         direct = direct and not any(map(is_legacy_batchedtensor, incoming.values()))  # from is_grads_batched=True
-        results = (passes.backward if direct else BACKWARD)(tensors, options)
+        results = (passes.backward if direct else operators.backward)(tensors, options)
         gradients: list[Tensor | None] = [None, None]
         for name, needed in zip(names, needs[2:], strict=False):
             if not needed:
@@ -160,18 +164,18 @@ def _refusing_kernel(operator: Operator, reason: str, keys: Any, *arguments: Any
         return without_gradient(reason, run, *inputs)
 
 
-def _attention_kernel(keys: Any, *arguments: Any) -> Any:
+def _attention_kernel(operator: Operator, keys: Any, *arguments: Any) -> Any:
     """Only here is it known whether a gradient is wanted: vmap hides that, and a saved graph may be run either way."""
     if not _wants_gradient(arguments):
-        return _refusing_kernel(ATTENTION, NO_FORWARD_MODE, keys, *arguments)
-    tensors, asked = ATTENTION.unflatten(arguments)
+        return _refusing_kernel(operator, NO_FORWARD_MODE, keys, *arguments)
+    tensors, asked = operator.unflatten(arguments)
     if asked.cached or "block_table" in tensors:
-        return _refusing_kernel(ATTENTION, NO_CACHE_GRADIENT, keys, *arguments)
-    redispatch = _redispatcher(ATTENTION, keys)
+        return _refusing_kernel(operator, NO_CACHE_GRADIENT, keys, *arguments)
+    redispatch = _redispatcher(operator, keys)
     results: Tensors = {}
 
     def run(tensors: Tensors, options: Options) -> Tensors:
-        results.update(zip(ATTENTION.results, redispatch(*ATTENTION.flatten(tensors, options)), strict=True))
+        results.update(zip(operator.results, redispatch(*operator.flatten(tensors, options)), strict=True))
         return results
 
     with enable_single_level_autograd_function():
@@ -181,6 +185,7 @@ def _attention_kernel(keys: Any, *arguments: Any) -> Any:
 
 
 _register = partial(LIBRARY.impl, dispatch_key="Autograd", with_keyset=True)
-_register(ATTENTION.overload, _attention_kernel)
-_register(BACKWARD.overload, partial(_refusing_kernel, BACKWARD, NO_SECOND_DERIVATIVE))
+for _forward, _backward in ((ATTENTION, BACKWARD), (FLEX_ATTENTION, FLEX_BACKWARD)):
+    _register(_forward.overload, partial(_attention_kernel, _forward))
+    _register(_backward.overload, partial(_refusing_kernel, _backward, NO_SECOND_DERIVATIVE))
 _register(APPEND.overload, partial(_refusing_kernel, APPEND, NO_CACHE_GRADIENT))

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..runtime.describe import result_layouts
 from ..runtime.request import TERM_TENSORS, Options, Tensors, axes_of, caller_name, check
-from .operators import APPEND, ATTENTION, BACKWARD, LIBRARY, Operator
+from .operators import APPEND, ATTENTION, BACKWARD, FLEX_ATTENTION, FLEX_BACKWARD, LIBRARY, Operator
 
 _BATCH, _HEADS = ("batch",), ("heads", "kv_heads")
 
@@ -20,6 +20,8 @@ def _position(axes: list[str], fold: tuple[str, ...]) -> int | None:
 def _choose_fold(example: Tensors, mapped: Tensors, options: Options) -> tuple[str, ...] | None:
     """The axes that can take the mapped one, if any."""
     if "new_k" in example:  # folding may copy, and the cache must be written in place
+        return None
+    if options.score_mod or options.mask_mod:  # they would see other numbers for the batch or the head
         return None
     if "seed" in example and "seed" not in mapped:  # all share one dropout mask, which depends on batch and head
         return None
@@ -100,5 +102,5 @@ def _rule(operator: Operator, info: Any, in_dims: tuple[int | None, ...], *argum
     return operator.returned(results, tensors["q"]), out_dims if len(out_dims) > 1 else out_dims[0]
 
 
-for _operator in (ATTENTION, BACKWARD, APPEND):
+for _operator in (ATTENTION, BACKWARD, APPEND, FLEX_ATTENTION, FLEX_BACKWARD):
     torch.library.register_vmap(_operator.overload, partial(_rule, _operator), lib=LIBRARY)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ..runtime.request import check
-from .operators import ATTENTION, BACKWARD, Operator
+from .operators import ATTENTION, BACKWARD, FLEX_ATTENTION, FLEX_BACKWARD, Operator
 
 
 def _flops(operator: Operator, *arguments: Any, out_val: Any = None) -> int:
@@ -17,12 +17,12 @@ def _flops(operator: Operator, *arguments: Any, out_val: Any = None) -> int:
     if offsets is not None and type(offsets) is torch.Tensor and not offsets.is_meta:
         scores = int((offsets.diff().long() * tensors["cu_seqlens_k"].diff()).sum())
     # Forward: S and O. Backward: S, dQ and dK over the head dim, and dP and dV over the V dim.
-    depth = sizes.head_dim + sizes.v_dim if operator is ATTENTION else 3 * sizes.head_dim + 2 * sizes.v_dim
+    depth = sizes.head_dim + sizes.v_dim if operator.pass_ == "forward" else 3 * sizes.head_dim + 2 * sizes.v_dim
     return 2 * scores * sizes.heads * depth
 
 
 def register() -> None:
     from torch.utils.flop_counter import register_flop_formula
 
-    for operator in (ATTENTION, BACKWARD):
+    for operator in (ATTENTION, BACKWARD, FLEX_ATTENTION, FLEX_BACKWARD):
         register_flop_formula(operator.overload.overloadpacket, get_raw=True)(partial(_flops, operator))

@@ -11,7 +11,17 @@ from torch import Tensor
 from ..core.score_terms import SCORE_TERMS
 from ..runtime import passes
 from ..runtime.describe import result_layouts
-from ..runtime.request import APPENDED, INPUTS, Options, Tensors, caller_name, check, unknown_subclass
+from ..runtime.request import (
+    APPENDED,
+    FUNCTION_INPUTS,
+    INPUTS,
+    SCORE_TENSORS,
+    Options,
+    Tensors,
+    caller_name,
+    check,
+    unknown_subclass,
+)
 
 LIBRARY = torch.library.Library("flashtune", "FRAGMENT")
 
@@ -25,6 +35,7 @@ _FIXED_OPTIONS = (
     "bool wants_lse, SymInt max_seqlen_q, SymInt max_seqlen_k, bool cached, SymInt cache_length, SymInt appended, "
     "SymInt splits, bool sdpa, bool heads_outer, bool training"
 ).split(", ")
+_FUNCTIONS = ["str score_mod", "str mask_mod", "int block_q", "int block_k", *(f"Tensor? {n}" for n in FUNCTION_INPUTS)]
 _NUMBERS = {term.argument: 0.0 for term in SCORE_TERMS if not term.axes}
 _DEFAULTS: dict[str, Any] = Options._field_defaults | _NUMBERS | dict.fromkeys(INPUTS)
 _NO_DISPATCH = Tensor.__torch_dispatch__
@@ -46,7 +57,8 @@ class Operator:
     def __init__(
         self, name: str, pass_: str, results: Sequence[str], leading: Sequence[str] = (), trailing: Sequence[str] = ()
     ) -> None:
-        self.pass_, self.results, self.inputs = pass_, results, (*leading, *INPUTS)
+        self.pass_, self.results = pass_, results
+        self.inputs = (*leading, *INPUTS, *(FUNCTION_INPUTS if "str score_mod" in trailing else ()))
         self.written = ("k", "v") if pass_ == "append" else ()
         declared = [f"Tensor({n}!) {n}" if n in self.written else f"Tensor? {n}" for n in (*leading, *_FIXED_TENSORS)]
         declared += [*_FIXED_OPTIONS, *trailing]
@@ -97,3 +109,20 @@ ATTENTION = Operator("attention", "forward", ("out", "lse", "statistics"))
 _BACKWARD_INPUTS, _GRADIENTS = ("d_out", "d_lse", "out", "statistics"), ("d_q", "d_k", "d_v", "d_attn_mask", "delta")
 BACKWARD = Operator("attention_backward", "backward", _GRADIENTS, _BACKWARD_INPUTS, ["bool mask_gradient"])
 APPEND = Operator("append", "append", ["rotated_q"], list(APPENDED), ["bool interleaved"])
+# Calls with a score_mod or a mask_mod have their own, so that the others do not pay for thirty more arguments.
+FLEX_ATTENTION = Operator("flex_attention", "forward", ATTENTION.results, (), _FUNCTIONS)
+FLEX_BACKWARD = Operator(
+    "flex_attention_backward",
+    "backward",
+    (*_GRADIENTS, *(f"d_{name}" for name in SCORE_TENSORS)),
+    _BACKWARD_INPUTS,
+    [*_FUNCTIONS, "int captured_gradients"],
+)
+
+
+def forward(tensors: Tensors, options: Options) -> Tensors:
+    return (FLEX_ATTENTION if options.score_mod or options.mask_mod else ATTENTION)(tensors, options)
+
+
+def backward(tensors: Tensors, options: Options) -> Tensors:
+    return (FLEX_BACKWARD if options.score_mod or options.mask_mod else BACKWARD)(tensors, options)

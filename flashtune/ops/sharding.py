@@ -15,6 +15,11 @@ class Sharding:
     """The queries' placements decide, and the other tensors are brought in line. A plain tensor is a replica."""
 
     def __init__(self, tensors: Tensors, options: Options) -> None:
+        if options.score_mod or options.mask_mod:
+            raise TypeError(
+                "flex_attention takes no DTensor, since its functions would see each rank's own numbers for the batch "
+                "and the head; pass .to_local(), and add this rank's offsets in the functions"
+            )
         self.tensors, self.options, self.sizes = tensors, options, check(tensors, options)
         self.mesh = next(tensor.device_mesh for tensor in tensors.values() if isinstance(tensor, DTensor))
         splittable = ["heads"]

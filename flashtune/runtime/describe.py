@@ -10,7 +10,10 @@ from ..core.call import Call, View
 from ..core.plan import ceil_div
 from ..core.problem import FP8, Problem
 from ..core.score_terms import MASK, SCORE_TERMS
-from .request import OPERANDS, Options, Tensors, check, dtype_name
+from ..formulas.graph import arguments_of, loads_of
+from ..formulas.ranges import natural_shapes
+from ..formulas.text import parse
+from .request import BLOCK_LISTS, OPERANDS, SCORE_TENSORS, Options, Tensors, check, dtype_name
 
 Layouts = dict[str, View]  # whole buffers, with their axes as the caller has them
 
@@ -38,6 +41,9 @@ def problem_of(tensors: Tensors, options: Options, pass_: str | None = None) -> 
         page_size=tensors["k"].shape[1] if "block_table" in tensors else 0,
         fp8_cache=options.cached and tensors["k"].dtype == torch.float8_e4m3fn,
         deterministic=pass_ == "backward" and (options.deterministic or torch.are_deterministic_algorithms_enabled()),
+        score_mod=options.score_mod,
+        mask_mod=options.mask_mod,
+        block_size=(options.block_q, options.block_k),
         **terms,
     )
     return problem if pass_ else problem.routed(may_decode=not options.training, top_left=options.sdpa)
@@ -66,7 +72,11 @@ def input_layouts(problem: Problem, tokens: tuple[int, int] | None = None) -> La
     if problem.varlen:
         q_rows, k_rows = ((count,) for count in tokens or (batch * problem.queries, batch * problem.keys))
         found["cu_seqlens_q"] = found["cu_seqlens_k"] = "int32", (batch + 1,)
-    elif problem.page_size or problem.fp8_cache or (problem.pass_ == "decode" and problem.mask == "none"):
+    elif (
+        problem.page_size
+        or problem.fp8_cache
+        or (problem.pass_ == "decode" and problem.mask == "none" and not problem.score_mod)
+    ):
         found["cache_seqlens"] = "int32", (batch,)
     if problem.page_size:
         k_rows, found["block_table"] = (batch * pages, problem.page_size), ("int32", (batch, pages))
@@ -85,7 +95,28 @@ def input_layouts(problem: Problem, tokens: tuple[int, int] | None = None) -> La
         found["sinks"] = "float32", (problem.heads,)
     if problem.dropout:
         found["seed"] = "int32", (3,)
-    return {name: View.dense(name, dtype, shape) for name, (dtype, shape) in found.items()}
+    return {name: View.dense(name, dtype, shape) for name, (dtype, shape) in (found | _of_functions(problem)).items()}
+
+
+def _of_functions(problem: Problem) -> dict[str, tuple[str, tuple[int, ...]]]:
+    """The dtypes and shapes of the tensors that the problem's functions read, and of its BlockMask."""
+    found: dict[str, tuple[str, tuple[int, ...]]] = {}
+    last = {
+        "batch": problem.batch - 1,
+        "head": problem.heads - 1,
+        "query": problem.queries - 1,
+        "key": problem.keys - 1,
+    }
+    for role in ("score_mod", "mask_mod"):
+        if text := getattr(problem, role):
+            shapes = natural_shapes(parse(text), last)
+            found |= {f"{role}_{n}": (dtype, shapes[n]) for n, dtype in (load.value for load in loads_of(parse(text)))}
+    if any(problem.block_size):
+        read = arguments_of(parse(problem.mask_mod))
+        leading = problem.batch if "batch" in read else 1, problem.heads if "head" in read else 1
+        shape = *leading, *map(ceil_div, (problem.queries, problem.keys), problem.block_size)
+        found |= {name: ("int32", shape[: len(operand.axes)]) for name, operand in BLOCK_LISTS.items()}
+    return found
 
 
 def result_layouts(pass_: str, inputs: Mapping[str, Any], options: Options) -> Layouts:
@@ -107,6 +138,9 @@ def result_layouts(pass_: str, inputs: Mapping[str, Any], options: Options) -> L
         if options.mask_gradient:
             mask = inputs["attn_mask"]
             results.append(View.dense("d_attn_mask", dtype_name(mask.dtype), tuple(mask.shape)))
+        if options.captured_gradients:
+            wanted = (name for bit, name in enumerate(SCORE_TENSORS) if options.captured_gradients >> bit & 1)
+            results += [View.dense(f"d_{name}", wide, tuple(inputs[name].shape)) for name in wanted]
     else:
         leading = q[:-1] if "k" in inputs else (*q[:-3], q[-2])
         results = [rows("out", (*leading, inputs.get("v", inputs["q"]).shape[-1]))]

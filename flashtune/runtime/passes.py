@@ -15,7 +15,7 @@ from torch.autograd import forward_ad
 from torch.nn import functional
 
 from ..core.call import Call, View
-from ..core.errors import FlashtuneError
+from ..core.errors import FlashtuneError, warn_once
 from ..core.kernel import Choice
 from ..cpu import append as cpu_append
 from ..cpu import attention as cpu_attention
@@ -129,7 +129,16 @@ def backward(tensors: Tensors, options: Options) -> Tensors:
         tensors["d_lse"] = tensors["d_lse"].contiguous()
     if torch.are_deterministic_algorithms_enabled():
         options = options._replace(deterministic=True)
+        if options.captured_gradients and tensors["q"].is_cuda:
+            _refuse_atomics()
     return _run("backward", tensors, options)
+
+
+def _refuse_atomics() -> None:
+    reason = "flashtune sums the gradients of a score_mod's tensors in no fixed order, but PyTorch is set to be deterministic"
+    if not torch.is_deterministic_algorithms_warn_only_enabled():
+        raise FlashtuneError(f"{reason}. Detach them, or pass the bias as attn_mask.")
+    warn_once("captured gradients", f"{reason}.")
 
 
 def _run(pass_: str, tensors: Tensors, options: Options) -> Tensors:

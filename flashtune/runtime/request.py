@@ -7,6 +7,8 @@ import torch
 
 from ..core.problem import MAX_HEAD_DIM, Problem
 from ..core.score_terms import MASK, SCORE_TERMS
+from ..formulas.graph import MOST_TENSORS, loads_of
+from ..formulas.text import formula_refusal, parse
 
 # Without k, q is a packed QKV; without v, k is a packed KV. The gradient of a tensor is called d_<name>.
 Tensors = dict[str, torch.Tensor]
@@ -33,7 +35,12 @@ class Options(NamedTuple):
     interleaved: bool = False  # the rotary embedding pairs neighbouring columns
     sdpa: bool = False  # PyTorch's conventions: heads before positions, causal from the top left, its argument names
     heads_outer: bool = False  # lay results out with heads before positions in memory too
+    score_mod: str = ""  # this and the next are formulas, whose tensor n is called score_mod_n or mask_mod_n
+    mask_mod: str = ""
+    block_q: int = 0  # the block size of a BlockMask
+    block_k: int = 0
     mask_gradient: bool = False
+    captured_gradients: int = 0  # a bit for each tensor of `score_mod` that needs one
     training: bool = False  # keep what the backward pass needs
 
 
@@ -41,7 +48,7 @@ class Operand(NamedTuple):
     """A tensor that a pass may take or give."""
 
     axes: tuple[str, ...]  # named as the sizes of a `Problem`, where they are those
-    kind: str = "float"  # of dtype: any "float", "mask" for bool too, or exactly "int32" or "float32"
+    kind: str = "float"  # of dtype: any "float", "mask" for bool too, "any", or exactly "int32" or "float32"
     fit: str | None = None  # how its shape must match the axes: "exact", "any batch" or "broadcast"
 
 
@@ -64,14 +71,22 @@ APPENDED = {
     **dict.fromkeys(("new_k", "new_v"), Operand(_KV_ROWS)),
     **dict.fromkeys(("rotary_cos", "rotary_sin"), Operand(("positions", "pairs"))),
 }
+BLOCK_LISTS = {
+    prefix + name: Operand(("batch", "heads", "rows", *more), "int32")
+    for prefix in ("", "full_")
+    for name, more in (("kv_num_blocks", ()), ("kv_indices", ("blocks",)))
+}
+SCORE_TENSORS, MASK_TENSORS = ([f"{role}_{n}" for n in range(MOST_TENSORS)] for role in ("score_mod", "mask_mod"))
+FUNCTION_INPUTS = BLOCK_LISTS | dict.fromkeys((*SCORE_TENSORS, *MASK_TENSORS), Operand((), "any"))
 OPERANDS = {
     **INPUTS,
+    **FUNCTION_INPUTS,
     **APPENDED,
     **dict.fromkeys(("out", "rotated_q"), Operand(_Q_ROWS)),
     **dict.fromkeys(("lse", "delta"), Operand(_PER_ROW)),
     "statistics": Operand(("parts", *_PER_ROW)),  # each row's maximum, and the logarithm of its sum
 }
-DIFFERENTIABLE = ("q", "k", "v", "attn_mask", "sinks")
+DIFFERENTIABLE = frozenset(("q", "k", "v", "attn_mask", "sinks", *SCORE_TENSORS))
 TERM_TENSORS = tuple(term.argument for term in SCORE_TERMS if term.axes)
 
 
@@ -103,6 +118,8 @@ def dtype_name(dtype: torch.dtype | str) -> str:
 
 def caller_name(name: str, tensors: Tensors, options: Options) -> str:
     """What the public function calls a tensor."""
+    if name in FUNCTION_INPUTS:
+        return f"block_mask.{name}" if name in BLOCK_LISTS else f"a tensor that {name.rpartition('_')[0]} reads"
     if options.sdpa:
         names = {"q": "query", "k": "key", "v": "value"}
     elif options.cached:
@@ -170,6 +187,8 @@ def check(tensors: Tensors, options: Options) -> Problem:
             expect.fits_its_axes(name, sizes)
     if "new_k" in tensors:
         _check_append(expect, sizes)
+    if options.score_mod or options.mask_mod:
+        _check_functions(expect, sizes)
     return sizes
 
 
@@ -202,7 +221,7 @@ def _check_kinds(expect: _Expect) -> None:
         if "dim" in axes:
             model = "k" if fp8 and name in ("k", "v") else "q"
             expect.dtype(name, (tensors[model].dtype,), f", like {expect.name(model)}")
-        else:
+        elif kind != "any":
             expect.dtype(name, kinds[kind], "; convert it with .int()" if kind == "int32" else "")
     for name in ("k_descale", "v_descale"):
         if name in tensors and not fp8:
@@ -268,3 +287,24 @@ def _check_append(expect: _Expect, sizes: Problem) -> None:
         expect.shape("rotary_cos", fits, "(positions, rotary_dim / 2), with rotary_dim at most the head dim")
         expect.exactly("rotary_sin", "that of rotary_cos", tuple(shape))
         expect.shape("rotary_cos", shape[0] >= sizes.keys, "a row for every position of the cache that may be written")
+
+
+def _check_functions(expect: _Expect, sizes: Problem) -> None:
+    tensors, options = expect.tensors, expect.options
+    for role, text in (("score_mod", options.score_mod), ("mask_mod", options.mask_mod)):
+        if text and (refusal := formula_refusal(text, role == "mask_mod")):
+            raise ValueError(f"{role}: {refusal}")
+        for load in loads_of(parse(text)) if text else ():
+            name = f"{role}_{load.value[0]}"
+            expect.dtype(name, (getattr(torch, load.value[1]),))
+            shape, least = tensors[name].shape, 1 if sizes.batch * sizes.queries * sizes.keys > 0 else 0
+            fits = len(shape) == len(load.inputs) and all(least <= size < 2**31 for size in shape)
+            expect.shape(name, fits, "one from 1 to 2^31 - 1 for each of its indices")
+    if "kv_indices" in tensors and not (0 < options.block_q <= 2**30 and 0 < options.block_k <= 2**30):
+        raise ValueError(f"block_mask has a block size of {options.block_q, options.block_k}; expected 1 to 2^30")
+    for name in BLOCK_LISTS.keys() & tensors.keys():
+        shape, rows = tensors[name].shape, -(-sizes.queries // options.block_q)
+        fits = len(shape) == len(BLOCK_LISTS[name].axes) and shape[2] >= rows
+        fits = fits and (shape[0] == 1 or shape[0] == sizes.batch) and (shape[1] == 1 or shape[1] == sizes.heads)
+        if not fits:
+            expect.shape(name, False, f"one that starts ({sizes.batch} or 1, {sizes.heads} or 1, {rows})")

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from flashtune.core.call import Call
 from flashtune.core.plan import Plan
 
+from .blocks import BlockLists
 from .dropout import Dropout, dropout_argument
 from .products import Products, products_argument
 from .sequences import Batch, batch_argument
@@ -16,6 +17,7 @@ class Attention(NamedTuple):
     variant: Variant
     dropout: Dropout | None
     products: Products
+    lists: BlockLists | None = None  # for one launch: see block_lists.py
 
 
 def attention_argument(call: Call, plan: Plan) -> Attention:

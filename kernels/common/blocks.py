@@ -1,7 +1,8 @@
 """The block iterator: which blocks of the score matrix a work tile visits, and in what order.
 
 Every query of a *full* block sees every key of it. A *partial* block needs a mask. All other blocks are skipped.
-Causal masks, windows, padding and sequence ends all have a closed form here, and main loops know none of them.
+Causal masks, windows, padding and sequence ends all have a closed form here. Under any other mask each tile has a list
+of blocks (block_lists.py). Main loops know neither.
 """
 
 from typing import NamedTuple
@@ -9,8 +10,13 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from .block_map import BlockMap
 from .numerics import INF, clamp
 from .sequences import Batch, Sequence, key_exists
+
+# A list's entry is 4 * block + flags: MASKED if the caller's mask touches the block, EDGE if the closed form does.
+EDGE = tl.constexpr(1)
+HEADER = tl.constexpr(2)  # a list's count and that of its partial blocks. After its entries, one more may be read.
 
 
 class BlockRange(NamedTuple):
@@ -23,6 +29,23 @@ class BlockRange(NamedTuple):
     end: tl.tensor
 
 
+class BlockList(NamedTuple):
+    entries: tl.tensor
+    count: tl.tensor
+    partial: tl.tensor  # they come first, except in a list for `next_query_step`
+
+
+class BlockLists(NamedTuple):
+    """The lists of all tiles, as rows. A broadcast axis has a step of 0."""
+
+    rows: tl.tensor
+    batch: tl.tensor  # rows from one sequence to the next
+    head: tl.tensor
+    length: tl.tensor  # of a row
+    tile: tl.constexpr
+    cells: BlockMap | None  # if a block can hold cells of different states
+
+
 class QueryStep(NamedTuple):
     """One step of a sweep over the query blocks of several heads."""
 
@@ -30,14 +53,47 @@ class QueryStep(NamedTuple):
     head: tl.tensor
 
 
-@triton.jit
-def block_count(blocks: BlockRange) -> tl.tensor:
-    return blocks.end - blocks.first
+class ListStep(NamedTuple):
+    """A `QueryStep` through a list."""
+
+    block: tl.tensor
+    head: tl.tensor
+    entry: tl.tensor
+    place: tl.tensor
+
+
+Blocks = BlockRange | BlockList
+LIST = tl.constexpr(len(BlockList._fields))  # in jitted code a tuple has no class, so its length tells them apart
 
 
 @triton.jit
-def partial_count(blocks: BlockRange) -> tl.tensor:
-    return block_count(blocks) - (blocks.full_end - blocks.full_first)
+def find_list(lists: BlockLists, number: tl.tensor, head: tl.tensor, start: tl.tensor) -> BlockList:
+    row = lists.rows + (number * lists.batch + head * lists.head + start // lists.tile).to(tl.int64) * lists.length
+    return BlockList(row + HEADER, tl.load(row), tl.load(row + 1))
+
+
+@triton.jit
+def listed(
+    lists: BlockLists | None, sequence: Sequence, head: tl.tensor, start: tl.tensor, closed_form: BlockRange
+) -> Blocks:
+    """The blocks of the tile that begins at `start`: its list, if the launch has lists."""
+    return closed_form if lists is None else find_list(lists, sequence.number, head, start)
+
+
+@triton.jit
+def block_count(blocks: Blocks) -> tl.tensor:
+    return blocks.count if len(blocks) == LIST else blocks.end - blocks.first
+
+
+@triton.jit
+def partial_count(blocks: Blocks) -> tl.tensor:
+    return blocks.partial if len(blocks) == LIST else block_count(blocks) - (blocks.full_end - blocks.full_first)
+
+
+@triton.jit
+def leading_count(blocks: Blocks) -> tl.tensor:
+    """How many blocks it takes until every query that sees a key has met one. It may be one more than there are."""
+    return blocks.partial + 1 if len(blocks) == LIST else tl.maximum(partial_count(blocks), 1)
 
 
 @triton.jit
@@ -46,28 +102,52 @@ def is_partial(blocks: BlockRange, block: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def nth_block(blocks: BlockRange, n: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+def nth_entry(blocks: Blocks, n: tl.tensor) -> tl.tensor:
+    """It is of no use for a closed form."""
+    return tl.load(blocks.entries + tl.minimum(n, blocks.count)) if len(blocks) == LIST else n
+
+
+@triton.jit
+def nth_block(blocks: Blocks, n: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
     """The first row of the `n`th block, where partial blocks come first: the right ones, then the left ones."""
-    right, partial = blocks.end - blocks.full_end, partial_count(blocks)
-    edge = tl.where(n < right, blocks.end - 1 - n, blocks.first + n - right)
-    return blocks.origin + tl.where(n < partial, edge, blocks.full_end - 1 - (n - partial)) * BLOCK
+    if len(blocks) == LIST:
+        row = (nth_entry(blocks, n) >> 2) * BLOCK
+    else:
+        right, partial = blocks.end - blocks.full_end, partial_count(blocks)
+        edge = tl.where(n < right, blocks.end - 1 - n, blocks.first + n - right)
+        row = blocks.origin + tl.where(n < partial, edge, blocks.full_end - 1 - (n - partial)) * BLOCK
+    return row
 
 
 @triton.jit
-def nth_full_block(blocks: BlockRange, n: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+def nth_full_block(blocks: Blocks, n: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
     """`nth_block`, for an `n` past the partial blocks."""
-    return blocks.origin + (blocks.full_end - 1 + partial_count(blocks) - n) * BLOCK
+    if len(blocks) == LIST:
+        row = nth_block(blocks, n, BLOCK)
+    else:
+        row = blocks.origin + (blocks.full_end - 1 + partial_count(blocks) - n) * BLOCK
+    return row
 
 
 @triton.jit
-def count_of_kind(blocks: BlockRange, PARTIAL: tl.constexpr) -> tl.tensor:
+def count_of_kind(blocks: Blocks, PARTIAL: tl.constexpr) -> tl.tensor:
     """With `nth_of_kind`, for a main loop that is compiled once for full blocks and once for partial ones."""
-    return partial_count(blocks) if PARTIAL else blocks.full_end - blocks.full_first
+    if PARTIAL:
+        count = partial_count(blocks)
+    else:
+        count = blocks.count - blocks.partial if len(blocks) == LIST else blocks.full_end - blocks.full_first
+    return count
 
 
 @triton.jit
-def nth_of_kind(blocks: BlockRange, n: tl.tensor, BLOCK: tl.constexpr, PARTIAL: tl.constexpr) -> tl.tensor:
-    return nth_block(blocks, n, BLOCK) if PARTIAL else blocks.origin + (blocks.full_first + n) * BLOCK
+def nth_of_kind(blocks: Blocks, n: tl.tensor, BLOCK: tl.constexpr, PARTIAL: tl.constexpr) -> tl.tensor:
+    if PARTIAL:
+        row = nth_block(blocks, n, BLOCK)
+    elif len(blocks) == LIST:
+        row = nth_block(blocks, blocks.partial + n, BLOCK)
+    else:
+        row = blocks.origin + (blocks.full_first + n) * BLOCK
+    return row
 
 
 @triton.jit
@@ -156,12 +236,16 @@ def key_blocks(
 
 
 @triton.jit
-def at_least_one(sequence: Sequence, blocks: BlockRange, BLOCK_K: tl.constexpr) -> BlockRange:
-    """`blocks`, or if there are none, the partial block past the last key."""
-    none, past = blocks.end == blocks.first, (sequence.key_end - blocks.origin + BLOCK_K - 1) // BLOCK_K
-    full_first, full_end = tl.where(none, past, blocks.full_first), tl.where(none, past, blocks.full_end)
-    first, end = tl.where(none, past, blocks.first), tl.where(none, past + 1, blocks.end)
-    return BlockRange(blocks.origin, first, full_first, full_end, end)
+def at_least_one(sequence: Sequence, blocks: Blocks, BLOCK_K: tl.constexpr) -> Blocks:
+    """`blocks`, or if there are none, the partial block past the last key. That is the spare entry of a list."""
+    if len(blocks) == LIST:
+        found = BlockList(blocks.entries, tl.maximum(blocks.count, 1), tl.where(blocks.count == 0, 1, blocks.partial))
+    else:
+        none, past = blocks.end == blocks.first, (sequence.key_end - blocks.origin + BLOCK_K - 1) // BLOCK_K
+        full_first, full_end = tl.where(none, past, blocks.full_first), tl.where(none, past, blocks.full_end)
+        first, end = tl.where(none, past, blocks.first), tl.where(none, past + 1, blocks.end)
+        found = BlockRange(blocks.origin, first, full_first, full_end, end)  # type: ignore[assignment]
+    return found
 
 
 @triton.jit
@@ -195,25 +279,42 @@ def query_blocks(
 
 
 @triton.jit
-def first_query_block(batch: Batch, blocks: BlockRange, BLOCK_K: tl.constexpr, BLOCK_Q: tl.constexpr) -> tl.tensor:
+def _list_step(blocks: BlockList, place: tl.tensor, head: tl.tensor) -> ListStep:
+    entry = tl.load(blocks.entries + place)
+    return ListStep(entry >> 2, head, entry, place)
+
+
+@triton.jit
+def first_query_step(
+    batch: Batch, blocks: Blocks, first_head: tl.tensor, BLOCK_K: tl.constexpr, BLOCK_Q: tl.constexpr
+) -> QueryStep:
     """A sweep goes from last to first, so programs that start together meet the same blocks while those are in L2.
 
     Under a window each program has another last block. So they start on multiples of the window's length, and wrap.
     """
-    block = blocks.end - 1
-    if batch.window_left is not None and batch.window_right is not None:
-        aligned = block - blocks.end % ((batch.window_left + BLOCK_K) // BLOCK_Q + batch.window_right // BLOCK_Q + 1)
-        block = tl.where(aligned >= blocks.first, aligned, block)
-    return block
+    if len(blocks) == LIST:
+        step = _list_step(blocks, first_head * 0, first_head)
+    else:
+        block = blocks.end - 1
+        if batch.window_left is not None and batch.window_right is not None:
+            period = (batch.window_left + BLOCK_K) // BLOCK_Q + batch.window_right // BLOCK_Q + 1
+            aligned = block - blocks.end % period
+            block = tl.where(aligned >= blocks.first, aligned, block)
+        step = QueryStep(block, first_head)
+    return step
 
 
 @triton.jit
 def next_query_step(
-    batch: Batch, blocks: BlockRange, step: QueryStep, first_head: tl.tensor, heads: tl.tensor
+    batch: Batch, blocks: Blocks, step: QueryStep, first_head: tl.tensor, heads: tl.tensor
 ) -> QueryStep:
     """The next head, and after the last head the next block."""
     wraps = step.head + 1 == first_head + heads
-    block = step.block - wraps
-    if batch.window_left is not None and batch.window_right is not None:
-        block = tl.where(block < blocks.first, blocks.end - 1, block)
-    return QueryStep(block, tl.where(wraps, first_head, step.head + 1))
+    if len(blocks) == LIST:
+        following = _list_step(blocks, step.place + wraps, tl.where(wraps, first_head, step.head + 1))
+    else:
+        block = step.block - wraps
+        if batch.window_left is not None and batch.window_right is not None:
+            block = tl.where(block < blocks.first, blocks.end - 1, block)
+        following = QueryStep(block, tl.where(wraps, first_head, step.head + 1))
+    return following

@@ -15,7 +15,7 @@ from flashtune.core.errors import FlashtuneError
 from flashtune.core.plan import Constant, ceil_div
 
 from .sequences import Batch, Sequence, boundary, find_sequence
-from .tensors import Vector
+from .tensors import Table, Vector
 
 
 class Schedule(NamedTuple):
@@ -26,6 +26,7 @@ class Schedule(NamedTuple):
     last_band: tl.tensor  # the first head of the last band
     block: tl.constexpr  # rows of a tile
     of_keys: tl.tensor | None  # else they are queries
+    ranking: Table | None = None  # under block lists, where each head's tiles are listed, the shortest first
 
 
 class WorkTile(NamedTuple):
@@ -43,12 +44,12 @@ def schedule_argument(call: Call, device: Device, tensor: str, block: int, heads
     slots, all_heads = rows // block + problem.batch + 2 if problem.varlen else ceil_div(rows, block), batch * heads
     if all_heads * slots >= 2**31 - 2**16:
         raise FlashtuneError(f"{problem} has more than 2^31 tiles; split the batch")
-    band, last = 1, 0
+    band, last, is_uneven = 1, 0, problem.window_size[1] >= 0 or problem.has_block_lists
     if head_bytes and problem.deterministic:  # a tile waits for the one before it, which a wide band gives a start
         band = max(1, 2 * device.l2_bytes // 3 // head_bytes)
-    elif head_bytes and problem.window_size[1] >= 0:
+    elif head_bytes and is_uneven:
         band = max(1, device.l2_bytes // 3 // head_bytes)
-    if head_bytes and problem.window_size[1] >= 0:
+    if head_bytes and is_uneven:
         last = max(band, ceil_div(2 * device.sms, max(slots, 1)))
     bands = min(band, all_heads), max(all_heads - last, 0)
     return Schedule(all_heads * slots, heads, slots, *bands, Constant(block), 1 if tensor == "k" else None)
@@ -64,10 +65,14 @@ def find_tile(schedule: Schedule, batch: Batch, index: tl.tensor) -> tuple[WorkT
     width = tl.where(in_last, schedule.tiles // schedule.slots, band_end) - band_start
     place = index - band_start * schedule.slots
     head, slot = band_start + place % width, place // width
-    if schedule.of_keys is None:
+    if schedule.of_keys is None or schedule.ranking is not None:
         slot = schedule.slots - 1 - slot
     if batch.cu_queries is None:
         number, head = head // schedule.heads, head % schedule.heads
+        if schedule.ranking is not None:
+            slot = tl.load(
+                schedule.ranking.base + (number * schedule.ranking.row + head * schedule.ranking.column + slot)
+            )
     elif schedule.of_keys is None:
         number, slot = _search(batch, batch.cu_queries, batch.queries, slot, schedule.block)
     else:

@@ -74,7 +74,7 @@ def batch_argument(call: Call, plan: Plan) -> Batch:
         appended=call.appended,
         key_spans=vector_argument(spans),
         paged=1 if problem.page_size else None,
-        key_alignment=Constant(16 if problem.dropout else 1),
+        key_alignment=Constant(2**30 if problem.has_block_lists else 16 if problem.dropout else 1),
     )
 
 

@@ -15,10 +15,14 @@ import triton.language as tl
 
 from flashtune.core.call import Call
 from flashtune.core.problem import Problem
+from flashtune.formulas.derivative import ONE, by_score
+from flashtune.formulas.graph import apply
+from flashtune.formulas.text import parse
 
 from .numerics import INF, LOG2_E, tanh
 from .sequences import Sequence
 from .tensors import Rows, Table, look_up, mask_argument, table_argument
+from .user_functions import UserFunction, function_argument, run_function
 
 
 class Variant(NamedTuple):
@@ -26,11 +30,14 @@ class Variant(NamedTuple):
     to_log2: tl.tensor
     qk_factor: tl.tensor | None  # applied to q·k first
     nonlinear: tl.tensor | None  # the derivative is not constant, and takes registers in the backward pass
+    capped: tl.tensor | None  # by a tanh
     precise: tl.tensor | None
     softcap: tl.tensor | None  # applied to the tanh, unless that is left to `to_log2`
     alibi_slopes: Table | None
     mask: Rows | None  # (batch, queries, heads, keys)
     key_mask: Rows | None  # or one that all queries and heads share
+    score_mod: UserFunction | None  # gives the score, and its derivative if that is `nonlinear`
+    mask_mod: UserFunction | None  # see masks.py
 
 
 class ScoreIndex(NamedTuple):
@@ -44,7 +51,7 @@ class ScoreIndex(NamedTuple):
 
 def variant_argument(call: Call) -> Variant:
     problem, scale, cap, mask = call.problem, call.scale, call.problem.softcap, call.views.get("mask")
-    biased = problem.alibi or (mask is not None and mask.dtype != "bool")
+    biased = problem.alibi or bool(problem.score_mod) or (mask is not None and mask.dtype != "bool")
     qk_factor: float | None
     if cap:
         qk_factor, unit = scale / cap, 1.0 if biased else cap
@@ -52,32 +59,53 @@ def variant_argument(call: Call) -> Variant:
         qk_factor, unit = scale, 1.0
     else:
         qk_factor, unit = (None if scale > 0 else -1.0), abs(scale)
+    score_mod, is_nonlinear = _score_mod_argument(call) if problem.score_mod else (None, bool(cap))
     return Variant(
         scale=scale,
         to_log2=unit * LOG2_E.value,
         qk_factor=qk_factor,
-        nonlinear=1 if cap else None,
+        nonlinear=1 if is_nonlinear else None,
+        capped=1 if cap else None,
         precise=1 if problem.dtype == "float32" else None,
         softcap=cap if cap and biased else None,
         alibi_slopes=table_argument(call.views.get("alibi_slopes")),
         mask=mask_argument(mask, wide_loads=True) if problem.mask == "dense" else None,
         key_mask=mask_argument(mask) if problem.mask == "keys" else None,
+        score_mod=score_mod,
+        mask_mod=function_argument(call, "mask_mod", [parse(problem.mask_mod)]) if problem.mask_mod else None,
     )
 
 
-def suits_fixed_max(problem: Problem) -> bool:
-    """Whether the blocks that come first give a fair guess of a row's maximum.
+def _score_mod_argument(call: Call) -> tuple[UserFunction, bool]:
+    """Also says whether it is nonlinear."""
+    formula = parse(call.problem.score_mod)
+    slope = by_score(formula)
+    if formula.op not in ("add", "sub", "where"):  # or a last product would fuse with the subtraction of the maximum
+        formula = apply("add", formula, 0.0)
+    return function_argument(call, "score_mod", [formula] if slope is ONE else [formula, slope]), slope is not ONE
 
-    Under ALiBi they must lie near the query, which takes a causal mask or a window.
+
+def fixed_max_options(problem: Problem) -> tuple[bool, ...]:
+    """The values of a config's `fixed_max` that are worth trying, best guess first.
+
+    The blocks that come first must give a fair guess of a row's maximum. Under ALiBi they must lie near the query,
+    which takes the order of a causal mask or a window. A `score_mod` can put the maximum anywhere.
     """
-    return not problem.alibi or problem.window_size[1] >= 0
+    if problem.score_mod:
+        return False, True
+    return (not problem.alibi or (problem.window_size[1] >= 0 and not problem.has_block_lists),)
 
 
 @triton.jit
 def modify_scores(variant: Variant, qk: tl.tensor, at: ScoreIndex) -> tuple[tl.tensor, tl.tensor]:
     """The scores, and their derivative with respect to the scaled q·k."""
     scores, derivative = qk if variant.qk_factor is None else qk * variant.qk_factor, 1.0
-    if variant.nonlinear is not None:
+    if variant.score_mod is not None:
+        results = run_function(variant.score_mod, scores, at.sequence.number, at.head, at.query, at.key)
+        scores = tl.broadcast(results[0], qk)[0]
+        if variant.nonlinear is not None:
+            derivative = results[1]
+    if variant.capped is not None:
         scores = tanh(scores, variant.precise is not None)
         derivative = 1.0 - scores * scores
     if variant.softcap is not None:
@@ -107,6 +135,25 @@ def read_mask(variant: Variant, scores: tl.tensor, at: ScoreIndex, PARTIAL: tl.c
 
 
 @triton.jit
+def hide_absent_queries(variant: Variant, scores: tl.tensor, at: ScoreIndex) -> tl.tensor:
+    """Past a sequence's end an LSE of +inf makes P 0, unless a `score_mod` has made the score infinite or NaN."""
+    return scores if variant.score_mod is None else tl.where(at.query < at.sequence.q.length, scores, -INF)
+
+
+@triton.jit
+def visible_derivative(variant: Variant, scores: tl.tensor, derivative: tl.tensor) -> tl.tensor:
+    """A `score_mod` may have no finite derivative where the score is hidden."""
+    if variant.score_mod is not None and variant.nonlinear is not None:
+        derivative = tl.where(scores == -INF, 0.0, derivative)
+    return derivative
+
+
+@triton.jit
+def key_bias_of(variant: Variant, sequence: Sequence, keys: tl.tensor, zeros: tl.tensor) -> tl.tensor:
+    return zeros if variant.key_mask is None else read_mask(variant, zeros, ScoreIndex(sequence, 0, keys, keys))
+
+
+@triton.jit
 def add_key_bias(variant: Variant, scores: tl.tensor, bias: tl.tensor) -> tl.tensor:
-    """For a kernel whose keys stay the same: `bias` is what `read_mask` made of zeros, once."""
+    """For a kernel whose keys stay the same: `bias` is what `key_bias_of` gave, once."""
     return scores if variant.key_mask is None else scores + bias

@@ -17,7 +17,8 @@ from flashtune.core.plan import Constant, Plan, Pointer, Stride
 from flashtune.core.problem import Problem
 
 from ..common.attention import Attention, attention_argument
-from ..common.blocks import count_of_kind, key_blocks, nth_of_kind, query_blocks
+from ..common.block_lists import list_order, plan_block_lists
+from ..common.blocks import count_of_kind, key_blocks, listed, nth_entry, nth_of_kind, query_blocks
 from ..common.delta import Delta, delta_argument, store_delta
 from ..common.dropout import with_gain
 from ..common.head_splits import plan_head_splits, plan_head_sums, split_options, wanted_splits
@@ -27,6 +28,7 @@ from ..common.scheduler import Schedule, find_tile, first_slot, schedule_argumen
 from ..common.sequences import Batch, Sequence
 from ..common.tensors import Rows, rows_argument, store_rows, zero_tile
 from .budget import fits, mask_bytes, row_widths, safe_block, split_bytes
+from .captured_gradients import plan_captured_gradients
 from .few_keys import plan_one_sweep
 from .gradients import RowStatistics, Saved, load_keys, load_queries, load_statistics, saved_argument, score_gradients
 from .mask_gradient import plan_mask_gradient
@@ -68,11 +70,14 @@ def dq_kernel(d_q: Rows, saved: Saved, copy: PaddedStatistics, attention: Attent
         tl.store(at + n * copy.stride, statistics[n])
 
     total, blocks = zero_tile(d_q, BLOCK_Q), key_blocks(batch, sequence, work.start, BLOCK_Q, BLOCK_K)
+    blocks = listed(attention.lists, sequence, work.head, work.start, blocks)
     for PARTIAL in tl.static_range(2):
         for block in range(count_of_kind(blocks, PARTIAL)):
             first = nth_of_kind(blocks, block, BLOCK_K, PARTIAL)
             keys = load_keys(saved, sequence, first, work.head // batch.group, BLOCK_K, PARTIAL)
-            d_qk = score_gradients(saved, attention, sequence, queries, keys, PARTIAL, False).d_qk
+            d_qk = score_gradients(
+                saved, attention, sequence, queries, keys, PARTIAL, False, nth_entry(blocks, block)
+            ).d_qk
             total = multiply(attention.products, round_to(d_qk, keys.k.tile.dtype), keys.k.tile, total)
     store_rows(d_q, sequence.q, rows, work.head, total * attention.variant.scale)
 
@@ -96,16 +101,18 @@ def dk_dv_kernel(
         return
     keys = load_keys(saved, sequence, work.start, work.head * heads // batch.group, BLOCK_K, True)
     k_total, v_total = zero_tile(saved.k, BLOCK_K), zero_tile(saved.v, BLOCK_K)
-    blocks = query_blocks(batch, sequence, work.start, BLOCK_K, BLOCK_Q)
+    closed_form = query_blocks(batch, sequence, work.start, BLOCK_K, BLOCK_Q)
     for n in range(heads):
         head = work.head * heads + n
+        blocks = listed(attention.lists, sequence, head, work.start, closed_form)
         for PARTIAL in tl.static_range(2):
             for block in range(count_of_kind(blocks, PARTIAL)):
                 first = nth_of_kind(blocks, block, BLOCK_Q, PARTIAL)
                 at = _first_row(copy, batch, sequence, sequence.number, head) + first + tl.arange(0, BLOCK_Q)
                 statistics = RowStatistics(tl.load(at), tl.load(at + copy.stride), tl.load(at + 2 * copy.stride))
                 queries = load_queries(saved, sequence, first, head, statistics)
-                gradients = score_gradients(saved, attention, sequence, queries, keys, PARTIAL, True)
+                entry = nth_entry(blocks, block)
+                gradients = score_gradients(saved, attention, sequence, queries, keys, PARTIAL, True, entry)
                 if d_v is not None:
                     v_total = multiply(
                         attention.products, round_to(gradients.p, keys.k.tile.dtype), queries.d_out.tile, v_total
@@ -190,8 +197,8 @@ class Backward(Kernel):
         if problem.mask == "dense" and max(row_widths(problem)) <= 64:  # the mask's tiles make tall configs slower
             found.sort(key=lambda config: config.block_outer != 64)
         found = [replace(config, split_heads=split) for split in split_options(problem, device) for config in found]
-        # A packed batch's max_seqlen_k is only the caller's word.
-        return found if problem.varlen else [*list(filter(holds_the_keys, ONE_SWEEP))[:2], *found]
+        # A packed batch's max_seqlen_k is only the caller's word, and one sweep follows no list.
+        return found if problem.varlen or problem.mask_mod else [*list(filter(holds_the_keys, ONE_SWEEP))[:2], *found]
 
     def footprint(self, problem: Problem, config: Config) -> Footprint:
         outer, inner, warps, stages, separate, *_ = astuple(config)
@@ -212,6 +219,7 @@ class Backward(Kernel):
         if config.one_sweep:
             plan_one_sweep(plan, call, device, attention, outer, config.block_inner, **options)
             plan_mask_gradient(plan, call, attention)
+            plan_captured_gradients(plan, call, attention, device)
             return plan
 
         schedule = schedule_argument(call, device, "q", safe_block(problem, problem.v_dim), problem.heads)
@@ -219,15 +227,18 @@ class Backward(Kernel):
 
         schedule = schedule_argument(call, device, "q", outer, problem.heads, problem.keys * row_bytes // problem.group)
         scratch = plan.scratch("float32", 3, schedule.tiles * outer)
+        sweep, schedule = plan_block_lists(plan, call, attention, schedule, config.block_inner, list_order(problem))
         copy = PaddedStatistics(Pointer(scratch, aligned=True), Stride(scratch.shape[1], 16), schedule)
-        plan.add(dq_kernel, schedule.tiles, rows_argument(call.views["d_q"]), saved, copy, attention, inner, **options)
+        plan.add(dq_kernel, schedule.tiles, rows_argument(call.views["d_q"]), saved, copy, sweep, inner, **options)
 
         splits = wanted_splits(problem, device, outer) if config.split_heads else 1
         split, heads = plan_head_splits(plan, call, splits, "float32"), problem.group // splits
         d_k, d_v, swept = rows_argument(split.d_k), rows_argument(split.d_v), problem.queries * row_bytes * heads
         schedule = schedule_argument(call, device, "k", outer, problem.heads // heads, swept)
+        sweep, schedule = plan_block_lists(plan, call, attention, schedule, config.block_inner, list_order(problem))
         for outputs in [(d_k, None), (None, d_v)] if config.separate_dk_dv else [(d_k, d_v)]:
-            plan.add(dk_dv_kernel, schedule.tiles, *outputs, saved, copy, attention, schedule, heads, inner, **options)
+            plan.add(dk_dv_kernel, schedule.tiles, *outputs, saved, copy, sweep, schedule, heads, inner, **options)
         plan_head_sums(plan, call, split, pdl=False)
         plan_mask_gradient(plan, call, attention)
+        plan_captured_gradients(plan, call, attention, device)
         return plan

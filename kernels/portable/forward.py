@@ -13,9 +13,11 @@ from flashtune.core.plan import Constant, Plan
 from flashtune.core.problem import Problem
 
 from ..common.attention import Attention, attention_argument
-from ..common.blocks import count_of_kind, key_blocks, mask_block, nth_of_kind
+from ..common.block_lists import list_order, plan_block_lists
+from ..common.blocks import count_of_kind, key_blocks, listed, mask_block, nth_entry, nth_of_kind
 from ..common.dropout import Philox, kept, seed_philox
 from ..common.kv_layout import KVLayout, descale, kv_argument, load_block, locate
+from ..common.masks import apply_mask_mod
 from ..common.numerics import INF, round_to
 from ..common.products import is_split, multiply
 from ..common.scheduler import Schedule, find_tile, schedule_argument
@@ -52,9 +54,11 @@ def forward_kernel(
     queries = Queries(tile, sequence, work.start, rows, head, head // batch.group, philox)
 
     state, blocks = empty_softmax(kv, schedule.block), key_blocks(batch, sequence, work.start, schedule.block, BLOCK_K)
+    blocks = listed(attention.lists, sequence, head, work.start, blocks)
     for PARTIAL in tl.static_range(2):
         for n in range(count_of_kind(blocks, PARTIAL)):
-            state = attend(state, queries, kv, attention, nth_of_kind(blocks, n, BLOCK_K, PARTIAL), BLOCK_K, PARTIAL)
+            first_key = nth_of_kind(blocks, n, BLOCK_K, PARTIAL)
+            state = attend(state, queries, kv, attention, first_key, BLOCK_K, PARTIAL, nth_entry(blocks, n))
 
     factor = finish_softmax(stats, attention, state, sequence.q, work.start + rows, head)
     factor = descale(kv.v_descale, sequence.number, queries.kv_head, factor)
@@ -70,8 +74,9 @@ def attend(
     first_key: tl.tensor,
     BLOCK_K: tl.constexpr,
     PARTIAL: tl.constexpr,
+    entry: tl.tensor | None = None,
 ) -> Softmax:
-    """One step of the online softmax: fold in a block of keys."""
+    """One step of the online softmax: fold in a block of keys. `entry` is a partial block's, in its list."""
     sequence, variant, columns = q.sequence, attention.variant, tl.arange(0, BLOCK_K)
     keys, queries = first_key + columns, q.first + q.rows
     exists = key_exists(sequence, keys) if PARTIAL else None
@@ -82,6 +87,7 @@ def attend(
     qk = descale(kv.k_descale, sequence.number, q.kv_head, qk)
     scores = read_mask(variant, modify_scores(variant, qk, at)[0], at, PARTIAL)
     if PARTIAL:
+        scores = apply_mask_mod(attention, scores, at, entry)
         scores = mask_block(attention.batch, sequence, scores, queries, first_key, columns)
 
     row_max = tl.maximum(state.row_max, tl.max(scores, 1))
@@ -167,6 +173,9 @@ class Forward(Kernel):
         head_bytes = problem.keys * (problem.head_dim + problem.v_dim) * problem.kv_item_bytes // problem.group
         schedule = schedule_argument(call, device, "q", config.block_q, problem.heads, head_bytes)
         tensors = *rows_arguments(call, "q", "out"), kv_argument(call, device), statistics_argument(call)
-        arguments = *tensors, attention_argument(call, plan), schedule, Constant(config.block_k)
+        sweep = plan_block_lists(
+            plan, call, attention_argument(call, plan), schedule, config.block_k, list_order(problem)
+        )
+        arguments = *tensors, *sweep, Constant(config.block_k)
         plan.add(forward_kernel, schedule.tiles, *arguments, warps=config.warps, stages=config.stages)
         return plan

@@ -11,11 +11,12 @@ from flashtune.core.plan import Pointer
 from ..common.attention import Attention
 from ..common.blocks import mask_block, mask_transposed_block
 from ..common.dropout import kept, seed_philox, with_gain
+from ..common.masks import apply_mask_mod
 from ..common.numerics import INF, dot
 from ..common.products import Products, multiply
 from ..common.sequences import Batch, Sequence, key_exists, lse_index
 from ..common.tensors import Rows, address_in, load_tile, rows_arguments
-from ..common.variant import ScoreIndex, modify_scores, read_mask
+from ..common.variant import ScoreIndex, hide_absent_queries, modify_scores, read_mask, visible_derivative
 
 # Four tiles of wider fp32 rows do not fit 99 KiB of shared memory, so those are multiplied a chunk at a time.
 WIDEST_FP32, CHUNK = tl.constexpr(256), tl.constexpr(128)
@@ -62,6 +63,8 @@ class KeyBlock(NamedTuple):
 
 
 class ScoreGradients(NamedTuple):
+    qk: tl.tensor
+    scores: tl.tensor
     p: tl.tensor  # after dropout, but without its gain
     d_scores: tl.tensor
     d_qk: tl.tensor  # not yet multiplied by the softmax scale
@@ -134,8 +137,12 @@ def score_gradients(
     keys: KeyBlock,
     PARTIAL: tl.constexpr,
     TRANSPOSED: tl.constexpr,
+    entry: tl.tensor | None = None,
 ) -> ScoreGradients:
-    """The tiles are [queries, keys], or if `TRANSPOSED` [keys, queries]: whichever the next MMA wants."""
+    """The tiles are [queries, keys], or if `TRANSPOSED` [keys, queries]: whichever the next MMA wants.
+
+    `entry` is a partial block's, in its list.
+    """
     batch, variant, statistics = attention.batch, attention.variant, queries.statistics
     rows, columns = tl.arange(0, queries.q.tile.shape[0]), tl.arange(0, keys.k.tile.shape[0])
     KEY_AXIS: tl.constexpr = 0 if TRANSPOSED else 1
@@ -150,6 +157,8 @@ def score_gradients(
     at = ScoreIndex(sequence, queries.head, queries.first + query, keys.first + key)
     scores, derivative = modify_scores(variant, qk, at)
     scores = read_mask(variant, scores, at, PARTIAL)
+    if PARTIAL:
+        scores = hide_absent_queries(variant, apply_mask_mod(attention, scores, at, entry), at)
     if PARTIAL and TRANSPOSED:
         scores = mask_transposed_block(batch, sequence, scores, keys.first + columns, queries.first, rows)
     elif PARTIAL:
@@ -164,4 +173,4 @@ def score_gradients(
         keep = kept(philox, queries.first, query, keys.first, key)
         kept_p, d_p = tl.where(keep, p, 0.0), tl.where(keep, with_gain(attention.dropout, d_p), 0.0)
     d_scores = p * (d_p - tl.expand_dims(statistics.delta, KEY_AXIS))
-    return ScoreGradients(kept_p, d_scores, d_scores * derivative)
+    return ScoreGradients(qk, scores, kept_p, d_scores, d_scores * visible_derivative(variant, scores, derivative))

@@ -12,11 +12,11 @@ from triton.experimental.gluon import language as gl
 
 from ...common.attention import Attention
 from ...common.blocks import (
-    BlockRange,
+    Blocks,
     QueryStep,
     block_count,
-    first_query_block,
-    is_partial,
+    first_query_step,
+    listed,
     mask_transposed_block,
     next_query_step,
     query_blocks,
@@ -24,11 +24,19 @@ from ...common.blocks import (
 from ...common.dropout import kept, seed_philox, with_gain
 from ...common.gluon_base import Smem, Tiling, indices, sync_warps
 from ...common.kv_layout import KVLayout
+from ...common.masks import mask_step
 from ...common.prepare import DELTA, LSE, SHIFT, SHIFTED, STATISTICS, Scratch
 from ...common.scheduler import Schedule, find_tile, first_slot
 from ...common.sequences import Sequence
 from ...common.tensors import Rows
-from ...common.variant import ScoreIndex, add_key_bias, modify_scores, read_mask
+from ...common.variant import (
+    ScoreIndex,
+    add_key_bias,
+    hide_absent_queries,
+    key_bias_of,
+    modify_scores,
+    visible_derivative,
+)
 from ..parts.mma import (
     accumulator,
     accumulators,
@@ -90,7 +98,7 @@ class KeyTile(NamedTuple):
 
     sequence: Sequence
     first_key: gl.tensor
-    blocks: BlockRange
+    blocks: Blocks
     key_bias: gl.tensor
     first_slot: gl.tensor  # of head 0
     k: gl.tuple  # in shared memory
@@ -113,6 +121,7 @@ def backward_kernel(tensors: BackwardTensors, attention: Attention, schedule: Sc
     if work.start >= sequence.k.length:
         return
     blocks = query_blocks(batch, sequence, work.start, tiling.block_k, tiling.block_q)
+    blocks = listed(attention.lists, sequence, work.head * tensors.heads, work.start, blocks)
     first_head, steps = work.head * tensors.heads, block_count(blocks) * tensors.heads
     k = stage(allocate_tiles(tensors.kv.k, 1, tiling.block_k, tiling.dim), 0)
     v = stage(allocate_tiles(tensors.kv.v, 1, tiling.block_k, tiling.v_dim), 0)
@@ -126,14 +135,14 @@ def backward_kernel(tensors: BackwardTensors, attention: Attention, schedule: Sc
         sync_warps()
 
     keys = work.start + indices(accumulator(tiling.block_k, tiling.block_q, tiling.key_warps))[0][:, None]
-    key_bias = read_mask(attention.variant, gl.zeros_like(keys, dtype=gl.float32), ScoreIndex(sequence, 0, keys, keys))
+    key_bias = key_bias_of(attention.variant, sequence, keys, gl.zeros_like(keys, dtype=gl.float32))
     slot = first_slot(tensors.by_queries, batch, sequence, work.number, 0)
     k_operand = in_registers(k, tiling.key_warps) if tiling.k_in_registers else k
     tile, buffers = KeyTile(sequence, work.start, blocks, key_bias, slot, k, k_operand, v), _allocate(tensors, tiling)
 
     d_k = accumulators(tiling.block_k, tiling.dim, tiling.sum_warps)
     d_v = accumulators(tiling.block_k, tiling.v_dim, tiling.sum_warps)
-    now = QueryStep(first_query_block(batch, blocks, tiling.block_k, tiling.block_q), first_head)
+    now = first_query_step(batch, blocks, first_head, tiling.block_k, tiling.block_q)
     _fetch(tensors, tile, buffers, now, steps * 0, steps)
     for n in range(steps):
         following = next_query_step(batch, blocks, now, first_head, tensors.heads)
@@ -206,12 +215,15 @@ def _probabilities(
     scores, derivative = modify_scores(attention.variant, kq, at)
     scores = add_key_bias(attention.variant, scores, tile.key_bias)
     shifted = gl.max(_for_columns(statistics.slice(0, 1, dim=1), SHIFTED, kq)) != 0
-    if shifted | is_partial(tile.blocks, now.block):
+    scores, at_edge = mask_step(attention, tile.blocks, now, scores, at)
+    if shifted | at_edge:
+        scores = hide_absent_queries(attention.variant, scores, at)
         scores = mask_transposed_block(attention.batch, tile.sequence, scores, keys, first_query, columns)
         if shifted:
             shift = _for_columns(statistics, SHIFT, kq)
             scores = gl.where(shift != 0, gl.minimum(scores - shift, 0.0), scores)
-    return gl.exp2(scores * attention.variant.to_log2 - _for_columns(statistics, LSE, kq)), derivative
+    p = gl.exp2(scores * attention.variant.to_log2 - _for_columns(statistics, LSE, kq))
+    return p, visible_derivative(attention.variant, scores, derivative)
 
 
 @gluon.jit

@@ -9,12 +9,15 @@ from flashtune.core.plan import Constant, Plan, Pointer
 from flashtune.core.problem import Problem
 
 from ...common.attention import attention_argument
+from ...common.block_lists import plan_block_lists
+from ...common.block_map import varies_by_head
 from ...common.gluon_base import common_refusal
 from ...common.head_splits import plan_head_splits, plan_head_sums, split_options, wanted_splits
 from ...common.kv_layout import kv_argument
 from ...common.prepare import STATISTICS, Scratch, plan_prepare
 from ...common.scheduler import schedule_argument
 from ...common.tensors import rows_argument
+from ...portable.captured_gradients import plan_captured_gradients
 from ...portable.mask_gradient import plan_mask_gradient
 from ..parts.mma import operand_bytes, squarest
 from ..parts.tiles import copy_refusal, covered_dim, run_count, run_width
@@ -102,14 +105,18 @@ class Backward(Kernel):
         plan_prepare(plan, call, attention, scratch, by_queries, pdl=False)
 
         splits = wanted_splits(problem, device, config.block_k) if config.split_heads else 1
+        if varies_by_head(call):
+            splits = problem.group
         split, heads = plan_head_splits(plan, call, splits, "float32"), problem.group // splits
         q, d_out, d_q, d_k, d_v = map(rows_argument, (views["q"], views["d_out"], views["d_q"], split.d_k, split.d_v))
         tensors = BackwardTensors(q, kv_argument(call, device), d_out, d_k, d_v, scratch, by_queries, heads)
         swept = 8 * problem.queries * problem.head_dim * heads  # of Q, dO and the sums of dQ
         schedule = schedule_argument(call, device, "k", config.block_k, problem.heads // heads, swept)
-        plan.add(backward_kernel, schedule.tiles, tensors, attention, schedule, tiling.argument(), warps=config.warps)
+        sweep = plan_block_lists(plan, call, attention, schedule, config.block_q, "backwards")
+        plan.add(backward_kernel, schedule.tiles, tensors, *sweep, tiling.argument(), warps=config.warps)
 
         plan.add(finish_kernel, by_queries.tiles, scratch, d_q, call.scale, attention.batch, by_queries)
         plan_head_sums(plan, call, split, pdl=False)
         plan_mask_gradient(plan, call, attention)
+        plan_captured_gradients(plan, call, attention, device)
         return plan

@@ -11,11 +11,21 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ...common.attention import Attention
-from ...common.blocks import BlockRange, block_count, key_blocks, mask_block, nth_block, nth_full_block, partial_count
+from ...common.blocks import (
+    Blocks,
+    block_count,
+    key_blocks,
+    leading_count,
+    listed,
+    nth_block,
+    nth_full_block,
+    partial_count,
+)
 from ...common.dropout import Philox, kept, seed_philox
 from ...common.fixed_max import in_safe_range
 from ...common.gluon_base import Tiling, indices
 from ...common.kv_layout import KVLayout
+from ...common.masks import mask_partial_block
 from ...common.numerics import INF
 from ...common.scheduler import Schedule, find_tile
 from ...common.sequences import Sequence
@@ -53,7 +63,7 @@ class QueryTile(NamedTuple):
     head: gl.tensor
     kv_head: gl.tensor
     first_query: gl.tensor
-    blocks: BlockRange
+    blocks: Blocks
     philox: Philox
     q: gl.tuple
     k: gl.tuple  # all stages
@@ -75,6 +85,7 @@ def forward_kernel(
     if work.start >= sequence.q.length:
         return
     blocks = key_blocks(batch, sequence, work.start, tiling.block_q, tiling.block_k, tiling.first_is_partial)
+    blocks = listed(attention.lists, sequence, work.head, work.start, blocks)
     queries = stage(allocate_tiles(q, 1, tiling.block_q, tiling.dim), 0)
     k = allocate_tiles(kv.k, tiling.stages, tiling.block_k, tiling.dim)
     v = allocate_tiles(kv.v, tiling.stages, tiling.block_k, tiling.v_dim)
@@ -90,7 +101,7 @@ def forward_kernel(
     state, count = _empty(tiling), block_count(blocks)
     online_steps = count
     if tiling.fixed_max:
-        online_steps = gl.where(sequence.holes != 0, count, gl.minimum(gl.maximum(partial_count(blocks), 1), count))
+        online_steps = gl.where(sequence.holes != 0, count, gl.minimum(leading_count(blocks), count))
     for n in range(online_steps):
         state = _step(state, tile, kv, attention, n, tiling, True)
     if tiling.fixed_max:
@@ -173,7 +184,9 @@ def _step(
         if tile.sequence.holes != 0:
             scores = read_mask(variant, scores, at)
         if n < partial_count(tile.blocks):
-            scores = mask_block(attention.batch, tile.sequence, scores, tile.first_query + rows, first_key, columns)
+            scores = mask_partial_block(
+                attention, tile.blocks, n, scores, at, tile.first_query + rows, first_key, columns
+            )
         row_max = gl.maximum(row_max, gl.max(scores, 1))
         rescale = exp_below(variant, state.row_max, row_max)[:, None]
         p, row_sum, out = (

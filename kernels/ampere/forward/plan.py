@@ -9,13 +9,14 @@ from flashtune.core.plan import Plan, ceil_div
 from flashtune.core.problem import Problem
 
 from ...common.attention import attention_argument
+from ...common.block_lists import plan_block_lists
 from ...common.fixed_max import first_is_partial
 from ...common.gluon_base import common_refusal
 from ...common.kv_layout import kv_argument
 from ...common.scheduler import schedule_argument
 from ...common.softmax import statistics_argument
 from ...common.tensors import rows_arguments
-from ...common.variant import suits_fixed_max
+from ...common.variant import fixed_max_options
 from ..parts.mma import operand_bytes
 from ..parts.tiles import copy_refusal, covered_dim
 from .kernel import Config, ForwardTiling, forward_kernel
@@ -69,7 +70,8 @@ class Forward(Kernel):
         found = sorted((c for c in [*found, SMALLEST] if shared(c) <= device.shared_per_block), key=is_wasteful)
         spares_q = covered_dim(problem.head_dim) <= max(64, covered_dim(problem.v_dim))
         for_problem = (
-            replace(config, fixed_max=suits_fixed_max(problem), q_in_registers=config.q_in_registers and spares_q)
+            replace(config, fixed_max=fixed_max, q_in_registers=config.q_in_registers and spares_q)
+            for fixed_max in fixed_max_options(problem)
             for config in found
         )
         return list(dict.fromkeys(for_problem))
@@ -94,6 +96,7 @@ class Forward(Kernel):
         head_bytes = 2 * problem.keys * (problem.head_dim + problem.v_dim) // problem.group
         schedule = schedule_argument(call, device, "q", config.block_q, problem.heads, head_bytes)
         tensors = *rows_arguments(call, "q", "out"), kv_argument(call, device), statistics_argument(call)
-        arguments = *tensors, attention_argument(call, plan), schedule, tiling.argument()
+        sweep = plan_block_lists(plan, call, attention_argument(call, plan), schedule, config.block_k, "by kind")
+        arguments = *tensors, *sweep, tiling.argument()
         plan.add(forward_kernel, schedule.tiles, *arguments, warps=config.warps, registers=config.registers)
         return plan

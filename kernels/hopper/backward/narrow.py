@@ -12,7 +12,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma_wait
 
 from ...common.attention import Attention
-from ...common.blocks import QueryStep, block_count, first_query_block, next_query_step
+from ...common.blocks import QueryStep, block_count, first_query_step, next_query_step
 from ...common.dropout import with_gain
 from ...common.gluon_base import Smem
 from ...common.prepare import DELTA, LSE
@@ -108,7 +108,7 @@ def _consume(
         works.release()
         tile = KeyTile(tensors, loads, attention, *describe_tile(arguments, work, GROUP * MMA_ROWS, tiling))
         d_k, d_v, first_head = accumulators(tiling.dim), accumulators(tiling.v_dim), work.head * tensors.heads
-        now = QueryStep(first_query_block(batch, tile.blocks, tiling.block_k, tiling.block_q), first_head)
+        now = first_query_step(batch, tile.blocks, first_head, tiling.block_k, tiling.block_q)
         loads.v.in_step_with(works).wait()
         loads.k.in_step_with(works).wait()
         for left in range(block_count(tile.blocks) * tensors.heads, 0, -1):

@@ -9,7 +9,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
 
-from ...common.blocks import QueryStep, block_count, first_query_block, next_query_step, query_blocks
+from ...common.blocks import QueryStep, block_count, first_query_step, next_query_step
 from ...common.gluon_base import Smem
 from ...common.scheduler import first_slot
 from ...common.sequences import Sequence, find_sequence, readable_keys
@@ -22,6 +22,7 @@ from ..parts.tma import TmaTensor, coordinates
 from ..parts.warps import sync_warp_group
 from ..parts.wgmma import MMA_ROWS
 from .arguments import BackwardArguments, BackwardTensors, BackwardTiling
+from .producer import blocks_to_sweep
 from .sums import (
     COUNTERS,
     PART,
@@ -144,9 +145,9 @@ def write(arguments: BackwardArguments, outbox: Outbox, GROUP: gl.constexpr, til
     while work.kind != STOP:
         works.release()
         sequence, first_head = find_sequence(batch, work.number), work.head * tensors.heads
-        blocks = query_blocks(batch, sequence, work.start, tiling.block_k, tiling.block_q)
+        blocks = blocks_to_sweep(arguments, sequence, work, tiling)
         neighbours = find_neighbours(batch, sequence, work.start, tiling.block_k, tiling.block_q)
-        now = QueryStep(first_query_block(batch, blocks, tiling.block_k, tiling.block_q), first_head)
+        now = first_query_step(batch, blocks, first_head, tiling.block_k, tiling.block_q)
         for left in range(block_count(blocks) * tensors.heads, 0, -1):
             if tiling.lags:
                 if left == 1:

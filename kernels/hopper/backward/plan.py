@@ -13,11 +13,14 @@ from flashtune.core.plan import COUNTER, Constant, Plan, Pointer, TensorMap
 from flashtune.core.problem import Problem
 
 from ...common.attention import attention_argument
+from ...common.block_lists import plan_block_lists
+from ...common.block_map import varies_by_head
 from ...common.gluon_base import common_refusal
 from ...common.head_splits import HeadSplits, plan_head_splits, plan_head_sums, split_options
 from ...common.prepare import STATISTICS, Scratch, plan_prepare
 from ...common.scheduler import Schedule, schedule_argument
 from ...common.tensors import rows_argument, rows_arguments
+from ...portable.captured_gradients import plan_captured_gradients
 from ...portable.mask_gradient import plan_mask_gradient
 from ..parts.mbarriers import SPARE_BYTES
 from ..parts.tiles import PANEL, covered_dim, run_count, strip_width, tile_width
@@ -54,13 +57,15 @@ def tiling_of(problem: Problem, config: Config) -> BackwardTiling:
     dim, v_dim, steps = covered_dim(problem.head_dim), covered_dim(problem.v_dim), (config.block_q, config.stages)
     if is_wide(problem):
         return BackwardTiling(dim, v_dim, 64, *steps, counted=problem.deterministic)
-    counted = problem.deterministic or problem.keys <= LONGEST_COUNTED
+    counted = problem.deterministic or (problem.keys <= LONGEST_COUNTED and not problem.is_custom)
     if config.block_q == 128:
         return BackwardTiling(dim, v_dim, 128, *steps, counted, lags=True, posts_late=not counted)
     dim = max(dim, covered_dim(PART.value + 1))  # so that each warp group has a part of dQ
     roomy = tile_width(dim) + tile_width(v_dim) <= 256
     # Triton hands the roles their arguments through shared memory, of which the widest tiles leave a few bytes.
-    few_arguments = problem.mask == "none" and not (problem.dropout or problem.softcap or problem.alibi)
+    few_arguments = problem.mask == "none" and not (
+        problem.is_custom or problem.dropout or problem.softcap or problem.alibi
+    )
     return replace(
         BackwardTiling(dim, v_dim, 128, *steps, counted),
         frugal=dim + v_dim > 256,
@@ -75,6 +80,8 @@ class Backward(Kernel):
     family, pass_ = "hopper", "backward"
 
     def refusal(self, call: Call, device: Device) -> str | None:
+        if call.problem.deterministic and call.problem.has_block_lists:
+            return "under a dense mask or a mask_mod it sums dQ in no fixed order"
         return common_refusal(call.problem) or tma_refusal(call, "q", "k", "v", "d_out", "d_q", "d_k", "d_v")
 
     def drawback(self, problem: Problem, device: Device) -> str | None:
@@ -112,13 +119,15 @@ class Backward(Kernel):
         scratch = Scratch(
             Pointer(statistics, aligned=True), counters, cleared, *map(Constant, (tiling.dim, COUNTERS.value, True))
         )
-        plan_prepare(plan, call, attention, scratch, by_queries, pdl=True)
-
-        split = plan_head_splits(plan, call, problem.group if config.split_heads else 1, problem.dtype)
+        splits = problem.group if config.split_heads or varies_by_head(call) else 1
+        split = plan_head_splits(plan, call, splits, problem.dtype)
         tensors = _tensors(call, tiling, by_queries, statistics, sums, counters, split)
         swept = _swept_bytes(problem) * tensors.heads
         schedule = schedule_argument(call, device, "k", tiling.block_k, problem.heads // tensors.heads, swept)
-        sweep = tensors, attention, schedule, Pointer(COUNTER), tiling.argument()
+        with_lists, schedule = plan_block_lists(plan, call, attention, schedule, tiling.block_q, "backwards")
+        plan_prepare(plan, call, attention, scratch, by_queries, pdl=True)
+
+        sweep = tensors, with_lists, schedule, Pointer(COUNTER), tiling.argument()
         kernel, rewrites = (wide_kernel, []) if wide else (narrow_kernel, [drop_group_syncs])
         if run_count(tiling.dim) > 1 or run_count(tiling.v_dim) > 1:
             rewrites.append(share_operands)
@@ -128,12 +137,24 @@ class Backward(Kernel):
         if cleared:
             parts = slots * part_count(tiling.block_q, tiling.dim)
             plan.add(row_kernels.finish_kernel, parts, scratch, d_q, call.scale, attention.batch, by_queries, pdl=True)
+        if with_lists.lists is not None:
+            cleared_keys = (
+                rows_argument(split.d_k),
+                rows_argument(split.d_v),
+                attention.batch,
+                schedule,
+                with_lists.lists,
+            )
+            plan.add(row_kernels.clear_hidden_kernel, schedule.tiles, *cleared_keys, pdl=True)
         plan_head_sums(plan, call, split, pdl=True)
-        if _hides_keys(call):  # after the sums, which take in whatever lay at those keys
+        if with_lists.lists is None and _hides_keys(call):  # after the sums, which take in whatever lay at those keys
             schedule = schedule_argument(call, device, "k", MMA_ROWS.value, problem.kv_heads)
             gradients = rows_arguments(call, "d_k", "d_v")
-            plan.add(row_kernels.clear_hidden_kernel, schedule.tiles, *gradients, attention.batch, schedule, pdl=True)
+            plan.add(
+                row_kernels.clear_hidden_kernel, schedule.tiles, *gradients, attention.batch, schedule, None, pdl=True
+            )
         plan_mask_gradient(plan, call, attention)
+        plan_captured_gradients(plan, call, attention, device)
         return plan
 
 

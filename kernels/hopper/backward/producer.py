@@ -3,14 +3,14 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ...common.blocks import QueryStep, block_count, first_query_block, next_query_step, query_blocks
+from ...common.blocks import Blocks, block_count, first_query_step, listed, next_query_step, query_blocks
 from ...common.pdl import wait_for_earlier_kernels
 from ...common.prepare import STATISTICS
 from ...common.scheduler import Schedule, first_slot
-from ...common.sequences import find_sequence, readable_keys
+from ...common.sequences import Sequence, find_sequence, readable_keys
 from ..parts.compat import tma_load
 from ..parts.pipeline import tma_pipeline
-from ..parts.scheduler import IDLE, STOP, find_work, next_index, publish, work_pipeline
+from ..parts.scheduler import IDLE, STOP, Work, find_work, next_index, publish, work_pipeline
 from .arguments import BackwardArguments, BackwardTensors, BackwardTiling, Loads
 
 
@@ -27,18 +27,25 @@ def allocate_loads(tensors: BackwardTensors, free: gl.tuple, tiling: BackwardTil
 
 
 @gluon.jit
+def blocks_to_sweep(arguments: BackwardArguments, sequence: Sequence, work: Work, tiling: BackwardTiling) -> Blocks:
+    """Never none, since the scheduler passes over a tile that no query sees."""
+    blocks = query_blocks(arguments.attention.batch, sequence, work.start, tiling.block_k, tiling.block_q)
+    return listed(arguments.attention.lists, sequence, work.head * arguments.tensors.heads, work.start, blocks)
+
+
+@gluon.jit
 def produce(arguments: BackwardArguments, schedule: Schedule, counter: gl.tensor, tiling: BackwardTiling) -> None:
     tensors, loads, batch = arguments.tensors, arguments.loads, arguments.attention.batch
     works, q, kind = loads.work, loads.q, gl.program_id(0) * 0 + IDLE
     wait_for_earlier_kernels()  # no other warp touches memory until it is given work
     while kind != STOP:
-        work = find_work(next_index(counter, schedule), counter, schedule, batch)[0]
+        work = find_work(next_index(counter, schedule), counter, schedule, batch, arguments.attention.lists)[0]
         kind = gl.where(work.kind == IDLE, STOP, work.kind)
         works.acquire()
         publish(works, kind, work)
         sequence, first_head = find_sequence(batch, work.number), work.head * tensors.heads
-        blocks = query_blocks(batch, sequence, work.start, tiling.block_k, tiling.block_q)
-        now = QueryStep(first_query_block(batch, blocks, tiling.block_k, tiling.block_q), first_head)
+        blocks = blocks_to_sweep(arguments, sequence, work, tiling)
+        now = first_query_step(batch, blocks, first_head, tiling.block_k, tiling.block_q)
         for n in range(gl.where(kind == STOP, 0, block_count(blocks) * tensors.heads)):
             q.load(tensors.q, sequence.q, now.head, now.block * tiling.block_q, tensors.statistics.block_type.nbytes)
             slot = first_slot(tensors.by_queries, batch, sequence, work.number, now.head) + now.block

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from ...common.blocks import key_origin
+from ...common.blocks import BlockLists, find_list, key_origin
 from ...common.pdl import wait_for_earlier_kernels
 from ...common.prepare import Scratch
 from ...common.scheduler import Schedule, find_tile, first_slot
@@ -34,12 +34,14 @@ def finish_kernel(scratch: Scratch, d_q: Rows, scale: tl.tensor, batch: Batch, s
 
 
 @triton.jit
-def clear_hidden_kernel(d_k: Rows, d_v: Rows, batch: Batch, schedule: Schedule) -> None:
+def clear_hidden_kernel(d_k: Rows, d_v: Rows, batch: Batch, schedule: Schedule, lists: BlockLists | None) -> None:
     """Write zero gradients for the keys that the main kernel never visits."""
     wait_for_earlier_kernels()
     work, sequence = find_tile(schedule, batch, tl.program_id(0))
     keys = work.start + tl.arange(0, schedule.block)
     visited = is_seen(sequence) & (keys >= key_origin(batch, sequence)) & (keys < sequence.key_end)
+    if lists is not None:
+        visited &= find_list(lists, work.number, work.head * (batch.heads // schedule.heads), work.start).count > 0
     hidden = ~visited & (keys < sequence.k.length)
     store_tile(d_k, address_in(d_k, sequence.k, keys, work.head), zero_tile(d_k, schedule.block), hidden)
     store_tile(d_v, address_in(d_v, sequence.k, keys, work.head), zero_tile(d_v, schedule.block), hidden)

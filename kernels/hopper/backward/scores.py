@@ -6,18 +6,27 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ...common.attention import Attention
-from ...common.blocks import BlockRange, QueryStep, is_partial, mask_transposed_block, query_blocks
+from ...common.blocks import Blocks, QueryStep, mask_transposed_block
 from ...common.dropout import kept, seed_philox, with_gain
 from ...common.gluon_base import Smem, indices
+from ...common.masks import mask_step
 from ...common.prepare import SHIFT, SHIFTED, STATISTICS
 from ...common.sequences import Sequence, find_sequence
-from ...common.variant import ScoreIndex, add_key_bias, modify_scores, read_mask
+from ...common.variant import (
+    ScoreIndex,
+    add_key_bias,
+    hide_absent_queries,
+    key_bias_of,
+    modify_scores,
+    visible_derivative,
+)
 from ..parts.compat import reinterpret
 from ..parts.pipeline import Pipeline
 from ..parts.scheduler import Work
 from ..parts.warps import in_every_thread
 from ..parts.wgmma import accumulator, mma_layout, round_positive
 from .arguments import BackwardArguments, BackwardTensors, BackwardTiling, Loads
+from .producer import blocks_to_sweep
 from .sums import Neighbours, find_neighbours
 
 
@@ -29,7 +38,7 @@ class KeyTile(NamedTuple):
     attention: Attention
     work: Work
     sequence: Sequence
-    blocks: BlockRange
+    blocks: Blocks
     neighbours: Neighbours
     first_key: gl.tensor  # of this warp group
     key_bias: gl.tensor
@@ -39,11 +48,10 @@ class KeyTile(NamedTuple):
 def describe_tile(arguments: BackwardArguments, work: Work, FIRST: gl.constexpr, tiling: BackwardTiling) -> gl.tuple:
     """The fields of `KeyTile` from `work` on. This warp group's keys begin `FIRST` into the tile."""
     attention, sequence = arguments.attention, find_sequence(arguments.attention.batch, work.number)
-    blocks = query_blocks(attention.batch, sequence, work.start, tiling.block_k, tiling.block_q)
+    blocks = blocks_to_sweep(arguments, sequence, work, tiling)
     neighbours = find_neighbours(attention.batch, sequence, work.start, tiling.block_k, tiling.block_q)
     keys = work.start + FIRST + indices(accumulator(tiling.block_q))[0][:, None]
-    at = ScoreIndex(sequence, work.head, keys, keys)
-    key_bias = read_mask(attention.variant, gl.zeros_like(keys, dtype=gl.float32), at)
+    key_bias = key_bias_of(attention.variant, sequence, keys, gl.zeros_like(keys, dtype=gl.float32))
     return work, sequence, blocks, neighbours, work.start + FIRST, key_bias
 
 
@@ -91,12 +99,14 @@ def masked_scores(
     at = ScoreIndex(tile.sequence, now.head, (first_query + columns)[None, :], keys[:, None])
     scores, derivative = modify_scores(attention.variant, kq, at)
     scores = add_key_bias(attention.variant, scores, tile.key_bias)
-    if shifted | is_partial(tile.blocks, now.block):
+    scores, at_edge = mask_step(attention, tile.blocks, now, scores, at)
+    if shifted | at_edge:
+        scores = hide_absent_queries(attention.variant, scores, at)
         scores = mask_transposed_block(attention.batch, tile.sequence, scores, keys, first_query, columns)
         if shifted:
             shift = for_columns(tile.loads, q, SHIFT)
             scores = gl.where(shift != 0, gl.minimum(scores - shift, 0.0), scores)
-    return scores, derivative
+    return scores, visible_derivative(attention.variant, scores, derivative)
 
 
 @gluon.jit

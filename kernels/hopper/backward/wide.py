@@ -12,7 +12,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma_wait
 
 from ...common.attention import Attention
-from ...common.blocks import QueryStep, block_count, first_query_block, next_query_step
+from ...common.blocks import QueryStep, block_count, first_query_step, next_query_step
 from ...common.dropout import with_gain
 from ...common.gluon_base import Smem, indices
 from ...common.prepare import DELTA, LSE
@@ -87,7 +87,7 @@ def _consume(arguments: BackwardArguments, exchange: Exchange, GROUP: gl.constex
         works.release()
         tile = KeyTile(tensors, loads, attention, *describe_tile(arguments, work, 0, tiling))
         total, first_head = accumulators(tiling.dim if GROUP else tiling.v_dim), work.head * tensors.heads
-        now = QueryStep(first_query_block(batch, tile.blocks, MMA_ROWS, MMA_ROWS), first_head)
+        now = first_query_step(batch, tile.blocks, first_head, MMA_ROWS, MMA_ROWS)
         # Its head must not be an alias of `first_head`, or Triton would not carry it round the loop.
         before = QueryStep(now.block * 0 - 1, first_head * 0)
         loads.k.in_step_with(works).wait()
@@ -98,7 +98,8 @@ def _consume(arguments: BackwardArguments, exchange: Exchange, GROUP: gl.constex
                 total = _dv_step(tile, exchange, total, q, now, before, tiling)
             else:
                 total = _dk_step(tile, exchange, total, q, before, tiling)
-            q, before, now = q.advance(), now, next_query_step(batch, tile.blocks, now, first_head, tensors.heads)
+            before = QueryStep(now.block, now.head)
+            q, now = q.advance(), next_query_step(batch, tile.blocks, now, first_head, tensors.heads)
         if GROUP == 1:
             loads.v.release()
         first = _start_dq(tile, exchange, q, 2 * GROUP, tiling)

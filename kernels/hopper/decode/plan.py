@@ -46,7 +46,7 @@ class Decode(Kernel):
             return "it is slower than the portable kernel past 32 queries for each KV head"
         if padded_dim(call.problem.head_dim, least=64) != padded_dim(call.problem.v_dim, least=64):
             return "the V dim is too far from the QK dim"
-        return common_refusal(call.problem, dense_mask=True) or page_refusal(call) or tma_refusal(call, "k", "v")
+        return common_refusal(call.problem) or page_refusal(call) or tma_refusal(call, "k", "v")
 
     def configs(self, problem: Problem, device: Device) -> list[Config]:
         rows, width = tile_shape(problem)

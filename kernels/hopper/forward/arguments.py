@@ -30,6 +30,7 @@ class ForwardTiling(Config, Tiling):
     v_dim: int
     skips_blocks: bool  # a warp group passes over the key blocks that only later groups see
     first_is_partial: bool
+    always_fallback: bool  # scores may well be huge, so a first try would often be lost
     q_stages: int
     out_through_q: bool  # there is no other room, so the output leaves through its buffer
 

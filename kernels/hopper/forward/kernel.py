@@ -8,7 +8,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma_wait
 
 from ...common.attention import Attention
-from ...common.blocks import block_count, narrow_to, partial_count
+from ...common.blocks import block_count, leading_count, narrow_to
 from ...common.dropout import seed_philox
 from ...common.fixed_max import in_safe_range
 from ...common.gluon_base import Smem, sync_warps
@@ -143,12 +143,16 @@ def _open_tile(
     """Also returns the number of key blocks that come before this warp group's first."""
     batch, first_query = attention.batch, work.start + group * MMA_ROWS
     sequence = find_sequence(batch, work.number)
-    blocks = blocks_to_load(batch, sequence, work.start, tiling)
+    blocks = blocks_to_load(attention, sequence, work, tiling)
     loaded = block_count(blocks)
     if tiling.skips_blocks:
         blocks = narrow_to(batch, sequence, blocks, first_query, first_query + MMA_ROWS - 1, tiling.block_k)
     fallback = (work.kind == FALLBACK) | (sequence.holes != 0)
-    online_steps = gl.where(fallback, block_count(blocks), gl.maximum(partial_count(blocks), 1))
+    if tiling.always_fallback:
+        fallback = gl.to_tensor(True)
+    online_steps = gl.where(fallback, block_count(blocks), leading_count(blocks))
+    if attention.lists is not None:
+        online_steps = gl.minimum(online_steps, block_count(blocks))
     philox = seed_philox(attention.dropout, batch, sequence, work.head)
     if work.kind == FALLBACK:  # the first try's output must not land after this one's
         wait_until_stored()

@@ -9,10 +9,11 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
-from ...common.blocks import BlockRange, mask_block, nth_block, partial_count
+from ...common.blocks import Blocks, nth_block, partial_count
 from ...common.dropout import Philox, kept
 from ...common.fixed_max import is_huge
 from ...common.gluon_base import indices
+from ...common.masks import mask_partial_block
 from ...common.sequences import Sequence
 from ...common.softmax import exp_below, finite_max
 from ...common.variant import ScoreIndex, Variant, modify_scores, read_mask
@@ -32,7 +33,7 @@ class QueryTile(NamedTuple):
     sequence: Sequence
     head: gl.tensor
     first_query: gl.tensor
-    blocks: BlockRange
+    blocks: Blocks
     online_steps: gl.tensor  # they come first
     fallback: gl.tensor  # every step is online, since the first try left the safe range or every block is partial
     philox: Philox
@@ -63,7 +64,9 @@ def _scores(
         if tile.sequence.holes != 0:
             scores = read_mask(attention.variant, scores, at)
         if n < partial_count(tile.blocks):
-            scores = mask_block(attention.batch, tile.sequence, scores, tile.first_query + rows, first_key, columns)
+            scores = mask_partial_block(
+                attention, tile.blocks, n, scores, at, tile.first_query + rows, first_key, columns
+            )
     return scores
 
 

@@ -10,11 +10,12 @@ from flashtune.core.plan import COUNTER, Plan, Pointer, ceil_div
 from flashtune.core.problem import Problem
 
 from ...common.attention import attention_argument
+from ...common.block_lists import plan_block_lists
 from ...common.fixed_max import first_is_partial
 from ...common.gluon_base import common_refusal
 from ...common.scheduler import schedule_argument
 from ...common.softmax import statistics_argument
-from ...common.variant import suits_fixed_max
+from ...common.variant import fixed_max_options
 from ..parts.kv_loader import page_refusal, tma_kv_argument
 from ..parts.mbarriers import SPARE_BYTES
 from ..parts.tiles import covered_dim, run_count, strip_width, tile_width
@@ -58,15 +59,16 @@ def _shared_bytes(problem: Problem, config: Config, q_stages: int, out_through_q
     return 2 * (config.warp_groups * MMA_ROWS.value * of_a_query + config.stages * config.block_k * (width + v_width))
 
 
-def tiling_of(problem: Problem, config: Config) -> ForwardTiling:
+def tiling_of(problem: Problem, config: Config, biased: bool = False) -> ForwardTiling:
     block_q = config.warp_groups * MMA_ROWS.value
     return ForwardTiling(
         **asdict(config),
         block_q=block_q,
         dim=covered_dim(problem.head_dim),
         v_dim=covered_dim(problem.v_dim),
-        skips_blocks=problem.window_size[1] >= 0 and block_q > config.block_k,
+        skips_blocks=problem.window_size[1] >= 0 and block_q > config.block_k and not problem.has_block_lists,
         first_is_partial=config.fixed_max and first_is_partial(problem),
+        always_fallback=biased or (bool(problem.score_mod) and not config.fixed_max),
         q_stages=2 if _shared_bytes(problem, config, 2, False) <= ROOM else 1,
         out_through_q=_shared_bytes(problem, config, 1, False) > ROOM,
     )
@@ -87,13 +89,14 @@ class Forward(Kernel):
     def configs(self, problem: Problem, device: Device) -> list[Config]:
         width, v_width = tile_width(problem.head_dim), tile_width(problem.v_dim)
         found = CONFIGS[256 if v_width > 128 else max(width, v_width)]
+        if problem.is_custom:  # four warp groups have too few registers, and their tiles are taller than a usual block
+            found = [config for config in found if config.warp_groups == 2]
         if not suits_tall_tiles(problem, device):
             found = sorted(found, key=lambda config: config.warp_groups > 2)
         if problem.dropout:  # an MMA would sum only the kept P, and Philox keeps the FMA units busy
             found = [replace(config, row_sum_mma=False, polynomial_every=0) for config in found]
-        if not suits_fixed_max(problem):
-            found = [replace(config, fixed_max=False, polynomial_every=0) for config in found]
-        return list(dict.fromkeys(found))
+        by_max = {True: found, False: [replace(config, fixed_max=False, polynomial_every=0) for config in found]}
+        return list(dict.fromkeys(config for fixed_max in fixed_max_options(problem) for config in by_max[fixed_max]))
 
     def footprint(self, problem: Problem, config: Config) -> Footprint:
         tiling = tiling_of(problem, config)
@@ -102,9 +105,11 @@ class Forward(Kernel):
         return Footprint(tiling.block_q, config.block_k, 4 * config.warp_groups, config.stages + 1, shared, share)
 
     def plan(self, call: Call, config: Config, device: Device) -> Plan:
-        problem, plan, tiling = call.problem, Plan(), tiling_of(call.problem, config)
+        problem, plan = call.problem, Plan()
+        tiling = tiling_of(problem, config, biased=problem.mask == "dense" and call.views["mask"].dtype != "bool")
         head_bytes = 4 * problem.keys * problem.head_dim // problem.group
         schedule = schedule_argument(call, device, "q", tiling.block_q, problem.heads, head_bytes)
+        sweep = plan_block_lists(plan, call, attention_argument(call, plan), schedule, config.block_k, "by kind")
         rewrites = drop_syncs_before_waits, ReplicateConsumer(config.warp_groups, *REGISTERS[config.warp_groups])
         strips = strip_width(tiling.dim), strip_width(tiling.v_dim)
         plan.add(
@@ -114,8 +119,7 @@ class Forward(Kernel):
             tma_argument(call.views["out"], MMA_ROWS.value, strips[0 if tiling.out_through_q else 1], problem.varlen),
             tma_kv_argument(call, device, config.block_k, strips),
             statistics_argument(call),
-            attention_argument(call, plan),
-            schedule,
+            *sweep,
             Pointer(COUNTER),
             tiling.argument(),
             registers=COMPILED_REGISTERS,

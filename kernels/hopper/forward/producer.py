@@ -3,11 +3,12 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ...common.blocks import BlockRange, at_least_one, block_count, key_blocks, nth_block
+from ...common.attention import Attention
+from ...common.blocks import Blocks, at_least_one, block_count, key_blocks, listed, nth_block
 from ...common.gluon_base import Smem
 from ...common.pdl import wait_for_earlier_kernels
 from ...common.scheduler import Schedule
-from ...common.sequences import Batch, Sequence, find_sequence, readable_keys
+from ...common.sequences import Sequence, find_sequence, readable_keys
 from ..parts.kv_loader import load_kv_block
 from ..parts.pipeline import Pipeline
 from ..parts.scheduler import (
@@ -30,10 +31,10 @@ LEAD = gl.constexpr(4)
 
 
 @gluon.jit
-def blocks_to_load(batch: Batch, sequence: Sequence, first_query: gl.tensor, tiling: ForwardTiling) -> BlockRange:
+def blocks_to_load(attention: Attention, sequence: Sequence, work: Work, tiling: ForwardTiling) -> Blocks:
     """Never none: queries that see no key visit the block past the last key, which TMA fills with zeros."""
-    blocks = key_blocks(batch, sequence, first_query, tiling.block_q, tiling.block_k, tiling.first_is_partial)
-    return at_least_one(sequence, blocks, tiling.block_k)
+    blocks = key_blocks(attention.batch, sequence, work.start, tiling.block_q, tiling.block_k, tiling.first_is_partial)
+    return at_least_one(sequence, listed(attention.lists, sequence, work.head, work.start, blocks), tiling.block_k)
 
 
 @gluon.jit
@@ -84,8 +85,8 @@ def produce_kv(arguments: ForwardArguments, tiling: ForwardTiling) -> None:
             smem.near_end.arrive()
         else:
             sequence = find_sequence(batch, work.number)
-            blocks, keys = blocks_to_load(batch, sequence, work.start, tiling), readable_keys(sequence)
-            count, head, previous = block_count(blocks), work.head // batch.group, blocks.origin
+            blocks, keys = blocks_to_load(arguments.attention, sequence, work, tiling), readable_keys(sequence)
+            count, head, previous = block_count(blocks), work.head // batch.group, work.start
             for n in range(count + 1):
                 if n == gl.maximum(count - LEAD, 0):
                     smem.near_end.arrive()

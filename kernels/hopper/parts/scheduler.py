@@ -11,7 +11,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from ...common.blocks import key_origin
+from ...common.blocks import BlockLists, find_list, key_origin
 from ...common.gluon_base import Smem, sync_warps
 from ...common.scheduler import Schedule, find_tile
 from ...common.sequences import Batch, is_seen
@@ -56,7 +56,9 @@ def next_index(counter: gl.tensor, schedule: Schedule) -> gl.tensor:
 
 
 @gluon.jit
-def find_work(index: gl.tensor, counter: gl.tensor, schedule: Schedule, batch: Batch) -> tuple[Work, gl.tensor]:
+def find_work(
+    index: gl.tensor, counter: gl.tensor, schedule: Schedule, batch: Batch, lists: BlockLists | None = None
+) -> tuple[Work, gl.tensor]:
     """The first tile from `index` on that holds any queries, or any keys that are seen, or else IDLE; and its index."""
     work = Work(index * 0 + IDLE, index * 0, index * 0, index * 0)
     while (work.kind == IDLE) & (index < schedule.tiles):
@@ -65,6 +67,9 @@ def find_work(index: gl.tensor, counter: gl.tensor, schedule: Schedule, batch: B
             start, end = tile.start, sequence.q.length
         else:
             start, end = tile.start + key_origin(batch, sequence), gl.where(is_seen(sequence), sequence.key_end, 0)
+            if lists is not None:
+                head = tile.head * (batch.heads // schedule.heads)
+                end = gl.where(find_list(lists, tile.number, head, start).count > 0, end, 0)
         work = Work(uniform(gl.where(start < end, FIRST_TRY, IDLE)), tile.number, tile.head, start)
         if work.kind == IDLE:
             index = next_index(counter, schedule)

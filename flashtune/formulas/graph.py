@@ -1,0 +1,141 @@
+"""The operations of a formula, with PyTorch's rules for their dtypes. All floating-point values are "float32"."""
+
+from dataclasses import dataclass
+from math import isfinite
+from typing import Any
+
+MOST_NODES, MOST_TENSORS = 512, 12
+ARGUMENTS = {"score": "float32", "batch": "int64", "head": "int64", "query": "int64", "key": "int64"}
+INTEGERS = {"bool": (0, 1), "uint8": (0, 255)} | {
+    f"int{n}": (-(2 ** (n - 1)), 2 ** (n - 1) - 1) for n in (8, 16, 32, 64)
+}
+FLOATS = ("float16", "bfloat16", "float32", "float64")
+
+# Each is named as PyTorch's function, but for `trunc_divide`. A cast is named as its dtype.
+COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
+DIVISIONS = ("floor_divide", "trunc_divide", "remainder", "fmod")
+SHIFTS = ("bitwise_left_shift", "bitwise_right_shift")
+BITWISE = ("bitwise_and", "bitwise_or", "bitwise_xor", *SHIFTS)
+ROUNDINGS = ("floor", "ceil", "trunc", "round")
+TRANSCENDENTAL = tuple("exp exp2 expm1 log log2 log1p sqrt rsqrt sin cos tanh sigmoid erf".split())
+CASTS = (*INTEGERS, *FLOATS)
+ARITY = {
+    **dict.fromkeys(("neg", "abs", "sign", "bitwise_not", "detach", *ROUNDINGS, *TRANSCENDENTAL, *CASTS), 1),
+    **dict.fromkeys(("add", "sub", "mul", "div", "pow", "minimum", "maximum", *DIVISIONS, *COMPARISONS, *BITWISE), 2),
+    "where": 3,
+}
+_RANKS = [*INTEGERS, "float32"]
+
+
+class FormulaError(ValueError):
+    """A function does what a formula cannot, or a text is no formula."""
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    """Besides the operations in `ARITY`, there are these, of which only a load has inputs.
+
+    | op | value |
+    | argument | its name |
+    | number | what is passed at run time, so that a new one compiles nothing |
+    | constant | what is compiled in |
+    | load | the number and the dtype of the captured tensor, which the inputs index |
+    """
+
+    op: str
+    dtype: str
+    inputs: tuple["Node", ...] = ()
+    value: Any = None
+
+    @property
+    def is_literal(self) -> bool:
+        return self.op in ("number", "constant")
+
+
+Operand = Node | bool | int | float
+
+
+def argument(name: str) -> Node:
+    return Node("argument", ARGUMENTS[name], value=name)
+
+
+def literal(value: Operand, compiled_in: bool = False) -> Node:
+    if isinstance(value, Node):
+        return literal(value.value, True) if compiled_in and value.op == "number" else value
+    if isinstance(value, float):
+        is_plain = compiled_in or value in (0, 1, -1) or not isfinite(value)
+        return Node("constant" if is_plain else "number", "float32", value=value)
+    if isinstance(value, bool):
+        return Node("constant", "bool", value=value)
+    if not INTEGERS["int64"][0] <= value <= INTEGERS["int64"][1]:
+        raise FormulaError(f"the integer {value} does not fit 64 bits")
+    return Node("constant" if compiled_in else "number", "int64", value=value)
+
+
+def load(number: int, dtype: str, indices: list[Operand]) -> Node:
+    nodes = tuple(literal(index) for index in indices)
+    if number >= MOST_TENSORS:
+        raise FormulaError(f"it reads more than {MOST_TENSORS} tensors")
+    if dtype not in CASTS:
+        raise FormulaError(f"it reads a tensor of dtype {dtype}; expected one of {', '.join(CASTS)}")
+    if wrong := next((node.dtype for node in nodes if not node.dtype.startswith("int")), None):
+        raise FormulaError(f"it indexes a tensor with a {wrong}; convert the index with .long()")
+    return Node("load", "float32" if dtype in FLOATS else dtype, nodes, (number, dtype))
+
+
+def _promoted(nodes: tuple[Node, ...]) -> str:
+    """A Python number counts only if it is of a higher kind than every tensor."""
+    dtypes = {node.dtype for node in nodes if not node.is_literal}
+    if dtypes <= {"bool"} or any(node.dtype == "float32" for node in nodes):
+        dtypes = {node.dtype for node in nodes}
+    return "int16" if dtypes == {"uint8", "int8"} else max(dtypes, key=_RANKS.index)
+
+
+def apply(op: str, *operands: Operand) -> Node:
+    if ARITY.get(op) != len(operands):
+        raise FormulaError(f"{op} takes {ARITY[op]} operands" if op in ARITY else f"there is no operation {op}")
+    inputs = tuple(literal(operand) for operand in operands)
+    dtype = _promoted(inputs[1:] if op == "where" else inputs)
+    if op == "where" and inputs[0].dtype != "bool":
+        raise FormulaError(f"the condition of where is a {inputs[0].dtype}; expected a bool")
+    if dtype == "float32" and op.startswith("bitwise"):
+        raise FormulaError(f"{op} takes bools and integers, not a float")
+    if dtype == "bool" and op in ("sub", "neg"):
+        raise FormulaError("bools cannot be subtracted or negated; use ^ or ~")
+    if op == "pow" or op in SHIFTS or (op in DIVISIONS and dtype != "float32"):  # far cheaper with a known operand
+        inputs = inputs[0], literal(inputs[1], compiled_in=True)
+        if op in DIVISIONS and inputs[1].is_literal and inputs[1].value == 0:
+            raise FormulaError("it divides an integer by zero")
+    if op in CASTS:
+        dtype = "float32" if op in FLOATS else op
+    elif op in COMPARISONS:
+        dtype = "bool"
+    elif op == "div" or op in TRANSCENDENTAL:
+        dtype = "float32"
+    return Node(op, dtype, inputs)
+
+
+def in_order(*results: Node) -> list[Node]:
+    """All that `results` depend on, each after its inputs."""
+    done: dict[Node, None] = {}
+    pending = [(node, False) for node in reversed(results)]
+    while pending:
+        node, is_ready = pending.pop()
+        if is_ready:
+            done[node] = None
+        elif node not in done:
+            pending += [(node, True), *((one, False) for one in reversed(node.inputs))]
+    return list(done)
+
+
+def arguments_of(formula: Node) -> set[str]:
+    return {node.value for node in in_order(formula) if node.op == "argument"}
+
+
+def loads_of(formula: Node) -> list[Node]:
+    return [node for node in in_order(formula) if node.op == "load"]
+
+
+def is_float(node: Node) -> bool:
+    """Whether it computes in floating point, as a comparison of floats does."""
+    return node.dtype == "float32" or (node.op in COMPARISONS and any(one.dtype == "float32" for one in node.inputs))

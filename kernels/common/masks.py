@@ -1,0 +1,81 @@
+"""Masks the scores of a block, as far as its entry in a list or its place in the closed form says that it needs it."""
+
+import triton
+import triton.language as tl
+
+from .attention import Attention
+from .block_map import MASKED, SHOWS, cell_address
+from .blocks import EDGE, Blocks, QueryStep, is_partial, mask_block, nth_entry
+from .numerics import INF
+from .user_functions import run_function
+from .variant import ScoreIndex, read_mask
+
+
+@triton.jit
+def _is_visible(attention: Attention, at: ScoreIndex) -> tl.tensor:
+    """By the `mask_mod`. It has no say in a `BlockMask`'s full and empty blocks, which a larger block may hold."""
+    visible = run_function(attention.variant.mask_mod, 0.0, at.sequence.number, at.head, at.query, at.key)[0]
+    if attention.lists.cells is not None:
+        cells, sequence = attention.lists.cells, at.sequence
+        row = tl.minimum(at.query, sequence.q.length - 1) // cells.cell_q
+        column = tl.minimum(at.key, sequence.k.length - 1) // cells.cell_k
+        state = tl.load(cell_address(cells, sequence.number, at.head, row, column))
+        visible = (state == SHOWS) | ((state != MASKED) & visible)
+    return visible
+
+
+@triton.jit
+def apply_mask_mod(attention: Attention, scores: tl.tensor, at: ScoreIndex, entry: tl.tensor | None) -> tl.tensor:
+    """With no branch, which would keep Triton from pipelining the loop."""
+    if attention.variant.mask_mod is not None:
+        scores = tl.where(_is_visible(attention, at) | ((entry & MASKED) == 0), scores, -INF)
+    return scores
+
+
+@triton.jit
+def _apply_mask(attention: Attention, scores: tl.tensor, at: ScoreIndex) -> tl.tensor:
+    if attention.variant.mask_mod is None:
+        scores = read_mask(attention.variant, scores, at)
+    else:
+        scores = tl.where(_is_visible(attention, at), scores, -INF)
+    return scores
+
+
+@triton.jit
+def mask_partial_block(
+    attention: Attention,
+    blocks: Blocks,
+    n: tl.tensor,
+    scores: tl.tensor,
+    at: ScoreIndex,
+    queries: tl.tensor,
+    first_key: tl.tensor,
+    columns: tl.tensor,
+) -> tl.tensor:
+    """The `n`th block of a tile of queries. The last three arguments are as for `mask_block`."""
+    if attention.lists is None:
+        scores = mask_block(attention.batch, at.sequence, scores, queries, first_key, columns)
+    else:
+        entry = nth_entry(blocks, n)
+        if entry & MASKED:
+            if attention.variant.mask is not None and (entry & EDGE) == 0:
+                scores = read_mask(attention.variant, scores, at, False)
+            else:
+                scores = _apply_mask(attention, scores, at)
+        if entry & EDGE:
+            scores = mask_block(attention.batch, at.sequence, scores, queries, first_key, columns)
+    return scores
+
+
+@triton.jit
+def mask_step(
+    attention: Attention, blocks: Blocks, step: QueryStep, scores: tl.tensor, at: ScoreIndex
+) -> tuple[tl.tensor, tl.tensor]:
+    """Applies the caller's mask in a sweep over queries. Also returns whether the block lies at an edge."""
+    if attention.lists is None:
+        at_edge = is_partial(blocks, step.block)
+    else:
+        at_edge = (step.entry & EDGE) != 0
+        if step.entry & MASKED:
+            scores = _apply_mask(attention, scores, at)
+    return scores, at_edge

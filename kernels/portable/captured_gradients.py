@@ -1,0 +1,90 @@
+"""The gradients of the tensors that a `score_mod` reads. A sweep of its own recomputes dS, and adds them atomically."""
+
+from math import prod
+
+import triton
+import triton.language as tl
+
+from flashtune.core.call import Call
+from flashtune.core.device import Device
+from flashtune.core.plan import Constant, Plan, Pointer, Stride, ceil_div
+from flashtune.formulas.derivative import by_loads
+from flashtune.formulas.graph import MOST_TENSORS
+from flashtune.formulas.text import parse
+
+from ..common.attention import Attention
+from ..common.block_lists import plan_block_lists
+from ..common.blocks import block_count, key_blocks, listed, nth_block, nth_entry
+from ..common.numerics import INF
+from ..common.scheduler import Schedule, find_tile, schedule_argument
+from ..common.user_functions import UserFunction, function_argument, run_function
+from .budget import safe_block
+from .gradients import Saved, load_keys, load_queries, load_statistics, saved_argument, score_gradients
+
+CLEARED = tl.constexpr(4096)  # by one program
+
+
+def plan_captured_gradients(plan: Plan, call: Call, attention: Attention, device: Device) -> None:
+    problem, names = call.problem, [f"d_score_mod_{number}" for number in range(MOST_TENSORS)]
+    wanted = {number: call.views[name] for number, name in enumerate(names) if name in call.views}
+    for view in wanted.values():
+        plan.add(clear_kernel, ceil_div(prod(view.shape), CLEARED.value), Pointer(view), Stride(prod(view.shape)))
+    slopes = by_loads(parse(problem.score_mod), list(wanted)) if wanted else {}
+    if not slopes:
+        return
+    function = function_argument(call, "score_mod", list(slopes.values()), list(slopes))
+    sums = tuple(Pointer(wanted[load.value[0]]) for load in slopes)
+    block = safe_block(problem, 2 * max(problem.head_dim, problem.v_dim))
+    schedule = schedule_argument(call, device, "q", block, problem.heads)
+    attention, schedule = plan_block_lists(plan, call, attention, schedule, block, "by kind")
+    arguments = sums, function, saved_argument(call), attention, schedule, Constant(block)
+    plan.add(captured_gradients_kernel, schedule.tiles, *arguments)
+
+
+@triton.jit
+def clear_kernel(sums: tl.tensor, size: tl.tensor) -> None:
+    at = tl.program_id(0).to(tl.int64) * CLEARED + tl.arange(0, CLEARED)
+    tl.store(sums + at, 0.0, at < size)
+
+
+@triton.jit
+def _add(sums: tl.tensor, offsets: tl.tensor, terms: tl.tensor) -> None:
+    """Terms that go to one element are summed first, where that is a whole row, column or block of them."""
+    if len(offsets.shape) == 0:
+        tl.atomic_add(sums + offsets, tl.sum(terms), sem="relaxed")
+    elif offsets.shape[0] == 1 or offsets.shape[1] == 1:
+        total = tl.sum(terms, 0 if offsets.shape[0] == 1 else 1, keep_dims=True)
+        tl.atomic_add(sums + offsets, total, total != 0, sem="relaxed")
+    elif tl.min(offsets) == tl.max(offsets):  # as far from the diagonal, in a table of clamped distances
+        tl.atomic_add(sums + tl.min(offsets), tl.sum(terms), sem="relaxed")
+    else:
+        tl.atomic_add(sums + offsets, terms, terms != 0, sem="relaxed")
+
+
+@triton.jit
+def captured_gradients_kernel(
+    sums: tl.tuple, slopes: UserFunction, saved: Saved, attention: Attention, schedule: Schedule, BLOCK: tl.constexpr
+) -> None:
+    """`slopes` gives the score's slope in each load, and then the load's place in its tensor of `sums`."""
+    batch = attention.batch
+    work, sequence = find_tile(schedule, batch, tl.program_id(0))
+    rows = work.start + tl.arange(0, BLOCK)
+    queries = load_queries(
+        saved, sequence, work.start, work.head, load_statistics(saved, batch, sequence, rows, work.head)
+    )
+    blocks = listed(
+        attention.lists, sequence, work.head, work.start, key_blocks(batch, sequence, work.start, BLOCK, BLOCK)
+    )
+    for n in range(block_count(blocks)):
+        keys = load_keys(saved, sequence, nth_block(blocks, n, BLOCK), work.head // batch.group, BLOCK, True)
+        found = score_gradients(saved, attention, sequence, queries, keys, True, False, nth_entry(blocks, n))
+        key = keys.first + tl.arange(0, BLOCK)[None, :]
+        results = run_function(
+            slopes, found.qk * attention.variant.scale, sequence.number, work.head, rows[:, None], key
+        )
+        for load in tl.static_range(len(sums)):
+            _add(
+                sums[load],
+                results[len(sums) + load],
+                tl.where(found.scores == -INF, 0.0, found.d_scores * results[load]),
+            )
