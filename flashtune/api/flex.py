@@ -135,7 +135,7 @@ def attend_under_mask(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    mask: Traced,
+    mask_mod: Mod | Traced,
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     softcap: float = 0.0,
@@ -144,6 +144,7 @@ def attend_under_mask(
     return_lse: bool = False,
 ) -> Any:
     """`flash_attn_func` under a `mask_mod` that has no `BlockMask`: its blocks are found on the device."""
+    mask = mask_mod if isinstance(mask_mod, Traced) else trace(mask_mod, "mask_mod", q.device)
     tensors = {"q": q, "k": k, "v": v} | ({} if sinks is None else {"sinks": sinks}) | mask.tensors
     scale = None if softmax_scale is None else number("softmax_scale", softmax_scale, tensors)
     numbers = (("softcap", float(softcap)),) if softcap > 0 else ()

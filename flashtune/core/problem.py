@@ -79,6 +79,11 @@ class Problem:
         return " ".join(f"{name}={value}" for name, value in parts.items() if value)
 
     @property
+    def last_positions(self) -> dict[str, int]:
+        """The largest of each argument that its functions are given."""
+        return {"batch": self.batch - 1, "head": self.heads - 1, "query": self.queries - 1, "key": self.keys - 1}
+
+    @property
     def item_bytes(self) -> int:
         return ITEM_BYTES[self.dtype]
 

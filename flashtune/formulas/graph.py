@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from math import isfinite
 from typing import Any
 
-MOST_NODES, MOST_TENSORS = 512, 12
+MOST_NODES, MOST_TENSORS = 512, 8  # an operator takes at most 64 arguments
 ARGUMENTS = {"score": "float32", "batch": "int64", "head": "int64", "query": "int64", "key": "int64"}
 INTEGERS = {"bool": (0, 1), "uint8": (0, 255)} | {
     f"int{n}": (-(2 ** (n - 1)), 2 ** (n - 1) - 1) for n in (8, 16, 32, 64)

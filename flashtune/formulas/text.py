@@ -40,13 +40,13 @@ _OPERATIONS: dict[type, str] = {kind: op for op, (_, kind) in _INFIX.items()} | 
 
 
 def text_of(formula: Node, numbers: bool = True) -> tuple[str, list[int]]:
-    """Also the numbers of the tensors that it reads, which the text counts anew from 0.
+    """Also the numbers of the tensors that it reads, which the text counts anew as it meets them.
 
     Without `numbers`, each that is passed at run time shows only its dtype.
     """
     nodes = _within_limit(in_order(formula))
     uses = Counter([one for node in nodes for one in node.inputs])
-    read = sorted({node.value for node in nodes if node.op == "load"})
+    read = list(dict.fromkeys([node.value for node in nodes if node.op == "load"]))
     statements = [f"t{place}: {dtype}" for place, (_, dtype) in enumerate(read)]
     parts: dict[Node, str] = {}
     named: set[Node] = set()

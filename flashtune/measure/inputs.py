@@ -10,8 +10,11 @@ import torch
 from torch import Tensor
 
 from ..api.flash_attn import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
+from ..api.flex import attend_under_mask, flex_attention
 from ..core.problem import FP8, Problem
 from ..runtime.describe import input_layouts
+from ..runtime.request import BLOCK_LISTS, FUNCTION_INPUTS
+from .functions import Functions, Mod, block_lists, functions_of, stand_in
 
 
 @dataclass
@@ -24,6 +27,7 @@ class Inputs:
     k_lengths: list[int]
     d_out: Tensor
     extra: dict[str, Any] = field(default_factory=dict)  # more arguments, such as softmax_scale
+    functions: Functions = field(default_factory=Functions)
 
     @property
     def cached(self) -> bool:
@@ -33,9 +37,28 @@ class Inputs:
     def leaves(self) -> dict[str, Tensor]:
         return {name: tensor for name, tensor in self.tensors.items() if tensor.requires_grad}
 
+    @property
+    def mods(self) -> tuple[Mod | None, Mod | None]:
+        score_mod, mask_mod = (reader and reader(self.tensors) for reader in self.functions)
+        return score_mod, mask_mod
+
+    def block_mask(self, by_keys_too: bool = False) -> Any:
+        from torch.nn.attention.flex_attention import BlockMask
+
+        if "kv_indices" not in self.tensors:
+            return None
+        lists, problem = (self.tensors[name] for name in BLOCK_LISTS), self.problem
+        lengths = problem.queries, problem.keys
+        return BlockMask.from_kv_blocks(*lists, problem.block_size, self.mods[1], lengths, by_keys_too)
+
     def public_call(self) -> tuple[Callable[..., Any], list[Tensor], dict[str, Any]]:
-        problem, named = self.problem, dict(self.tensors)
+        problem, named = self.problem, {n: tensor for n, tensor in self.tensors.items() if n not in FUNCTION_INPUTS}
         positional = [named.pop(name) for name in "qkv"]
+        if self.functions.score_mod or "kv_indices" in self.tensors:
+            return _flex_attention, positional, {"score_mod": self.mods[0], "block_mask": self.block_mask()} | self.extra
+        if self.functions.mask_mod:
+            named |= {"mask_mod": self.mods[1], "dropout_p": problem.dropout, "softcap": problem.softcap}  # type: ignore[dict-item]
+            return attend_under_mask, positional, named | {"deterministic": problem.deterministic} | self.extra
         keywords: dict[str, Any] = {"causal": problem.causal, "window_size": problem.window}
         keywords |= {term.argument: getattr(problem, term.name) for term in problem.score_terms if not term.axes}
         keywords |= named | self.extra
@@ -49,6 +72,13 @@ class Inputs:
     def run(self, **more: Any) -> Any:
         function, positional, keywords = self.public_call()
         return function(*positional, **keywords, **more)
+
+
+def _flex_attention(q: Tensor, k: Tensor, v: Tensor, softmax_scale: float | None = None, **keywords: Any) -> Any:
+    """With flash-attn's axes."""
+    heads_first = (tensor.transpose(1, 2) for tensor in (q, k, v))
+    found = flex_attention(*heads_first, scale=softmax_scale, enable_gqa=True, **keywords)  # type: ignore[misc]
+    return (found[0].transpose(1, 2), found[1]) if isinstance(found, tuple) else found.transpose(1, 2)
 
 
 def raise_scores(inputs: Inputs, nats: Tensor) -> None:
@@ -90,6 +120,10 @@ def make_inputs(
     def sample(name: str, shape: tuple[int, ...], dtype: str) -> Tensor:
         if name in known:
             return torch.tensor(known[name], dtype=getattr(torch, dtype), device=device)
+        if name in BLOCK_LISTS:
+            return torch.empty(shape, dtype=torch.int32, device=device)
+        if name in FUNCTION_INPUTS:
+            return stand_in(problem, shape, getattr(torch, dtype), generator)
         if name == "block_table":
             return torch.randperm(prod(shape), generator=generator, device=device).int().view(shape)
         if dtype == "bool":  # a key mask
@@ -105,4 +139,7 @@ def make_inputs(
         for name in {"q", "k", "v", "sinks"} & tensors.keys():
             tensors[name].requires_grad_()
     d_out = normal((*tensors["q"].shape[:-1], problem.v_dim), problem.dtype)
-    return Inputs(problem, tensors, q_lengths, k_lengths, d_out)
+    functions = functions_of(problem)
+    if functions.mask_mod and "kv_indices" in tensors:
+        tensors |= block_lists(problem, functions.mask_mod(tensors), tensors["kv_indices"])
+    return Inputs(problem, tensors, q_lengths, k_lengths, d_out, functions=functions)

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from ..core.score_terms import MASK, SCORE_TERMS
+from ..runtime.request import FUNCTION_INPUTS
+from .functions import listed_scores
 from .inputs import Inputs
 
 _Slices = tuple[slice, ...]
@@ -71,6 +73,18 @@ def _attend(
         scores = term.apply(scores, value, distance)
         if term is MASK:
             visible = visible & (value != -inf if value.is_floating_point() else value)
+    positions = numbers[:, None, None, None], torch.arange(problem.heads, device=q.device)[:, None, None], rows[:, None]
+    if inputs.functions.score_mod:
+        changed = inputs.functions.score_mod(tensors)(scores, *positions, key)
+        scores = changed.to(torch.promote_types(changed.dtype, scores.dtype)).expand_as(scores)
+        visible = visible & (scores != -inf)
+    if inputs.functions.mask_mod:
+        shown = inputs.functions.mask_mod(tensors)(*positions, key)
+        if problem.density < 1 and "kv_indices" in tensors:  # the blocks may be made up
+            partial, full = (listed_scores(problem, tensors, prefix, rows, key) for prefix in ("", "full_"))
+            partial, full = (one if len(one) == 1 else one[numbers] for one in (partial, full))
+            shown = full | (partial & shown)
+        visible = visible & shown
 
     # A last column holds the sink. Where a row has neither sink nor key, it soaks up the probability.
     empty = ~visible.any(-1, keepdim=True).expand(*scores.shape[:-1], 1)
@@ -83,7 +97,7 @@ def _attend(
         keeps = dropout_keeps(seed, flat_head[:, :, None, None], rows[:, None], key, problem.dropout)
         probabilities = probabilities * keeps / (1 - problem.dropout)
     lse = lse if "sinks" in tensors else lse.where(~empty[..., 0], -inf)
-    return (probabilities @ v).transpose(1, 2), lse.transpose(1, 2)
+    return (probabilities.to(v.dtype) @ v).transpose(1, 2), lse.transpose(1, 2)
 
 
 def reference(
@@ -95,6 +109,9 @@ def reference(
     for term in SCORE_TERMS:
         if term.argument in tensors and term is not MASK:  # models keep these in fp32
             tensors[term.argument] = inputs.tensors[term.argument].to(wide)
+    for name in FUNCTION_INPUTS.keys() & tensors.keys():
+        if (given := inputs.tensors[name]).is_floating_point():
+            tensors[name] = given.detach().to(torch.promote_types(dtype, given.dtype))
     leaves = {name: tensors[name].requires_grad_() for name in inputs.leaves}
     results = {f"d_{name}": torch.zeros_like(leaf, dtype=wide) for name, leaf in leaves.items()}
     out = torch.zeros_like(inputs.d_out, dtype=dtype)
@@ -104,8 +121,10 @@ def reference(
         out[at], lse[at] = (part.detach() for part in parts)
         if leaves:
             upstream = [inputs.d_out, *([] if d_lse is None else [d_lse.mT])]
-            incoming = [gradient[at].to(dtype) for gradient in upstream]
-            gradients = torch.autograd.grad(parts[: len(incoming)], list(leaves.values()), incoming, retain_graph=True)
+            incoming = [gradient[at].to(part.dtype) for gradient, part in zip(upstream, parts, strict=False)]
+            gradients = torch.autograd.grad(
+                parts[: len(incoming)], list(leaves.values()), incoming, retain_graph=True, materialize_grads=True
+            )
             for name, gradient in zip(leaves, gradients, strict=True):
                 results[f"d_{name}"] += gradient
     return {"out": out, "lse": lse.mT} | {name: total.to(dtype) for name, total in results.items()}

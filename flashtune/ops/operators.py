@@ -109,7 +109,7 @@ ATTENTION = Operator("attention", "forward", ("out", "lse", "statistics"))
 _BACKWARD_INPUTS, _GRADIENTS = ("d_out", "d_lse", "out", "statistics"), ("d_q", "d_k", "d_v", "d_attn_mask", "delta")
 BACKWARD = Operator("attention_backward", "backward", _GRADIENTS, _BACKWARD_INPUTS, ["bool mask_gradient"])
 APPEND = Operator("append", "append", ["rotated_q"], list(APPENDED), ["bool interleaved"])
-# Calls with a score_mod or a mask_mod have their own, so that the others do not pay for thirty more arguments.
+# Calls with a score_mod or a mask_mod have their own, so that the others do not pay for twenty more arguments.
 FLEX_ATTENTION = Operator("flex_attention", "forward", ATTENTION.results, (), _FUNCTIONS)
 FLEX_BACKWARD = Operator(
     "flex_attention_backward",

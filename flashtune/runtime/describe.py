@@ -101,15 +101,9 @@ def input_layouts(problem: Problem, tokens: tuple[int, int] | None = None) -> La
 def _of_functions(problem: Problem) -> dict[str, tuple[str, tuple[int, ...]]]:
     """The dtypes and shapes of the tensors that the problem's functions read, and of its BlockMask."""
     found: dict[str, tuple[str, tuple[int, ...]]] = {}
-    last = {
-        "batch": problem.batch - 1,
-        "head": problem.heads - 1,
-        "query": problem.queries - 1,
-        "key": problem.keys - 1,
-    }
     for role in ("score_mod", "mask_mod"):
         if text := getattr(problem, role):
-            shapes = natural_shapes(parse(text), last)
+            shapes = natural_shapes(parse(text), problem.last_positions)
             found |= {f"{role}_{n}": (dtype, shapes[n]) for n, dtype in (load.value for load in loads_of(parse(text)))}
     if any(problem.block_size):
         read = arguments_of(parse(problem.mask_mod))

@@ -135,7 +135,7 @@ def backward(tensors: Tensors, options: Options) -> Tensors:
 
 
 def _refuse_atomics() -> None:
-    reason = "flashtune sums the gradients of a score_mod's tensors in no fixed order, but PyTorch is set to be deterministic"
+    reason = "PyTorch is set to be deterministic, but the gradients of a score_mod's tensors are summed in any order"
     if not torch.is_deterministic_algorithms_warn_only_enabled():
         raise FlashtuneError(f"{reason}. Detach them, or pass the bias as attn_mask.")
     warn_once("captured gradients", f"{reason}.")

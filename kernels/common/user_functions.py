@@ -21,7 +21,7 @@ _FAR = 2**24
 
 
 class Code(tl.core.base_value):
-    """A jitted function that can lie in a tuple. Triton would take a bare one for a number when the tuple is assigned."""
+    """A jitted function that can lie in a tuple. Assigning the tuple would make a bare one a number."""
 
     def __init__(self, name: str, function: Any) -> None:
         self.name, self.run = name, tl.constexpr(function)
