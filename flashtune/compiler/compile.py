@@ -40,6 +40,11 @@ def _retyped(value: Any) -> Any:
 if triton.__version__.startswith("3.6."):
     _deserialize = code_generator.ASTFunction.deserialize
     code_generator.ASTFunction.deserialize = lambda *arguments: _retyped(_deserialize(*arguments))
+    # It also fails on `x is None` if x is a tuple that holds a None.
+    _tuple_type = triton.language.core._type_for_tuple_values
+    triton.language.core._type_for_tuple_values = lambda values, fields=None: _tuple_type(
+        [triton.language.constexpr(None) if value is None else value for value in values], fields
+    )
 
 
 @dataclass(frozen=True, eq=False)

@@ -14,7 +14,7 @@ from ..compiler.signature import map_leaves
 from ..core.plan import Constant, Plan, Pointer, Stride
 
 _patch_tensor, _multiply = interpreter._patch_lang_tensor, interpreter_builder.create_dot
-_patch_language = interpreter._patch_lang
+_patch_language, _splat = interpreter._patch_lang, interpreter_builder.create_splat
 
 
 def _patch_tensor_with_index(tensor: Any, scope: Any) -> None:
@@ -33,6 +33,11 @@ def _multiply_in_float64(a: Any, b: Any, total: Any, *more: Any) -> Any:
     return TensorHandle(wide.data.astype(total.data.dtype), total.dtype.scalar)
 
 
+def _splat_keeping_bools(kind: Any, scalar: Any) -> Any:
+    """Triton labels the result of a comparison with its operands' dtype."""
+    return _splat(kind, TensorHandle(scalar.data, tl.int1) if scalar.data.dtype == bool else scalar)
+
+
 def _patching_once() -> Callable[[Any], Any]:
     """At every call of a jitted function, Triton patches its language anew, which takes 40% of a launch's time."""
     scopes: dict[str, Any] = {}
@@ -40,6 +45,7 @@ def _patching_once() -> Callable[[Any], Any]:
 
 
 @patch.object(interpreter_builder, "create_dot", _multiply_in_float64)
+@patch.object(interpreter_builder, "create_splat", _splat_keeping_bools)
 def interpret(plan: Plan, tensors: dict[str, torch.Tensor]) -> None:
     for launch in plan.launches:
         arguments = map_leaves(lambda leaf: _interpreted(leaf, tensors), launch.arguments)

@@ -78,7 +78,7 @@ def select(call: Call, device: Device, forced: Choice | None = None, use_profile
     able = {kernel.name: kernel for kernel in kernels if kernel.name not in refusals}
 
     for kernel, config, match in _candidates(problem, device, able, forced, use_profiles):
-        variant = kernel.name, device.capability, problem.dtype, problem.head_dim, problem.features
+        variant = kernel.name, device.capability, problem.dtype, problem.head_dim, problem.features, problem.fingerprint
         if variant in _broken:
             refusals[kernel.name] = _broken[variant]
             continue

@@ -5,7 +5,7 @@ Causal masks, windows, padding and sequence ends all have a closed form here. Un
 of blocks (block_lists.py). Main loops know neither.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import triton
 import triton.language as tl
@@ -62,7 +62,7 @@ class ListStep(NamedTuple):
     place: tl.tensor
 
 
-Blocks = BlockRange | BlockList
+Blocks: TypeAlias = tl.tuple  # a BlockRange or a BlockList. Triton refuses a union in an annotation.
 LIST = tl.constexpr(len(BlockList._fields))  # in jitted code a tuple has no class, so its length tells them apart
 
 

@@ -47,7 +47,7 @@ class Code(tl.core.base_value):
 
 class UserFunction(NamedTuple):
     code: tl.constexpr
-    values: tuple[Any, ...] | None  # its run-time numbers, and the addresses, sizes and strides of its tensors
+    reads: tuple[Any, ...] | None  # its run-time numbers, and the addresses, sizes and strides of its tensors
 
 
 @functools.cache
@@ -74,4 +74,4 @@ def function_argument(call: Call, role: str, results: Sequence[Node], loads: Seq
 def run_function(
     function: UserFunction, score: tl.tensor, batch: tl.tensor, head: tl.tensor, query: tl.tensor, key: tl.tensor
 ) -> tl.tuple:
-    return function.code.value.run(score, batch, head, query, key, function.values)
+    return function.code.value.run(score, batch, head, query, key, function.reads)
