@@ -111,7 +111,7 @@ def unravel(grid: Grid, index: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tens
 @triton.jit
 def _row_of(tensor: Rows, number: tl.tensor, head: tl.tensor, row: tl.tensor) -> tl.tensor:
     offset = number.to(tl.int64) * tensor.batch + head.to(tl.int64) * tensor.head
-    return tensor.base + offset + row.to(tl.int64) * tensor.row
+    return tensor.base + offset if tensor.row is None else tensor.base + offset + row.to(tl.int64) * tensor.row
 
 
 @triton.jit

@@ -8,7 +8,7 @@ from .block_map import MASKED, SHOWS, cell_address
 from .blocks import EDGE, Blocks, QueryStep, is_partial, mask_block, nth_entry
 from .numerics import INF
 from .user_functions import run_function
-from .variant import ScoreIndex, read_mask
+from .variant import ScoreIndex, read_mask, with_mask
 
 
 @triton.jit
@@ -33,8 +33,11 @@ def apply_mask_mod(attention: Attention, scores: tl.tensor, at: ScoreIndex, entr
 
 
 @triton.jit
-def _apply_mask(attention: Attention, scores: tl.tensor, at: ScoreIndex) -> tl.tensor:
-    if attention.variant.mask_mod is None:
+def _apply_mask(attention: Attention, scores: tl.tensor, at: ScoreIndex, staged: tl.tensor | None) -> tl.tensor:
+    """`staged` is None, or the block of a dense mask in shared memory."""
+    if staged is not None:
+        scores = with_mask(scores, staged.load(scores.type.layout))
+    elif attention.variant.mask_mod is None:
         scores = read_mask(attention.variant, scores, at)
     else:
         scores = tl.where(_is_visible(attention, at), scores, -INF)
@@ -51,17 +54,18 @@ def mask_partial_block(
     queries: tl.tensor,
     first_key: tl.tensor,
     columns: tl.tensor,
+    staged: tl.tensor | None = None,
 ) -> tl.tensor:
-    """The `n`th block of a tile of queries. The last three arguments are as for `mask_block`."""
+    """The `n`th block of a tile of queries. `queries`, `first_key` and `columns` are as for `mask_block`."""
     if attention.lists is None:
         scores = mask_block(attention.batch, at.sequence, scores, queries, first_key, columns)
     else:
         entry = nth_entry(blocks, n)
         if entry & MASKED:
-            if attention.variant.mask is not None and (entry & EDGE) == 0:
+            if staged is None and attention.variant.mask is not None and (entry & EDGE) == 0:
                 scores = read_mask(attention.variant, scores, at, False)
             else:
-                scores = _apply_mask(attention, scores, at)
+                scores = _apply_mask(attention, scores, at, staged)
         if entry & EDGE:
             scores = mask_block(attention.batch, at.sequence, scores, queries, first_key, columns)
     return scores
@@ -69,7 +73,7 @@ def mask_partial_block(
 
 @triton.jit
 def mask_step(
-    attention: Attention, blocks: Blocks, step: QueryStep, scores: tl.tensor, at: ScoreIndex
+    attention: Attention, blocks: Blocks, step: QueryStep, scores: tl.tensor, at: ScoreIndex, staged: tl.tensor | None
 ) -> tuple[tl.tensor, tl.tensor]:
     """Applies the caller's mask in a sweep over queries. Also returns whether the block lies at an edge."""
     if attention.lists is None:
@@ -77,5 +81,5 @@ def mask_step(
     else:
         at_edge = (step.entry & EDGE) != 0
         if step.entry & MASKED:
-            scores = _apply_mask(attention, scores, at)
+            scores = _apply_mask(attention, scores, at, staged)
     return scores, at_edge

@@ -56,9 +56,9 @@ def rows_arguments(call: Call, *names: str) -> list[Rows]:
     return [rows_argument(call.views[name]) for name in names]
 
 
-def mask_argument(view: View | None, wide_loads: bool = False) -> Rows | None:
+def mask_argument(view: View | None) -> Rows | None:
     """Its last axis is the keys, whose number must not be compiled in."""
-    return view and rows_argument(view, wide_loads)._replace(dim=Constant(0))
+    return view and rows_argument(view, wide_loads=False)._replace(dim=Constant(0))
 
 
 def table_argument(view: View | None) -> Table | None:

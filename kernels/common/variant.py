@@ -13,7 +13,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from flashtune.core.call import Call
+from flashtune.core.call import Call, View
+from flashtune.core.plan import Constant
 from flashtune.core.problem import Problem
 from flashtune.formulas.derivative import ONE, by_score
 from flashtune.formulas.graph import apply
@@ -21,7 +22,7 @@ from flashtune.formulas.text import parse
 
 from .numerics import INF, LOG2_E, tanh
 from .sequences import Sequence
-from .tensors import Rows, Table, look_up, mask_argument, table_argument
+from .tensors import Rows, Table, look_up, mask_argument, rows_argument, table_argument
 from .user_functions import UserFunction, function_argument, run_function
 
 
@@ -34,7 +35,7 @@ class Variant(NamedTuple):
     precise: tl.tensor | None
     softcap: tl.tensor | None  # applied to the tanh, unless that is left to `to_log2`
     alibi_slopes: Table | None
-    mask: Rows | None  # (batch, queries, heads, keys)
+    mask: Rows | None  # (batch, queries, heads, keys). It has no `row` if all queries share one.
     key_mask: Rows | None  # or one that all queries and heads share
     score_mod: UserFunction | None  # gives the score, and its derivative if that is `nonlinear`
     mask_mod: UserFunction | None  # see masks.py
@@ -69,11 +70,17 @@ def variant_argument(call: Call) -> Variant:
         precise=1 if problem.dtype == "float32" else None,
         softcap=cap if cap and biased else None,
         alibi_slopes=table_argument(call.views.get("alibi_slopes")),
-        mask=mask_argument(mask, wide_loads=True) if problem.mask == "dense" else None,
+        mask=_dense_mask_argument(call.views["mask"]) if problem.mask == "dense" else None,
         key_mask=mask_argument(mask) if problem.mask == "keys" else None,
         score_mod=score_mod,
         mask_mod=function_argument(call, "mask_mod", [parse(problem.mask_mod)]) if problem.mask_mod else None,
     )
+
+
+def _dense_mask_argument(view: View) -> Rows:
+    rows = rows_argument(view)._replace(dim=Constant(0))  # the number of keys must not be compiled in
+    rows = rows._replace(column=Constant(1)) if view.strides[3] == 1 else rows
+    return rows if rows.row.value else rows._replace(row=None)
 
 
 def _score_mod_argument(call: Call) -> tuple[UserFunction, bool]:
@@ -117,20 +124,23 @@ def modify_scores(variant: Variant, qk: tl.tensor, at: ScoreIndex) -> tuple[tl.t
 
 
 @triton.jit
+def with_mask(scores: tl.tensor, values: tl.tensor) -> tl.tensor:
+    """`values` are of a bias or of a bool mask."""
+    return scores + values.to(tl.float32) if values.dtype.is_floating() else tl.where(values != 0, scores, -INF)
+
+
+@triton.jit
 def read_mask(variant: Variant, scores: tl.tensor, at: ScoreIndex, PARTIAL: tl.constexpr = True) -> tl.tensor:
     """Apply the caller's mask or bias. All keys of a full block exist, so its loads can be wide."""
     mask, sequence = variant.key_mask if variant.mask is None else variant.mask, at.sequence
     if mask is not None:
         place = mask.base + sequence.number.to(tl.int64) * mask.batch
         if variant.mask is not None:
-            query = tl.minimum(at.query, sequence.q.length - 1)
-            place += at.head.to(tl.int64) * mask.head + query.to(tl.int64) * mask.row
+            place += at.head.to(tl.int64) * mask.head
+            if mask.row is not None:
+                place += tl.minimum(at.query, sequence.q.length - 1).to(tl.int64) * mask.row
         place += at.key.to(tl.int64) * mask.column
-        value = tl.load(place, at.key < sequence.k.length, 0) if PARTIAL else tl.load(place)
-        if mask.base.dtype.element_ty.is_floating():
-            scores += value.to(tl.float32)
-        else:
-            scores = tl.where(value != 0, scores, -INF)
+        scores = with_mask(scores, tl.load(place, at.key < sequence.k.length, 0) if PARTIAL else tl.load(place))
     return scores
 
 

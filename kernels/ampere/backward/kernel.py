@@ -215,7 +215,7 @@ def _probabilities(
     scores, derivative = modify_scores(attention.variant, kq, at)
     scores = add_key_bias(attention.variant, scores, tile.key_bias)
     shifted = gl.max(_for_columns(statistics.slice(0, 1, dim=1), SHIFTED, kq)) != 0
-    scores, at_edge = mask_step(attention, tile.blocks, now, scores, at)
+    scores, at_edge = mask_step(attention, tile.blocks, now, scores, at, None)
     if shifted | at_edge:
         scores = hide_absent_queries(attention.variant, scores, at)
         scores = mask_transposed_block(attention.batch, tile.sequence, scores, keys, first_query, columns)

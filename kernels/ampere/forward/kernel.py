@@ -181,7 +181,7 @@ def _step(
     at = ScoreIndex(tile.sequence, tile.head, (tile.first_query + rows)[:, None], (first_key + columns)[None, :])
     scores = modify_scores(variant, qk, at)[0]
     if ONLINE:
-        if tile.sequence.holes != 0:
+        if variant.key_mask is not None and tile.sequence.holes != 0:
             scores = read_mask(variant, scores, at)
         if n < partial_count(tile.blocks):
             scores = mask_partial_block(

@@ -10,6 +10,7 @@ from ...common.attention import Attention
 from ...common.gluon_base import Smem, Tiling
 from ...common.scheduler import Schedule
 from ...common.tensors import Rows
+from ..parts.mask_loader import TmaMask
 from ..parts.pipeline import Pipeline
 from ..parts.tma import TmaTensor
 
@@ -36,6 +37,7 @@ class BackwardTensors(NamedTuple):
     k: TmaTensor
     v: TmaTensor
     d_out: TmaTensor
+    mask: TmaMask | None
     dq_sums: tma.tensor_descriptor | gl.tensor  # the second is the wide kernel's, here and below
     d_q: TmaTensor | None  # if the last tile rounds it
     d_k: TmaTensor | Rows
@@ -55,7 +57,8 @@ class Loads(NamedTuple):
     v: Pipeline
     q: Pipeline
     d_out: Pipeline
-    statistics: Smem  # they arrive and leave with Q
+    statistics: Smem  # these two arrive and leave with Q
+    mask: Smem
 
 
 class BackwardArguments(NamedTuple):

@@ -161,7 +161,7 @@ def _score_gradients(
     if tiling.prefetches:
         lse = for_columns(loads, q, LSE)
     kq = warpgroup_mma_wait(0 if tiling.frugal else run_count(tiling.v_dim), deps=[kq])
-    scores, derivative = masked_scores(tile, kq, shifted, q, now)
+    scores, derivative = masked_scores(tile, kq, shifted, q, now, GROUP)
     if not tiling.prefetches:
         lse = for_columns(loads, q, LSE)
     p = signed_p(tile, scores, lse, now)

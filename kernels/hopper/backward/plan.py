@@ -22,6 +22,7 @@ from ...common.scheduler import Schedule, schedule_argument
 from ...common.tensors import rows_argument, rows_arguments
 from ...portable.captured_gradients import plan_captured_gradients
 from ...portable.mask_gradient import plan_mask_gradient
+from ..parts.mask_loader import staged_bytes, tma_mask_argument
 from ..parts.mbarriers import SPARE_BYTES
 from ..parts.tiles import PANEL, covered_dim, run_count, strip_width, tile_width
 from ..parts.tma import key_tma_argument, tma_argument, tma_refusal
@@ -52,7 +53,12 @@ def is_wide(problem: Problem) -> bool:
     return sum(widths) > 320 or max(widths) > 192
 
 
-def tiling_of(problem: Problem, config: Config) -> BackwardTiling:
+def _mask_bytes(call: Call) -> int:
+    """Of an element of a mask in shared memory, where the head dims leave room for one."""
+    return staged_bytes(call) if tile_width(max(call.problem.head_dim, call.problem.v_dim)) <= 128 else 0
+
+
+def tiling_of(problem: Problem, config: Config, mask_bytes: int = 0) -> BackwardTiling:
     """Registers and shared memory are both full, so the head dims leave no choice."""
     dim, v_dim, steps = covered_dim(problem.head_dim), covered_dim(problem.v_dim), (config.block_q, config.stages)
     if is_wide(problem):
@@ -61,18 +67,17 @@ def tiling_of(problem: Problem, config: Config) -> BackwardTiling:
     if config.block_q == 128:
         return BackwardTiling(dim, v_dim, 128, *steps, counted, lags=True, posts_late=not counted)
     dim = max(dim, covered_dim(PART.value + 1))  # so that each warp group has a part of dQ
-    roomy = tile_width(dim) + tile_width(v_dim) <= 256
+    width = tile_width(dim) + tile_width(v_dim)
     # Triton hands the roles their arguments through shared memory, of which the widest tiles leave a few bytes.
-    few_arguments = problem.mask == "none" and not (
-        problem.is_custom or problem.dropout or problem.softcap or problem.alibi
-    )
+    few_arguments = not (problem.score_terms or problem.is_custom or problem.dropout)
+    spare_parcels = 2 + (256 - width) // 32 - mask_bytes if width <= 256 else int(few_arguments)
     return replace(
         BackwardTiling(dim, v_dim, 128, *steps, counted),
         frugal=dim + v_dim > 256,
         prefetches=dim + v_dim <= 192,
         posts_late=dim + v_dim != 256,
-        first_parcels=2 if roomy or few_arguments else 1,
-        second_parcels=2 if roomy else 1,
+        first_parcels=1 + (spare_parcels > 0),
+        second_parcels=1 + (spare_parcels > 1),
     )
 
 
@@ -97,7 +102,10 @@ class Backward(Kernel):
         splits = split_options(problem, device)
         if _outgrows_l2(problem, device):
             splits = tuple(sorted(splits, reverse=True))
-        return [Config(128 if max(problem.head_dim, problem.v_dim) <= 64 else 64, 2, split) for split in splits]
+        blocks: tuple[int, ...] = (64,)
+        if max(problem.head_dim, problem.v_dim) <= 64 and problem.mask != "dense":  # a mask needs the room
+            blocks = (64, 128) if problem.score_mod else (128,)  # and a score_mod may need the registers
+        return [Config(block_q, 2, split) for block_q in blocks for split in splits]
 
     def footprint(self, problem: Problem, config: Config) -> Footprint:
         tiling = tiling_of(problem, config)
@@ -109,7 +117,8 @@ class Backward(Kernel):
 
     def plan(self, call: Call, config: Config, device: Device) -> Plan:
         problem, views, plan = call.problem, call.views, Plan()
-        tiling, attention, wide = tiling_of(problem, config), attention_argument(call, plan), is_wide(problem)
+        tiling, attention = tiling_of(problem, config, _mask_bytes(call)), attention_argument(call, plan)
+        wide = is_wide(problem)
         by_queries = schedule_argument(call, device, "q", tiling.block_q, problem.heads)
         slots, d_q = by_queries.tiles, rows_argument(views["d_q"])
         statistics = plan.scratch("float32", slots * STATISTICS.value, tiling.block_q)
@@ -138,21 +147,13 @@ class Backward(Kernel):
             parts = slots * part_count(tiling.block_q, tiling.dim)
             plan.add(row_kernels.finish_kernel, parts, scratch, d_q, call.scale, attention.batch, by_queries, pdl=True)
         if with_lists.lists is not None:
-            cleared_keys = (
-                rows_argument(split.d_k),
-                rows_argument(split.d_v),
-                attention.batch,
-                schedule,
-                with_lists.lists,
-            )
-            plan.add(row_kernels.clear_hidden_kernel, schedule.tiles, *cleared_keys, pdl=True)
+            hidden = rows_argument(split.d_k), rows_argument(split.d_v), attention.batch, schedule, with_lists.lists
+            plan.add(row_kernels.clear_hidden_kernel, schedule.tiles, *hidden, pdl=True)
         plan_head_sums(plan, call, split, pdl=True)
         if with_lists.lists is None and _hides_keys(call):  # after the sums, which take in whatever lay at those keys
             schedule = schedule_argument(call, device, "k", MMA_ROWS.value, problem.kv_heads)
-            gradients = rows_arguments(call, "d_k", "d_v")
-            plan.add(
-                row_kernels.clear_hidden_kernel, schedule.tiles, *gradients, attention.batch, schedule, None, pdl=True
-            )
+            hidden = *rows_arguments(call, "d_k", "d_v"), attention.batch, schedule, None
+            plan.add(row_kernels.clear_hidden_kernel, schedule.tiles, *hidden, pdl=True)
         plan_mask_gradient(plan, call, attention)
         plan_captured_gradients(plan, call, attention, device)
         return plan
@@ -181,7 +182,8 @@ def _tensors(
         gradients = TensorMap(sums, box, gl.NVMMASharedLayout(0, 32)), d_q, d_k, d_v  # type: ignore[assignment]
     slots = TensorMap(statistics, (STATISTICS.value, tiling.block_q), gl.NVMMASharedLayout(0, 32))
     in_turn, heads = int(call.problem.deterministic), call.problem.group // split.splits
-    return BackwardTensors(q, k, v, d_out, *gradients, slots, counters, in_turn, by_queries, heads)
+    mask = tma_mask_argument(call, tiling.block_q, MMA_ROWS.value) if _mask_bytes(call) else None
+    return BackwardTensors(q, k, v, d_out, mask, *gradients, slots, counters, in_turn, by_queries, heads)
 
 
 def _swept_bytes(problem: Problem) -> int:

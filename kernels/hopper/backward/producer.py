@@ -3,12 +3,14 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from ...common.block_map import MASKED
 from ...common.blocks import Blocks, block_count, first_query_step, listed, next_query_step, query_blocks
 from ...common.pdl import wait_for_earlier_kernels
 from ...common.prepare import STATISTICS
 from ...common.scheduler import Schedule, first_slot
 from ...common.sequences import Sequence, find_sequence, readable_keys
 from ..parts.compat import tma_load
+from ..parts.mask_loader import PARTS, load_mask, mask_buffers
 from ..parts.pipeline import tma_pipeline
 from ..parts.scheduler import IDLE, STOP, Work, find_work, next_index, publish, work_pipeline
 from .arguments import BackwardArguments, BackwardTensors, BackwardTiling, Loads
@@ -23,7 +25,7 @@ def allocate_loads(tensors: BackwardTensors, free: gl.tuple, tiling: BackwardTil
     d_out = tma_pipeline(tensors.d_out, tiling.block_q, tiling.v_dim, free[4])
     SLOTS: gl.constexpr = [tiling.stages, STATISTICS, tiling.block_q]
     statistics = gl.allocate_shared_memory(gl.float32, SLOTS, tensors.statistics.layout)
-    return Loads(work_pipeline(free[0]), k, v, q, d_out, statistics)
+    return Loads(work_pipeline(free[0]), k, v, q, d_out, statistics, mask_buffers(tensors.mask, tiling.stages, statistics))
 
 
 @gluon.jit
@@ -36,7 +38,8 @@ def blocks_to_sweep(arguments: BackwardArguments, sequence: Sequence, work: Work
 @gluon.jit
 def produce(arguments: BackwardArguments, schedule: Schedule, counter: gl.tensor, tiling: BackwardTiling) -> None:
     tensors, loads, batch = arguments.tensors, arguments.loads, arguments.attention.batch
-    works, q, kind = loads.work, loads.q, gl.program_id(0) * 0 + IDLE
+    MORE: gl.constexpr = tensors.statistics.block_type.nbytes
+    works, q, mask, kind = loads.work, loads.q, tensors.mask, gl.program_id(0) * 0 + IDLE
     wait_for_earlier_kernels()  # no other warp touches memory until it is given work
     while kind != STOP:
         work = find_work(next_index(counter, schedule), counter, schedule, batch, arguments.attention.lists)[0]
@@ -47,10 +50,15 @@ def produce(arguments: BackwardArguments, schedule: Schedule, counter: gl.tensor
         blocks = blocks_to_sweep(arguments, sequence, work, tiling)
         now = first_query_step(batch, blocks, first_head, tiling.block_k, tiling.block_q)
         for n in range(gl.where(kind == STOP, 0, block_count(blocks) * tensors.heads)):
-            q.load(tensors.q, sequence.q, now.head, now.block * tiling.block_q, tensors.statistics.block_type.nbytes)
+            first_query = now.block * tiling.block_q
+            if mask is not None and (now.entry & MASKED) != 0:
+                q.load(tensors.q, sequence.q, now.head, first_query, MORE + PARTS * mask.descriptor.block_type.nbytes)
+                load_mask(mask, loads.mask, q, (work.number, now.head, first_query, work.start), True)
+            else:
+                q.load(tensors.q, sequence.q, now.head, first_query, MORE)
             slot = first_slot(tensors.by_queries, batch, sequence, work.number, now.head) + now.block
             tma_load(tensors.statistics, [slot * STATISTICS, 0], q.full_barrier(), loads.statistics.index(q.slot()))
-            loads.d_out.in_step_with(q).load(tensors.d_out, sequence.q, now.head, now.block * tiling.block_q)
+            loads.d_out.in_step_with(q).load(tensors.d_out, sequence.q, now.head, first_query)
             q = q.advance()
             if n == 0:  # these buffers come free last, so they are filled in the order that they do
                 keys, kv_head = readable_keys(sequence), first_head // batch.group

@@ -21,6 +21,7 @@ from ...common.variant import (
     visible_derivative,
 )
 from ..parts.compat import reinterpret
+from ..parts.mask_loader import mask_part
 from ..parts.pipeline import Pipeline
 from ..parts.scheduler import Work
 from ..parts.warps import in_every_thread
@@ -90,7 +91,7 @@ def is_shifted(loads: Loads, q: Pipeline) -> gl.tensor:
 
 @gluon.jit
 def masked_scores(
-    tile: KeyTile, kq: gl.tensor, shifted: gl.tensor, q: Pipeline, now: QueryStep
+    tile: KeyTile, kq: gl.tensor, shifted: gl.tensor, q: Pipeline, now: QueryStep, GROUP: gl.constexpr
 ) -> tuple[gl.tensor, gl.tensor]:
     """The scores, and their derivative."""
     attention, first_query = tile.attention, now.block * kq.shape[1]
@@ -99,7 +100,8 @@ def masked_scores(
     at = ScoreIndex(tile.sequence, now.head, (first_query + columns)[None, :], keys[:, None])
     scores, derivative = modify_scores(attention.variant, kq, at)
     scores = add_key_bias(attention.variant, scores, tile.key_bias)
-    scores, at_edge = mask_step(attention, tile.blocks, now, scores, at)
+    staged = None if tile.tensors.mask is None else mask_part(tile.loads.mask, q, GROUP).permute((1, 0))
+    scores, at_edge = mask_step(attention, tile.blocks, now, scores, at, staged)
     if shifted | at_edge:
         scores = hide_absent_queries(attention.variant, scores, at)
         scores = mask_transposed_block(attention.batch, tile.sequence, scores, keys, first_query, columns)

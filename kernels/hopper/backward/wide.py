@@ -167,7 +167,7 @@ def _dv_step(
     kq = start_dot_rows(runs_of(k.buffers, slot_in_loop(k, q), tiling.dim), q.wait_for_runs(tiling.dim))
     d_q = _start_dq(tile, exchange, q, 0, tiling)
     shifted = is_shifted(tile.loads, q)
-    scores, derivative = masked_scores(tile, warpgroup_mma_wait(1, deps=[kq]), shifted, q, now)
+    scores, derivative = masked_scores(tile, warpgroup_mma_wait(1, deps=[kq]), shifted, q, now, 0)
     p = signed_p(tile, scores, for_columns(tile.loads, q, LSE), now)
     exchange.p.store(p * derivative)
     exchange.ready.arrive(P_READY)

@@ -7,6 +7,7 @@ from ...common.attention import Attention
 from ...common.gluon_base import Smem, Tiling
 from ...common.softmax import Statistics
 from ..parts.kv_loader import TmaKV
+from ..parts.mask_loader import TmaMask
 from ..parts.mbarriers import Barriers
 from ..parts.pipeline import Pipeline
 from ..parts.tma import TmaTensor
@@ -40,6 +41,7 @@ class ForwardSmem(NamedTuple):
     q: Pipeline  # the warp groups take slots in turn
     k: Pipeline
     v: Pipeline
+    mask: Smem  # in step with K
     out: Smem
     ones: Smem
     unsafe: Smem  # for each slot of `work` and each row: whether the first try left the safe range
@@ -51,6 +53,7 @@ class ForwardArguments(NamedTuple):
     q: TmaTensor
     out: TmaTensor
     kv: TmaKV
+    mask: TmaMask | None
     statistics: Statistics
     attention: Attention
     smem: ForwardSmem

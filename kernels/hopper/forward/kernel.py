@@ -18,6 +18,7 @@ from ...common.sequences import find_sequence
 from ...common.softmax import Softmax, Statistics, finish_softmax
 from ..parts.compat import tma_store
 from ..parts.kv_loader import TmaKV
+from ..parts.mask_loader import TmaMask, mask_buffers
 from ..parts.mbarriers import allocate_barriers
 from ..parts.pipeline import Pipeline, tma_pipeline
 from ..parts.scheduler import FALLBACK, IDLE, STOP, WORK_SLOTS, Work, read_work, work_pipeline
@@ -38,6 +39,7 @@ def forward_kernel(
     q: TmaTensor,
     out: TmaTensor,
     kv: TmaKV,
+    mask: TmaMask | None,
     statistics: Statistics,
     attention: Attention,
     schedule: Schedule,
@@ -59,10 +61,11 @@ def forward_kernel(
     if tiling.row_sum_mma:
         ones = gl.allocate_shared_memory(outs.dtype, [8, tiling.block_k], gl.NVMMASharedLayout(128, 16))
         ones.store(gl.full(ones.shape, 1, ones.dtype, gl.BlockedLayout([1, 4], [2, 16], [4, 1], [1, 0])))
-    smem = ForwardSmem(work_pipeline(work_free), queries, k, v, outs, ones, unsafe, near_end, idle)
+    masks = mask_buffers(mask, tiling.stages, outs)
+    smem = ForwardSmem(work_pipeline(work_free), queries, k, v, masks, outs, ones, unsafe, near_end, idle)
     fence_async_shared()
 
-    arguments = ForwardArguments(q, out, kv, statistics, attention, smem)
+    arguments = ForwardArguments(q, out, kv, mask, statistics, attention, smem)
     gl.warp_specialize(
         [
             (_consume, (arguments, tiling)),
@@ -114,10 +117,7 @@ def _attend(
     qk = start_dot_rows(q, k.wait_for_runs(tiling.dim))
     if not tiling.skips_blocks:  # this way round, the tensor cores already run
         tile = _open_tile(arguments.attention, work, group, tiling)[0]
-    qk = warpgroup_mma_wait(0, deps=[qk])
-    k.release()
-
-    state, count = first_step(arguments, tile, qk, tiling), block_count(tile.blocks)
+    state, count = first_step(arguments, tile, warpgroup_mma_wait(0, deps=[qk]), k, tiling), block_count(tile.blocks)
     for n in range(1, tile.online_steps):
         state, v = step(arguments, tile, state, q, v, n, tiling, True), v.advance()
     for n in range(tile.online_steps, count):
@@ -156,7 +156,7 @@ def _open_tile(
     philox = seed_philox(attention.dropout, batch, sequence, work.head)
     if work.kind == FALLBACK:  # the first try's output must not land after this one's
         wait_until_stored()
-    tile = QueryTile(sequence, work.head, first_query, blocks, online_steps, fallback, philox)
+    tile = QueryTile(sequence, work.head, group, first_query, blocks, online_steps, fallback, philox)
     return tile, loaded - block_count(blocks)
 
 

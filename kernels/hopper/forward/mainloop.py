@@ -18,6 +18,7 @@ from ...common.sequences import Sequence
 from ...common.softmax import exp_below, finite_max
 from ...common.variant import ScoreIndex, Variant, modify_scores, read_mask
 from ..parts import wgmma
+from ..parts.mask_loader import mask_part
 from ..parts.pipeline import Pipeline
 from ..parts.tiles import accumulators, run_count, start_adding, start_dot_rows
 from ..parts.wgmma import MMA_ROWS, accumulator, as_operand, pin
@@ -32,6 +33,7 @@ class QueryTile(NamedTuple):
 
     sequence: Sequence
     head: gl.tensor
+    group: gl.tensor
     first_query: gl.tensor
     blocks: Blocks
     online_steps: gl.tensor  # they come first
@@ -53,20 +55,25 @@ class Accumulators(NamedTuple):
 
 @gluon.jit
 def _scores(
-    arguments: ForwardArguments, tile: QueryTile, qk: gl.tensor, n: gl.tensor, ONLINE: gl.constexpr
+    arguments: ForwardArguments, tile: QueryTile, qk: gl.tensor, k: Pipeline, n: gl.tensor, ONLINE: gl.constexpr
 ) -> gl.tensor:
-    """Of the `n`th block. Only an online step can meet a partial block."""
+    """Of the `n`th block, whose slot of `k` it releases. Only an online step can meet a partial block."""
+    IS_STAGED: gl.constexpr = ONLINE and arguments.mask is not None
+    if not IS_STAGED:
+        k.release()
     attention, first_key = arguments.attention, nth_block(tile.blocks, n, qk.shape[1])
     rows, columns = indices(qk)
     at = ScoreIndex(tile.sequence, tile.head, (tile.first_query + rows)[:, None], (first_key + columns)[None, :])
     scores = modify_scores(attention.variant, qk, at)[0]
     if ONLINE:
-        if tile.sequence.holes != 0:
+        if attention.variant.key_mask is not None and tile.sequence.holes != 0:
             scores = read_mask(attention.variant, scores, at)
         if n < partial_count(tile.blocks):
-            scores = mask_partial_block(
-                attention, tile.blocks, n, scores, at, tile.first_query + rows, first_key, columns
-            )
+            staged = mask_part(arguments.smem.mask, k, tile.group) if IS_STAGED else None
+            queries = tile.first_query + rows
+            scores = mask_partial_block(attention, tile.blocks, n, scores, at, queries, first_key, columns, staged)
+    if IS_STAGED:
+        k.release()
     return scores
 
 
@@ -157,8 +164,10 @@ def _finish_first(smem: ForwardSmem, v: Pipeline, x: gl.tensor, tiling: ForwardT
 
 
 @gluon.jit
-def first_step(arguments: ForwardArguments, tile: QueryTile, qk: gl.tensor, tiling: ForwardTiling) -> Accumulators:
-    scores = _scores(arguments, tile, qk, tile.online_steps * 0, True)
+def first_step(
+    arguments: ForwardArguments, tile: QueryTile, qk: gl.tensor, k: Pipeline, tiling: ForwardTiling
+) -> Accumulators:
+    scores = _scores(arguments, tile, qk, k, tile.online_steps * 0, True)
     row_max = gl.max(scores, 1)
     p = wgmma.pack(_online_p(arguments.attention.variant, tile, scores, row_max), arguments.smem.out.dtype)
     return Accumulators(row_max, p, accumulator(8), accumulators(tiling.v_dim))
@@ -181,9 +190,8 @@ def step(
     qk = start_dot_rows(q, k.wait_for_runs(tiling.dim))
     running = start_pv(arguments, tile, state, v, n - 1, tiling, 0 if ONLINE else 2)
     qk = warpgroup_mma_wait(run_count(tiling.v_dim) + tiling.row_sum_mma, deps=[qk])
-    k.release()
 
-    scores, row_max = _scores(arguments, tile, qk, n, ONLINE), state.row_max
+    scores, row_max = _scores(arguments, tile, qk, k, n, ONLINE), state.row_max
     if ONLINE or not tiling.fixed_max:
         row_max = _raised_max(variant, tile, row_max, scores)
     if ONLINE:

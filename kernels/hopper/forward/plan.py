@@ -17,6 +17,7 @@ from ...common.scheduler import schedule_argument
 from ...common.softmax import statistics_argument
 from ...common.variant import fixed_max_options
 from ..parts.kv_loader import page_refusal, tma_kv_argument
+from ..parts.mask_loader import staged_bytes, tma_mask_argument
 from ..parts.mbarriers import SPARE_BYTES
 from ..parts.tiles import covered_dim, run_count, strip_width, tile_width
 from ..parts.tma import tma_argument, tma_refusal
@@ -53,13 +54,19 @@ def suits_tall_tiles(problem: Problem, device: Device) -> bool:
     return enough and left < 0 and rows_of_an_sm(256) <= 1.1 * rows_of_an_sm(128)
 
 
-def _shared_bytes(problem: Problem, config: Config, q_stages: int, out_through_q: bool) -> int:
+def _shared_bytes(problem: Problem, config: Config, q_stages: int, out_through_q: bool, mask_bytes: int = 0) -> int:
     width, v_width = tile_width(problem.head_dim), tile_width(problem.v_dim)
-    of_a_query = q_stages * width + (0 if out_through_q else v_width)
-    return 2 * (config.warp_groups * MMA_ROWS.value * of_a_query + config.stages * config.block_k * (width + v_width))
+    block_q, of_a_query = config.warp_groups * MMA_ROWS.value, q_stages * width + (0 if out_through_q else v_width)
+    return 2 * block_q * of_a_query + config.stages * config.block_k * (2 * (width + v_width) + block_q * mask_bytes)
 
 
-def tiling_of(problem: Problem, config: Config, biased: bool = False) -> ForwardTiling:
+def _fits_a_mask(problem: Problem, config: Config) -> bool:
+    through_q = tile_width(problem.v_dim) <= tile_width(problem.head_dim)
+    return _shared_bytes(problem, config, 1, through_q, 2) <= ROOM
+
+
+def tiling_of(problem: Problem, config: Config, biased: bool = False, mask_bytes: int = 0) -> ForwardTiling:
+    """`mask_bytes` are of an element of a mask in shared memory."""
     block_q = config.warp_groups * MMA_ROWS.value
     return ForwardTiling(
         **asdict(config),
@@ -69,8 +76,8 @@ def tiling_of(problem: Problem, config: Config, biased: bool = False) -> Forward
         skips_blocks=problem.window_size[1] >= 0 and block_q > config.block_k and not problem.has_block_lists,
         first_is_partial=config.fixed_max and first_is_partial(problem),
         always_fallback=biased or (bool(problem.score_mod) and not config.fixed_max),
-        q_stages=2 if _shared_bytes(problem, config, 2, False) <= ROOM else 1,
-        out_through_q=_shared_bytes(problem, config, 1, False) > ROOM,
+        q_stages=2 if _shared_bytes(problem, config, 2, False, mask_bytes) <= ROOM else 1,
+        out_through_q=_shared_bytes(problem, config, 1, False, mask_bytes) > ROOM,
     )
 
 
@@ -91,6 +98,9 @@ class Forward(Kernel):
         found = CONFIGS[256 if v_width > 128 else max(width, v_width)]
         if problem.is_custom:  # four warp groups have too few registers, and their tiles are taller than a usual block
             found = [config for config in found if config.warp_groups == 2]
+        if problem.mask == "dense":
+            found = [replace(config, stages=2) for config in found] + [Config(2, 64, 3), Config(2, 64, 2)]
+            found = [config for config in found if _fits_a_mask(problem, config)]
         if not suits_tall_tiles(problem, device):
             found = sorted(found, key=lambda config: config.warp_groups > 2)
         if problem.dropout:  # an MMA would sum only the kept P, and Philox keeps the FMA units busy
@@ -106,7 +116,8 @@ class Forward(Kernel):
 
     def plan(self, call: Call, config: Config, device: Device) -> Plan:
         problem, plan = call.problem, Plan()
-        tiling = tiling_of(problem, config, biased=problem.mask == "dense" and call.views["mask"].dtype != "bool")
+        mask_bytes, biased = staged_bytes(call), problem.mask == "dense" and call.views["mask"].dtype != "bool"
+        tiling = tiling_of(problem, config, biased, mask_bytes)
         head_bytes = 4 * problem.keys * problem.head_dim // problem.group
         schedule = schedule_argument(call, device, "q", tiling.block_q, problem.heads, head_bytes)
         sweep = plan_block_lists(plan, call, attention_argument(call, plan), schedule, config.block_k, "by kind")
@@ -118,6 +129,7 @@ class Forward(Kernel):
             tma_argument(call.views["q"], MMA_ROWS.value, strips[0], problem.varlen),
             tma_argument(call.views["out"], MMA_ROWS.value, strips[0 if tiling.out_through_q else 1], problem.varlen),
             tma_kv_argument(call, device, config.block_k, strips),
+            tma_mask_argument(call, MMA_ROWS.value, config.block_k) if mask_bytes else None,
             statistics_argument(call),
             *sweep,
             Pointer(COUNTER),

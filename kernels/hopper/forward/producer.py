@@ -4,12 +4,14 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ...common.attention import Attention
-from ...common.blocks import Blocks, at_least_one, block_count, key_blocks, listed, nth_block
+from ...common.block_map import MASKED
+from ...common.blocks import Blocks, at_least_one, block_count, key_blocks, listed, nth_block, nth_entry
 from ...common.gluon_base import Smem
 from ...common.pdl import wait_for_earlier_kernels
 from ...common.scheduler import Schedule
 from ...common.sequences import Sequence, find_sequence, readable_keys
 from ..parts.kv_loader import load_kv_block
+from ..parts.mask_loader import PARTS, load_mask
 from ..parts.pipeline import Pipeline
 from ..parts.scheduler import (
     FALLBACK,
@@ -76,7 +78,7 @@ def schedule_work(arguments: ForwardArguments, schedule: Schedule, counter: gl.t
 @gluon.jit
 def produce_kv(arguments: ForwardArguments, tiling: ForwardTiling) -> None:
     """K runs one block ahead of V, as the consumers need them."""
-    smem, batch, kv = arguments.smem, arguments.attention.batch, arguments.kv
+    smem, batch, kv, mask = arguments.smem, arguments.attention.batch, arguments.kv, arguments.mask
     works, k = smem.work, smem.k
     work = read_work(works.wait())
     while work.kind != STOP:
@@ -92,7 +94,11 @@ def produce_kv(arguments: ForwardArguments, tiling: ForwardTiling) -> None:
                     smem.near_end.arrive()
                 first_key = nth_block(blocks, n, tiling.block_k)
                 if n < count:
-                    load_kv_block(k.advance(n), kv.k, kv.layout, keys, head, first_key)
+                    if mask is not None and (nth_entry(blocks, n) & MASKED) != 0:
+                        k.advance(n).load(kv.k, keys, head, first_key, PARTS * mask.descriptor.block_type.nbytes)
+                        load_mask(mask, smem.mask, k.advance(n), (work.number, work.head, work.start, first_key), False)
+                    else:
+                        load_kv_block(k.advance(n), kv.k, kv.layout, keys, head, first_key)
                 if n > 0:
                     load_kv_block(smem.v.in_step_with(k).advance(n - 1), kv.v, kv.layout, keys, head, previous)
                 previous = first_key
