@@ -1,13 +1,12 @@
 """flex_attention against float64, in which the same Python functions run on whole tensors."""
 
 import pytest
-import torch
 from flex_mods import MASK_MODS, SCORE_MODS, flex_inputs
 from support import assert_accurate
 
 
 def lengths(device):
-    return {"queries": 333, "keys": 461} if device == "cuda" else {"queries": 150, "keys": 200}
+    return {"queries": 333, "keys": 461} if device == "cuda" else {"queries": 70, "keys": 140}
 
 
 @pytest.mark.parametrize("name", SCORE_MODS)

@@ -16,7 +16,7 @@ from ..core.errors import brief
 from ..core.kernel import Choice
 from ..measure.accuracy import Checker
 from ..measure.ceilings import Ceilings
-from ..measure.inputs import Inputs, raise_scores
+from ..measure.inputs import Inputs, give_bias, raise_scores
 from ..measure.timing import Graphed, Work, race
 from ..measure.work import Attend, flashtune_work, input_sets, timed_work
 from ..runtime.passes import Policy, using
@@ -141,7 +141,7 @@ def run_case(case: Case, where: torch.device, peers: Mapping[str, Peer], ceiling
         flops, bytes_moved = case.problem.flops, case.problem.bytes_moved
         return CaseReport(case, flops, bytes_moved, ceilings.floor_us(flops, bytes_moved)[1], results)
     finally:
-        if "flex" in peers:
+        if "flex" in peers or case.problem.fingerprint:
             torch.compiler.reset()  # or it would stop compiling after eight shapes
         gc.collect()
         torch.cuda.empty_cache()
@@ -151,13 +151,16 @@ def _run_case(case: Case, where: torch.device, peers: Mapping[str, Peer], ceilin
     sets = input_sets(case.problem, where, list(case.lengths or ()))
     if case.lead:
         raise_scores(sets[0], (torch.arange(case.problem.keys, device=where) == case.lead[0]) * case.lead[1])
+    if case.bias:
+        give_bias(sets[0], case.bias)
     checker = Checker(sets[0])
     entries = {name: _prepare_own(Policy(use_profiles=name == "tuned"), case, sets, checker) for name in OWN}
     entries |= {name: _prepare_peer(peer, case, sets, checker) for name, peer in peers.items()}
     timings = race({name: entry.work for name, entry in entries.items() if isinstance(entry, _Ready)})
 
     lengths = list(zip(sets[0].q_lengths, sets[0].k_lengths, strict=True))
-    passes_timed = [case.problem, *[replace(case.problem, pass_="forward")] * case.with_forward]
+    posed = replace(case.problem, density=sets[0].density)
+    passes_timed = [posed, *[replace(posed, pass_="forward")] * case.with_forward]
     flops, bytes_moved = map(sum, zip(*(problem.useful_work(lengths) for problem in passes_timed), strict=True))
     floor_us, bound = ceilings.floor_us(flops, bytes_moved)
 

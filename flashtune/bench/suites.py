@@ -5,6 +5,7 @@ from itertools import pairwise, product
 from typing import Any, NamedTuple
 
 from ..core.problem import Problem
+from ..formulas.text import parse, text_of
 
 
 class Case(NamedTuple):
@@ -12,11 +13,15 @@ class Case(NamedTuple):
     lengths: tuple[int, ...] | None = None  # of each sequence, in a packed, padded or cached batch
     with_forward: bool = False  # time a backward pass together with its forward pass
     lead: tuple[int, int] | None = None  # a key, and by how many nats its scores lead
+    bias: str = (
+        ""  # of a dense mask: "learned" or "fixed", one for each head; or "triangle", a bool one for each sequence
+    )
+    name: str = ""  # of its functions
 
     def __str__(self) -> str:
         uneven = " uneven" if self.lengths and self.problem.pass_ == "decode" else ""
         lead = " key {} leads by {}".format(*self.lead) if self.lead else ""
-        return f"{'forward+' * self.with_forward}{self.problem}{uneven}{lead}"
+        return f"{'forward+' * self.with_forward}{self.problem}{uneven}{lead} {self.bias or self.name}".rstrip()
 
 
 def _problem(pass_: str, batch: int, length: int, heads: int, kv_heads: int, dim: int, **more: Any) -> Problem:
@@ -43,6 +48,35 @@ def _features() -> list[Case]:
         Case(replace(base, varlen=True, batch=len(packed)), packed),
     ]
     return [case._replace(with_forward=True) for case in cases]
+
+
+def _custom() -> list[Case]:
+    near = "(abs(query // 128 - key // 128) <= 6) & (abs(query % 128 - key % 128) <= 6)"
+    looked_up = "t0: bool; t0[query // 128, key // 128] | (query // 128 == key // 128)"
+    table = "t0: float32; score + t0[head, minimum(maximum(query - key, -128), 128) + 128]"
+    patterns: dict[str, dict[str, Any]] = {
+        "prefix-LM": {"mask_mod": "(key < 1024) | (query >= key)"},
+        "sinks and window": {"mask_mod": "(query >= key) & ((key < 64) | (query - key < 1024))"},
+        "2-d neighbourhood": {"mask_mod": near},
+        "random blocks": {"mask_mod": looked_up, "density": 0.2},
+        "causal with a table of distances": {"mask_mod": "query >= key", "score_mod": table},
+    }
+    base = _problem("backward", 2, 8192, 16, 16, 128, block_size=(128, 128))
+    return [Case(replace(base, **_as_traced(given)), with_forward=True, name=name) for name, given in patterns.items()]
+
+
+def _as_traced(fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: text_of(parse(value))[0] if isinstance(value, str) else value for name, value in fields.items()}
+
+
+def _bias() -> list[Case]:
+    shapes = [
+        ((32, 512, 12, 12, 64), "learned"),  # T5
+        ((256, 384, 8, 8, 32), "learned"),  # the pair bias of AlphaFold's triangle attention
+        ((4, 4096, 16, 16, 128), "fixed"),
+        ((4, 4096, 16, 16, 128), "triangle"),
+    ]
+    return [Case(_problem("backward", *shape, mask="dense"), with_forward=True, bias=bias) for shape, bias in shapes]
 
 
 def _both_passes(*problems: Problem) -> list[Case]:
@@ -133,6 +167,8 @@ SUITES = {
     "older": _older(),
     "fp32": _fp32(),
     "features": _features(),
+    "custom": _custom(),
+    "bias": _bias(),
     "models": _models(),
     "peaks": _peaks(),
     "decode": _decode(),

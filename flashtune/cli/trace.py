@@ -112,7 +112,7 @@ def _shapes(rows: "list[Row]") -> list[dict[str, Any]]:
 
 def _show(report: dict[str, Any]) -> None:
     if not report["shapes"]:
-        return say("\nflashtune trace saw no call to flashtune or to PyTorch's scaled_dot_product_attention.")
+        return say("\nflashtune trace saw no call to flashtune, scaled_dot_product_attention or flex_attention.")
     rows = [
         (
             shape["case"] + " (or shorter)" * shape["lengths_rounded_up"],

@@ -14,6 +14,7 @@ FP8 = "float8_e4m3fn"
 ITEM_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8, FP8: 1}
 ITEM_BYTES |= {"int8": 1, "int16": 2, "int32": 4, "int64": 8, "bool": 1, "uint8": 1}
 MAX_HEAD_DIM = 512
+UNKNOWN_FUNCTION = "?"  # in place of a formula, for a function that PyTorch ran and flashtune cannot
 _SHORT_DTYPES = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32", "float64": "fp64"}
 
 

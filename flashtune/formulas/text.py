@@ -76,8 +76,11 @@ def _within_limit(nodes: list[Node]) -> list[Node]:
 
 @functools.lru_cache(256)
 def fingerprint(text: str) -> str:
-    """The same for formulas that differ only in their run-time numbers."""
-    return hashlib.sha256(text_of(parse(text), numbers=False)[0].encode()).hexdigest()[:8] if text else ""
+    """The same for formulas that differ only in their run-time numbers. It is empty for an empty text."""
+    try:
+        return text and hashlib.sha256(text_of(parse(text), numbers=False)[0].encode()).hexdigest()[:8]
+    except FormulaError:
+        return "unknown"
 
 
 @functools.lru_cache(256)

@@ -12,7 +12,7 @@ from torch import Tensor
 from ..api.flash_attn import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
 from ..api.flex import attend_under_mask, flex_attention
 from ..core.problem import FP8, Problem
-from ..runtime.describe import input_layouts
+from ..runtime.describe import block_density, input_layouts
 from ..runtime.request import BLOCK_LISTS, FUNCTION_INPUTS
 from .functions import Functions, Mod, block_lists, functions_of, stand_in
 
@@ -38,6 +38,14 @@ class Inputs:
         return {name: tensor for name, tensor in self.tensors.items() if tensor.requires_grad}
 
     @property
+    def density(self) -> float:
+        """Of the mask in these very tensors: the share of a BlockMask's blocks, or of a bool dense mask's scores."""
+        if counts := [tensor for name, tensor in self.tensors.items() if name.endswith("kv_num_blocks")]:
+            return float(block_density(self.problem, counts))
+        is_bool = self.problem.mask == "dense" and self.tensors["attn_mask"].dtype == torch.bool
+        return int(self.tensors["attn_mask"].count_nonzero()) / self.tensors["attn_mask"].numel() if is_bool else 1.0
+
+    @property
     def mods(self) -> tuple[Mod | None, Mod | None]:
         score_mod, mask_mod = (reader and reader(self.tensors) for reader in self.functions)
         return score_mod, mask_mod
@@ -55,7 +63,11 @@ class Inputs:
         problem, named = self.problem, {n: tensor for n, tensor in self.tensors.items() if n not in FUNCTION_INPUTS}
         positional = [named.pop(name) for name in "qkv"]
         if self.functions.score_mod or "kv_indices" in self.tensors:
-            return _flex_attention, positional, {"score_mod": self.mods[0], "block_mask": self.block_mask()} | self.extra
+            return (
+                _flex_attention,
+                positional,
+                {"score_mod": self.mods[0], "block_mask": self.block_mask()} | self.extra,
+            )
         if self.functions.mask_mod:
             named |= {"mask_mod": self.mods[1], "dropout_p": problem.dropout, "softcap": problem.softcap}  # type: ignore[dict-item]
             return attend_under_mask, positional, named | {"deterministic": problem.deterministic} | self.extra
@@ -86,6 +98,17 @@ def raise_scores(inputs: Inputs, nats: Tensor) -> None:
     with torch.no_grad():
         inputs.tensors["q"][..., 0] = inputs.problem.head_dim**0.5
         inputs.tensors["k"][..., 0] = nats[:, None]
+
+
+def give_bias(inputs: Inputs, kind: str) -> None:
+    """Replace a dense mask: by a bool "triangle" for each sequence, or a "fixed" or "learned" bias for each head."""
+    problem, mask = inputs.problem, inputs.tensors["attn_mask"]
+    if kind == "triangle":
+        mask = torch.ones_like(mask, dtype=torch.bool).tril()
+    else:
+        generator = torch.Generator(mask.device).manual_seed(0)
+        mask = mask.new_empty(1, problem.heads, problem.queries, problem.keys).normal_(generator=generator)
+    inputs.tensors["attn_mask"] = mask.requires_grad_(kind == "learned")
 
 
 def uneven_lengths(count: int, longest: int) -> list[int]:

@@ -1,6 +1,6 @@
 """Describes a call: a request gives a `Problem`, and a problem and its tensors' layouts give a `Call`."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -54,6 +54,12 @@ def mask_kind(mask: torch.Tensor | None) -> str:
         return "none"
     heads_and_queries = zip(mask.shape[-3:-1], mask.stride()[-3:-1], strict=True)
     return "keys" if all(size == 1 or stride == 0 for size, stride in heads_and_queries) else "dense"
+
+
+def block_density(problem: Problem, counts: Sequence[torch.Tensor]) -> torch.Tensor:
+    """The share of a BlockMask's blocks that are not empty, from its counts of partial and of full ones."""
+    rows, columns = map(ceil_div, (problem.queries, problem.keys), problem.block_size)
+    return (torch.stack([one[..., :rows].float().mean() for one in counts]).sum() / columns).clamp(0, 1)
 
 
 def layouts_of(tensors: Tensors) -> Layouts:

@@ -1,4 +1,4 @@
-"""Profiles as JSON, format 2 (docs/profiles.md). Format 1 has the same fields. Reading checks each, and runs no code.
+"""Profiles as JSON, format 2 (docs/profiles.md). Format 1 has fewer fields. Reading checks each, and runs no code.
 
 The schema is written for pydantic's core, since pydantic itself would add 0.1 s to a process's first call.
 """

@@ -11,11 +11,13 @@ from ..core.device import Device
 from ..core.plan import padded_dim
 from ..core.problem import Problem
 from ..core.profile import Entry, Profile
+from ..formulas.text import fingerprint
 from ..hardware.cards import CARDS
 from .files import BUNDLED, file_stem, readable_profiles, user_directory
 from .nearest import Neighbours
 
 # Every other feature changes the main loop, and with it the best config, so an entry must have the same ones.
+# So does each score_mod.
 _MINOR_FEATURES = {"causal", "window", "sinks", "varlen", "key-mask"}
 
 
@@ -63,7 +65,8 @@ def _release_gap(profile: Profile) -> float:
 
 def _kind(problem: Problem) -> tuple[object, ...]:
     dims = (padded_dim(dim, 64) for dim in (problem.head_dim, problem.v_dim))
-    return problem.pass_, problem.item_bytes, *dims, frozenset(problem.features) - _MINOR_FEATURES
+    features = frozenset(problem.features) - _MINOR_FEATURES
+    return problem.pass_, problem.item_bytes, *dims, features, fingerprint(problem.score_mod)
 
 
 @functools.cache

@@ -33,7 +33,8 @@ def _coordinates(problem: Problem) -> Coordinates:
 def _feature_distance(a: Problem, b: Problem) -> float:
     features = set(a.features) ^ set(b.features)
     causal = 1.5 * ("causal" in features and a.pass_ != "decode")
-    return causal + 0.5 * len(features) + (a.dtype != b.dtype) + 0.25 * (a.head_dim != b.head_dim)
+    masks = 2.0 * (a.fingerprint != b.fingerprint) + (a.block_size != b.block_size)
+    return causal + masks + 0.5 * len(features) + (a.dtype != b.dtype) + 0.25 * (a.head_dim != b.head_dim)
 
 
 class _Box:
@@ -65,7 +66,8 @@ class Neighbours:
         trees = defaultdict(list)
         for number, problem in enumerate(problems):
             self._equal[problem].append(number)
-            trees[problem.features, problem.dtype, problem.head_dim].append((_coordinates(problem), number))
+            kind = problem.features, problem.dtype, problem.head_dim, problem.fingerprint, problem.block_size
+            trees[kind].append((_coordinates(problem), number))
         self._roots = [_Box(points) for points in trees.values()]
 
     def around(self, problem: Problem) -> Iterator[int]:

@@ -113,9 +113,25 @@ def _watch_launch(prepared: Any, tensors: dict[str, Tensor]) -> AbstractContextM
     call = prepared.call
     if "new_k" in tensors or not (call.problem.queries and call.problem.keys):
         return nullcontext()
+    from ..runtime.describe import block_density
+
     lengths = _lengths(call.problem, tensors, call.appended)
-    return _recorder.watching(call.problem, "flashtune", prepared.device, lengths)
+    counts = [tensor for name, tensor in tensors.items() if name.endswith("kv_num_blocks")]
+    density = functools.partial(block_density, call.problem, counts) if counts else None
+    return _recorder.watching(call.problem, "flashtune", prepared.device, lengths, density)
 
 
 def watch_flashtune() -> None:
     sys.modules["flashtune.runtime.passes"].watchers.append(_watch_launch)
+
+
+def watch_flex_attention() -> None:
+    from .flex import watch_uncompiled
+
+    watch_uncompiled(_recorder)
+
+
+def watch_inductor() -> None:
+    from .flex import watch_compiled
+
+    _libraries.append(watch_compiled(_recorder))

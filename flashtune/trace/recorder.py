@@ -12,7 +12,7 @@ import threading
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import torch
@@ -30,6 +30,7 @@ _SPIN_CYCLES = 400_000  # about 0.2 ms
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 Lengths = Callable[[], Tensor]  # gives (2, batch): the real queries and keys of each sequence
+Density = Callable[[], Tensor]  # gives a BlockMask's
 
 
 def never_raises(function: Callable[Parameters, Result]) -> Callable[Parameters, Result | None]:
@@ -51,9 +52,10 @@ def _device_fields(index: int) -> dict[str, Any]:
 
 class _Sample(NamedTuple):
     problem: Problem
-    start: Any
-    end: Any
+    start: Any  # None if the call is not timed
+    end: Any  # None on the CPU
     lengths: Tensor | None
+    density: Tensor | None
 
 
 class Recorder:
@@ -79,7 +81,9 @@ class Recorder:
     @never_raises
     def count(self, problem: Problem, via: str, where: torch.device, sample: _Sample | None = None) -> None:
         with self._lock:
-            if sample is not None:  # before the log is written, which would count as the GPU's time
+            if (
+                sample is not None and sample.end is not None
+            ):  # before the log is written, which would count as the GPU's time
                 sample.end.record(torch.cuda.current_stream(where))
             key = problem, via, where
             if key not in self._numbers:
@@ -90,39 +94,59 @@ class Recorder:
             self._write("call", self._numbers[key])
             if sample is not None:
                 self._pending.append((self._numbers[key], sample))
+            if where.type != "cuda" and sample is not None:
+                self._collect()
 
     @contextmanager
     def watching(
-        self, problem: Problem, via: str, where: torch.device, lengths: Lengths | None = None
+        self,
+        problem: Problem,
+        via: str,
+        where: torch.device,
+        lengths: Lengths | None = None,
+        density: Density | None = None,
     ) -> Iterator[None]:
         """A call that raises is not counted."""
-        sample = self._start_timing(problem, self._calls[problem, via, where], where, lengths)
+        sample = self._start_timing(problem, self._calls[problem, via, where], where, lengths, density)
         yield
         self.count(problem, via, where, sample)
 
     @never_raises
     def _start_timing(
-        self, problem: Problem, calls: int, where: torch.device, lengths: Lengths | None
+        self, problem: Problem, calls: int, where: torch.device, lengths: Lengths | None, density: Density | None
     ) -> _Sample | None:
         """The first call of a shape is not timed, since it may compile."""
-        if where.type != "cuda" or torch.cuda.is_current_stream_capturing():
+        on_gpu = where.type == "cuda"
+        if on_gpu and torch.cuda.is_current_stream_capturing():
             return None
-        self._collect()
-        if calls == 0 or (calls > _ALWAYS_TIMED and calls % _THEN_EVERY):
+        if on_gpu:
+            self._collect()
+        if calls > _ALWAYS_TIMED and calls % _THEN_EVERY:
             return None
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        share = None if density is None else density().to("cpu", non_blocking=True)
+        start, end = (torch.cuda.Event(enable_timing=True) if on_gpu else None for _ in range(2))
+        if start is None or calls == 0:
+            return None if share is None else _Sample(problem, None, end, None, share)
         real = None if lengths is None else lengths().to("cpu", non_blocking=True)
         with torch.cuda.device(where):
             torch.cuda._sleep(_SPIN_CYCLES)  # or an idle GPU would count the host's time for the launch
         start.record(torch.cuda.current_stream(where))
-        return _Sample(problem, start, end, real)
+        return _Sample(problem, start, end, real, share)
 
     @never_raises
     def _collect(self, wait: bool = False) -> None:
         with self._lock:
-            while self._pending and (wait or self._pending[0][1].end.query()):
-                number, (problem, start, end, lengths) = self._pending.popleft()
-                end.synchronize()
-                whole = problem.flops, problem.bytes_moved
-                work = whole if lengths is None else problem.useful_work(lengths.T.tolist())
-                self._write("time", number, 1e3 * start.elapsed_time(end), *work)
+            while self._pending:
+                number, (problem, start, end, lengths, density) = self._pending[0]
+                if end is not None:
+                    if not (wait or end.query()):
+                        return
+                    end.synchronize()
+                self._pending.popleft()
+                if density is not None:
+                    problem = replace(problem, density=float(density))
+                    self._write("density", number, problem.density)
+                if start is not None:
+                    whole = problem.flops, problem.bytes_moved
+                    work = whole if lengths is None else problem.useful_work(lengths.T.tolist())
+                    self._write("time", number, 1e3 * start.elapsed_time(end), *work)

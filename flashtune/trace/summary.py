@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from statistics import median
+from statistics import fmean, median
 from typing import Any
 
 from ..core.device import Device
@@ -24,6 +24,7 @@ class Row:
     device: Device | None  # None for the CPU
     calls: int = 0
     samples: list[list[float]] = field(default_factory=list)  # microseconds, FLOPs and bytes of each timed call
+    densities: list[float] = field(default_factory=list)
     grouped: bool = False  # the problem's lengths are upper bounds
 
     @property
@@ -52,10 +53,12 @@ def _read(path: Path) -> list[Row]:
                 kind, number, *rest = json.loads(line)
                 if kind == "shape":
                     problem, via, device = rest
-                    problem["window"] = tuple(problem["window"])
+                    problem = {name: tuple(one) if isinstance(one, list) else one for name, one in problem.items()}
                     rows[number] = Row(Problem(**problem), via, device and Device(**device))
                 elif number in rows and kind == "call":
                     rows[number].calls += 1
+                elif number in rows and kind == "density":
+                    rows[number].densities += rest
                 elif number in rows:
                     rows[number].samples.append(rest)
     return list(rows.values())
@@ -82,4 +85,8 @@ def summarise(folder: Path) -> list[Row]:
             total = merged.setdefault(key, Row(*key, grouped=grouped))
             total.calls += row.calls
             total.samples += row.samples
+            total.densities += row.densities
+    for row in merged.values():
+        if row.densities:
+            row.problem = replace(row.problem, density=round(fmean(row.densities), 3))
     return sorted(merged.values(), key=lambda row: (-(row.total_us or 0), -row.calls * row.problem.flops))

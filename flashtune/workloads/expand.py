@@ -18,6 +18,7 @@ MAX_ELEMENTS = 2**56  # so that a tensor's size in bytes fits in 64 bits
 # A list of values for each key of a workload. A window is a number of keys, or flash-attn's (left, right) pair.
 Settings = Mapping[str, Sequence[Any]]
 
+_USUAL_BLOCK = 128, 128  # PyTorch's
 DEFAULTS: Settings = {"passes": ["forward", "backward"], "dtype": ["bfloat16"], "batch": [1]}
 
 
@@ -63,6 +64,10 @@ def _problems(settings: Settings, passes: set[str]) -> Iterator[Problem]:
         pass_, keys, window = one.pop("passes"), one.pop("seq_len"), one.pop("window", 0)
         queries = one.pop("q_len", 1 if pass_ == "decode" else keys)
         one = {"kv_heads": one["heads"], "v_dim": one["head_dim"]} | one
+        if one.get("mask_mod"):
+            one.setdefault("block_size", _USUAL_BLOCK)
+        elif any(settings.get("mask_mod", ())):  # they are for the list's other members
+            one |= {"block_size": (0, 0), "density": 1.0}
         sides = window if isinstance(window, tuple) else (window - 1, window - 1)
         problem = Problem(pass_, queries=queries, keys=keys, window=sides, **one)
         # In a workload that both trains and decodes, each setting goes to the passes that it makes sense for.
@@ -77,9 +82,10 @@ def _problems(settings: Settings, passes: set[str]) -> Iterator[Problem]:
 def settings_of(problem: Problem) -> dict[str, Any]:
     """The keys that give this problem, one value each, but for its pass and for what the other keys imply."""
     queries = 1 if problem.pass_ == "decode" else problem.keys
-    implied = {"q_len": queries, "kv_heads": problem.heads, "v_dim": problem.head_dim}
+    implied = {"q_len": queries, "kv_heads": problem.heads, "v_dim": problem.head_dim, "block_size": _USUAL_BLOCK}
     renamed = {"keys": "seq_len", "queries": "q_len"}
     settings = {renamed.get(name, name): value for name, value in problem_to_json(problem).items() if name != "pass"}
+    settings |= {"block_size": problem.block_size} if problem.mask_mod else {}
     return {key: value for key, value in settings.items() if implied.get(key) != value}
 
 

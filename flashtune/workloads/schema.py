@@ -103,6 +103,22 @@ def _refuse_pair(node: Any) -> Any:
     return node
 
 
+class _Block(_Section, title="block_size"):
+    queries: Count = 128
+    keys: Count = 128
+
+
+def _block_size(node: Any) -> tuple[int, int]:
+    if isinstance(node, Keys):
+        block = _Block.model_validate(node)
+        return block.queries, block.keys
+    try:
+        size = values.count_or_off(unicodedata.normalize("NFKC", node))
+    except (ValueError, TypeError):
+        raise LineError(node, "block_size is a number, none, or {queries: 128, keys: 64}") from None
+    return size, size
+
+
 class Workload(_Section, title="a workload"):
     """A key that is not set takes the model's value, or else its default from `expand`."""
 
@@ -128,6 +144,10 @@ class Workload(_Section, title="a workload"):
     passes: Many[Annotated[str, _parsed(values.pass_name)]] | None = None
     dtype: Many[Annotated[str, _parsed(values.dtype)]] | None = None
     mask: Many[Annotated[str, _parsed(values.mask)]] | None = None
+    score_mod: Many[Annotated[str, _parsed(functools.partial(values.formula, is_mask=False))]] | None = None
+    mask_mod: Many[Annotated[str, _parsed(functools.partial(values.formula, is_mask=True))]] | None = None
+    block_size: Many[Annotated[Any, PlainValidator(_block_size)]] | None = None
+    density: Many[Amount] | None = None
 
 
 class Tune(_Section, title="tune"):

@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping
 from decimal import Decimal
 
 from ..core.problem import MASKS, PASSES
+from ..formulas.graph import apply
+from ..formulas.text import formula_refusal, parse, text_of
 
 _OFF = ("false", "no", "n", "off", "0", "none", "null")
 _DTYPES = {"float16": ("fp16", "f16", "half"), "bfloat16": ("bf16",), "float32": ("fp32", "f32", "float")}
@@ -44,18 +46,29 @@ def switch(text: str) -> bool:
 
 
 def one_of(spellings: Mapping[str, tuple[str, ...]]) -> Callable[[str], str]:
-    def parse(text: str) -> str:
+    def read(text: str) -> str:
         for name, others in spellings.items():
             if text.lower().removeprefix("torch.") in (name, *others):
                 return name
         raise ValueError(f"expected one of {', '.join(spellings)}")
 
-    return parse
+    return read
 
 
 dtype = one_of(_DTYPES)
 pass_name = one_of(dict(zip(PASSES, (("fwd",), ("bwd",), ()), strict=True)))
 mask = one_of(dict(zip(MASKS, (_OFF, ("padding",), ()), strict=True)))
+
+
+def formula(text: str, is_mask: bool) -> str:
+    """As a call's tracing would write it."""
+    if text.strip().lower() in ("none", "null", "off"):
+        return ""
+    if refusal := formula_refusal(text, is_mask):
+        raise ValueError(refusal)
+    root = parse(text)
+    written = text_of(root if is_mask or root.dtype == "float32" else apply("float32", root))[0]
+    return "" if written == "score" else written
 
 
 def duration(text: str) -> float:

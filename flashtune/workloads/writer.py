@@ -16,7 +16,10 @@ def workload_text(name: str, problems: Iterable[Problem]) -> str:
         settings = settings_of(problem)
         if "window" in settings:
             settings["window"] = dict(zip(("left", "right"), problem.window, strict=True))
-        key = repr(settings), problem.pass_ == "decode"
+        if "block_size" in settings:
+            sizes = dict(zip(("queries", "keys"), problem.block_size, strict=True))
+            settings["block_size"] = sizes if any(problem.block_size) else "none"
+        key = repr(settings | {"density": None}), problem.pass_ == "decode"
         workloads.setdefault(key, {"name": name, "passes": [], **settings})["passes"].append(problem.pass_)
     return yaml.safe_dump(
         {"workloads": list(workloads.values())}, sort_keys=False, default_flow_style=None, allow_unicode=True

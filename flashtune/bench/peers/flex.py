@@ -9,14 +9,21 @@ from ...measure.work import Attend
 from .contract import UnsupportedError, supports
 
 
-def flex(inputs: Inputs) -> Attend:
+def flex(inputs: Inputs, backend: str | None = None) -> Attend:
+    """With `backend` "FLASH", PyTorch hands the functions to FlashAttention-4."""
     import torch._functorch.config
     from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
-    supports(inputs, "window", "softcap", "alibi", "varlen", "key-mask")
+    supports(inputs, "window", "softcap", "alibi", "varlen", "key-mask", "dense-mask", "score-mod", "mask-mod")
     problem, tensors = inputs.problem, inputs.tensors
     q, k, v = ((tensors[name][None] if problem.varlen else tensors[name]).transpose(1, 2) for name in "qkv")
     (left, right), shift = problem.window_size, k.shape[2] - q.shape[2]
+    mask = tensors.get("attn_mask")
+    is_bias = mask is not None and mask.is_floating_point()
+
+    def mask_at(*at: Tensor) -> Tensor:
+        return tensors["attn_mask"][tuple(index if size > 1 else 0 for index, size in zip(at, mask.shape, strict=True))]
+
     if problem.varlen:
         if inputs.q_lengths != inputs.k_lengths:
             raise UnsupportedError("packed queries and keys of different lengths")
@@ -30,19 +37,28 @@ def flex(inputs: Inputs) -> Attend:
             visible = visible & (key - query - shift <= right)
         if problem.varlen:
             visible = visible & (sequence[query] == sequence[key])
-        return visible & tensors["attn_mask"][batch, 0, 0, key] if problem.mask == "keys" else visible
+        return visible & mask_at(batch, head, query, key) if mask is not None and not is_bias else visible
 
     def score_mod(score: Tensor, batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         if problem.softcap:
             score = torch.tanh(score / problem.softcap) * problem.softcap
+        if is_bias:
+            score = score + mask_at(batch, head, query, key)
         return score - tensors["alibi_slopes"][head] * (query + shift - key).abs() if problem.alibi else score
 
     options: dict[str, Any] = {"enable_gqa": problem.group > 1}
-    if problem.softcap or problem.alibi:
+    if problem.softcap or problem.alibi or is_bias:
         options["score_mod"] = score_mod
-    if (left, right) != (-1, -1) or problem.varlen or problem.mask == "keys":
-        batch = problem.batch if problem.mask == "keys" else None
-        options["block_mask"] = create_block_mask(mask_mod, batch, None, q.shape[2], k.shape[2], device=q.device)
+    if (left, right) != (-1, -1) or problem.varlen or (mask is not None and not is_bias):
+        leading = (None, None) if mask is None or is_bias else mask.shape[:2]
+        options["block_mask"] = create_block_mask(mask_mod, *leading, q.shape[2], k.shape[2], device=q.device)
+    if inputs.functions.score_mod:
+        options["score_mod"] = inputs.mods[0]
+    if inputs.functions.mask_mod:
+        sizes = problem.batch, problem.heads, problem.queries, problem.keys
+        options["block_mask"] = inputs.block_mask(True) or create_block_mask(inputs.mods[1], *sizes, device=q.device)
+    if backend:
+        options["kernel_options"] = {"BACKEND": backend}
     torch._functorch.config.donated_buffer = False  # the backward pass is timed again and again on one graph
     compiled = torch.compile(flex_attention, dynamic=False)
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from ...measure.inputs import Inputs
 from ...measure.work import Attend
 from .contract import Peer, UnsupportedError, supports
+from .flex import flex
 
 
 def _lengths(inputs: Inputs) -> dict[str, Any]:
@@ -23,6 +24,8 @@ def _lengths(inputs: Inputs) -> dict[str, Any]:
 
 def _flash_attn(version: int, module: Any, inputs: Inputs) -> Attend:
     problem, tensors = inputs.problem, inputs.tensors
+    if problem.is_custom:
+        return flex(inputs, "FLASH")
     window = tuple(None if version == 4 and size < 0 else size for size in problem.window)
     options = {"causal": problem.causal, "window_size": window, "softcap": problem.softcap} | _lengths(inputs)
     renamed = {"alibi_slopes": "alibi_slopes", "block_table": "page_table" if version == 3 else "block_table"}
@@ -93,6 +96,7 @@ class _Build(NamedTuple):
 
 
 _FA3 = ("window", "varlen", "paged", "softcap")
+_FA4 = ("window", "varlen", "softcap", "dense-mask", "score-mod", "mask-mod")
 # In order of preference. Two builds of FA3's operators cannot share a process, so the fullest comes first.
 _BUILDS = {
     "flash-attn-2": [_Build("flash_attn", partial(_flash_attn, 2), (*_FA3, "dropout", "alibi"))],
@@ -102,7 +106,7 @@ _BUILDS = {
         _Build("sgl_kernel.flash_attn", partial(_flash_attn, 3), _FA3, has_backward=False, package="sgl_kernel"),
         _Build("fa3_fwd_interface", partial(_flash_attn, 3), _FA3, has_backward=False),
     ],
-    "fa4": [_Build("flash_attn.cute", partial(_flash_attn, 4), ("window", "varlen", "softcap"))],
+    "fa4": [_Build("flash_attn.cute", partial(_flash_attn, 4), _FA4)],
     "flash-mla": [
         _Build("flash_mla", _flash_mla, ("paged",)),
         _Build("sgl_kernel.flash_mla", _flash_mla, ("paged",), package="sgl_kernel"),

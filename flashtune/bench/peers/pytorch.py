@@ -8,9 +8,13 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ...core.problem import Problem
+from ...formulas.derivative import ONE, by_score
+from ...formulas.text import parse
 from ...measure.inputs import Inputs
 from ...measure.work import Attend
 from .contract import Peer, UnsupportedError, supports
+
+_CUSTOM = ("dense-mask", "score-mod", "mask-mod")
 
 
 def _heads_first(inputs: Inputs) -> list[Tensor]:
@@ -21,10 +25,23 @@ def _is_causal(problem: Problem) -> bool:
     return problem.causal and problem.queries > 1
 
 
+def _functions_as_mask(inputs: Inputs) -> Tensor:
+    problem, q, (score_mod, mask_mod) = inputs.problem, inputs.tensors["q"], inputs.mods
+    if score_mod and by_score(parse(problem.score_mod)) is not ONE:
+        raise UnsupportedError("its score_mod is not a bias")
+    sizes = problem.batch, problem.heads, problem.queries, problem.keys
+    at = [torch.arange(size, device=q.device).view(-1, *[1] * (3 - axis)) for axis, size in enumerate(sizes)]
+    bias = score_mod(q.new_zeros(()), *at).to(q.dtype) if score_mod else q.new_zeros(())
+    bias = torch.where(mask_mod(*at), bias, float("-inf")) if mask_mod else bias
+    return bias.expand(torch.broadcast_shapes(bias.shape, (1, 1, *sizes[2:]))).contiguous()
+
+
 def _dense_mask(inputs: Inputs) -> Tensor | None:
-    """The window, the causal mask, ALiBi and the caller's mask as one additive tensor."""
+    """The window, the causal mask, ALiBi and the caller's mask or functions as one additive tensor."""
     problem, q = inputs.problem, inputs.tensors["q"]
     mask, (left, right) = inputs.tensors.get("attn_mask"), problem.window_size
+    if problem.fingerprint:
+        mask = _functions_as_mask(inputs)
     if mask is not None and mask.dtype == torch.bool:
         mask = torch.where(mask, 0.0, float("-inf")).to(q.dtype)
     if (left, right) == (-1, -1) and not problem.alibi:
@@ -51,6 +68,9 @@ def _sdpa(inputs: Inputs, backends: list[SDPBackend], **more: Any) -> Attend:
 
 def _backend(backend: SDPBackend, inputs: Inputs) -> Attend:
     problem = inputs.problem
+    if problem.is_custom and backend != SDPBackend.FLASH_ATTENTION:
+        supports(inputs, "dropout", "window", "alibi", *_CUSTOM)
+        return _sdpa(inputs, [backend], attn_mask=_dense_mask(inputs))
     supports(inputs, "dropout")
     if _is_causal(problem) and problem.queries != problem.keys:
         raise UnsupportedError("its causal mask is aligned top-left")
@@ -71,7 +91,7 @@ def _fa2(inputs: Inputs) -> Attend:
 
 def _masked_sdpa(inputs: Inputs) -> Attend:
     problem = inputs.problem
-    supports(inputs, "dropout", "window", "alibi", "key-mask", "dense-mask")
+    supports(inputs, "dropout", "window", "alibi", "key-mask", *_CUSTOM)
     plain = set(problem.features) <= {"causal", "dropout"}
     if plain and (not _is_causal(problem) or problem.queries == problem.keys):
         if problem.dtype != "float32":
@@ -82,7 +102,7 @@ def _masked_sdpa(inputs: Inputs) -> Attend:
 
 def standard(inputs: Inputs) -> Attend:
     problem = inputs.problem
-    supports(inputs, "dropout", "window", "alibi", "softcap", "key-mask", "dense-mask")
+    supports(inputs, "dropout", "window", "alibi", "softcap", "key-mask", *_CUSTOM)
     scores_bytes = problem.batch * problem.heads * problem.queries * problem.keys * problem.item_bytes
     if scores_bytes * (5 if problem.pass_ == "backward" else 3) > torch.cuda.mem_get_info()[0]:
         raise UnsupportedError("out of memory")

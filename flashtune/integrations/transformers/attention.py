@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ...api.flash_attn import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
+from ...api.flex import attend_under_mask
 from ...core.errors import warn_once
 from .pattern import Pattern
 
@@ -17,7 +18,10 @@ def _pattern_of(mask: Any, module: Any, q: Tensor, keys: int, more: dict[str, An
     queries = q.shape[1]
     if isinstance(mask, Pattern):
         mask = mask if mask.device == q.device else mask.to(q.device)
-        if mask.full is None and not (mask.causal and mask.shape[2:] != (queries, keys)):
+        fits = mask.shape[2:] == (queries, keys) or not (mask.causal or mask.function)
+        if mask.function and (more.get("position_bias") is not None or mask.shape[0] != q.shape[0]):
+            fits = False
+        if mask.full is None and fits:
             return mask
         mask = mask.dense() if mask.full is None else mask.full
     pattern = Pattern(torch.Size((q.shape[0], 1, queries, keys)), q.dtype, q.device)
@@ -66,8 +70,16 @@ def attention(
         q, k = q.to(v.dtype), k.to(v.dtype)
     pattern = _pattern_of(attention_mask, module, q, k.shape[1], more)
     mask = _with_bias(pattern.key_mask if pattern.full is None else pattern.full, more.get("position_bias"))
-    options: dict[str, Any] = {"softmax_scale": scaling, "causal": pattern.causal, "window_size": pattern.window}
-    options |= {"softcap": more.get("softcap") or 0.0, "sinks": more.get("s_aux")}
+    options: dict[str, Any] = {
+        "softmax_scale": scaling,
+        "softcap": more.get("softcap") or 0.0,
+        "sinks": more.get("s_aux"),
+    }
+    leaks = q.shape[1] > 1 and "flashtune_padding_leaks" in getattr(module, "__dict__", ())
+    if pattern.function:
+        found = attend_under_mask(q, k, v, pattern.function, dropout, return_lse=leaks, **options)
+        return _average_empty_rows(*found, v) if leaks else found, None
+    options |= {"causal": pattern.causal, "window_size": pattern.window}
 
     offsets = [more.get(name) for name in ("cu_seq_lens_q", "cu_seq_lens_k")]
     q_offsets, k_offsets = (pattern.documents if given is None else given.int() for given in offsets)
@@ -85,7 +97,7 @@ def attention(
     if pattern.used_keys is not None:
         k, v = k[:, : pattern.used_keys], v[:, : pattern.used_keys]
         mask = None if mask is None else mask[..., : pattern.used_keys]
-    if mask is not None and q.shape[1] > 1 and "flashtune_padding_leaks" in getattr(module, "__dict__", ()):
+    if mask is not None and leaks:
         out, lse = flash_attn_func(q, k, v, dropout, attn_mask=mask, return_lse=True, **options)
         return _average_empty_rows(out, lse, all_values), None
     return flash_attn_func(q, k, v, dropout, attn_mask=mask, **options), None

@@ -1,4 +1,4 @@
-"""Turns transformers' mask functions into a few numbers and vectors, in place of a queries × keys mask."""
+"""Turns transformers' mask functions into a few numbers and vectors, or a mask_mod, in place of a dense mask."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from transformers import masking_utils
 
+from ...api.tracing import Traced, trace
 from .pattern import Pattern
 
 _REMAP = "remap_positions_for_packed_sequence."
@@ -56,7 +57,7 @@ def _document_offsets(
 def _compact(
     pattern: Pattern, function: Callable[..., Any], padding: Any, q_offset: Any, kv_offset: int, more: dict[str, Any]
 ) -> bool:
-    """Fills `pattern` in. False if only a dense mask will do: for one query a single row, which costs nothing."""
+    """Fills `pattern` in. False if numbers and vectors will not do."""
     (batch, _, queries, keys), size = pattern.shape, more.get("local_size")
     if more.get("use_vmap") or not _is_stock(function):
         return False
@@ -94,6 +95,26 @@ def _compact(
     return True
 
 
+def _traced(
+    pattern: Pattern, function: Callable[..., Any], padding: Any, q_offset: Any, kv_offset: int
+) -> Traced | None:
+    """None if only a dense mask will do. For one query that is a single row, which costs nothing."""
+    if pattern.shape[2] == 1 or torch.compiler.is_compiling():
+        return None
+    padding = masking_utils.prepare_padding_mask(padding, pattern.shape[3], kv_offset)
+
+    def mask_mod(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        visible = function(batch, head.new_zeros(()), query + q_offset, key + kv_offset)
+        return visible if padding is None else visible & padding[batch, key + kv_offset].bool()
+
+    try:
+        text, tensors = trace(mask_mod, "mask_mod", pattern.device)
+    except Exception:  # transformers runs it on whole tensors, so it may do anything
+        return None
+    # A static cache's offset moves on before the layers run.
+    return Traced(text, {name: tensor.to(pattern.device, copy=True) for name, tensor in tensors.items()})
+
+
 def make_mask(
     batch_size: int,
     q_length: int,
@@ -109,7 +130,11 @@ def make_mask(
     if isinstance(attention_mask, Pattern):  # `generate` made it ahead of the call
         return attention_mask
     pattern = Pattern(torch.Size((batch_size, 1, q_length, kv_length)), dtype, torch.device(device))
-    if not _compact(pattern, mask_function, attention_mask, q_offset, kv_offset, more):
+    if _compact(pattern, mask_function, attention_mask, q_offset, kv_offset, more):
+        return pattern
+    pattern = Pattern(pattern.shape, dtype, pattern.device)
+    pattern.function = _traced(pattern, mask_function, attention_mask, q_offset, kv_offset)
+    if pattern.function is None:
         more |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False, "device": device}
         pattern.full = masking_utils.sdpa_mask(
             batch_size, q_length, kv_length, q_offset, kv_offset, mask_function, attention_mask, **more

@@ -8,6 +8,10 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from ...api.tracing import Traced
+from ...cpu.formula import evaluate
+from ...formulas.text import parse
+
 _TENSORS = ("key_mask", "cache_lengths", "documents", "full")
 
 
@@ -28,6 +32,7 @@ class Pattern:
     used_keys: int | None = None  # if the rest of a static cache is still empty
     cache_lengths: Tensor | None = None  # the same, where it cannot be read without waiting for the GPU
     documents: Tensor | None = None  # offsets into the flattened batch
+    function: Traced | None = None  # a mask_mod that overrides all the above
     full: Tensor | None = None  # a bool or additive mask that overrides all the above
 
     ndim = 4
@@ -43,6 +48,8 @@ class Pattern:
 
     def _visible(self) -> Tensor:
         batch, _, queries, keys = self.shape
+        if self.function is not None:
+            return _evaluated(self.function, self.shape, self.device)
         used: Any = self.used_keys or keys
         if self.cache_lengths is not None:
             used = self.cache_lengths[:, None, None, None]
@@ -77,12 +84,14 @@ class Pattern:
         if target.device == self.device:
             return self
         moved = {name: getattr(self, name).to(target.device) for name in _TENSORS if getattr(self, name) is not None}
-        return replace(self, device=target.device, **moved)
+        function = tree_map_only(Tensor, lambda tensor: tensor.to(target.device), self.function)
+        return replace(self, device=target.device, function=function, **moved)
 
     def __getitem__(self, index: Any) -> Any:
         """The last queries alone, which Gemma 4 keeps for its shared KV layers, are still a pattern."""
         whole = slice(None)
-        if self.full is None and self.documents is None and isinstance(index, tuple) and len(index) == 4:
+        is_simple = self.full is None and self.documents is None and self.function is None
+        if is_simple and isinstance(index, tuple) and len(index) == 4:
             rows = index[2]
             if all(isinstance(part, slice) for part in index) and index[0] == index[1] == index[3] == whole:
                 if rows.stop is None and rows.step is None and isinstance(rows.start, int) and rows.start < 0:
@@ -102,6 +111,14 @@ class Pattern:
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         args, kwargs = densify((args, kwargs or {}))
         return function(*args, **kwargs)
+
+
+def _evaluated(function: Traced, shape: torch.Size, device: torch.device) -> Tensor:
+    positions = (torch.arange(size, device=device).view(-1, *[1] * (3 - axis)) for axis, size in enumerate(shape))
+    arguments, formula = dict(zip(("batch", "head", "query", "key"), positions, strict=True)), parse(function.text)
+    return evaluate([formula], arguments, dict(enumerate(function.tensors.values())), torch.float32)[formula].expand(
+        shape
+    )
 
 
 def densify(values: Any) -> Any:

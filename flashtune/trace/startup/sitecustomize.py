@@ -35,4 +35,6 @@ if __name__ == "sitecustomize":
     importlib.machinery.SourceFileLoader(_importing.__name__, f"{_PACKAGE}/_importing.py").exec_module(_importing)
     _importing.when_imported("torch", lambda: _hook("watch_pytorch"))
     _importing.when_imported("flashtune.runtime.passes", lambda: _hook("watch_flashtune"))
+    _importing.when_imported("torch.nn.attention.flex_attention", lambda: _hook("watch_flex_attention"))
+    _importing.when_imported("torch._inductor.compile_fx", lambda: _hook("watch_inductor"))
     _run_the_shadowed_sitecustomize()

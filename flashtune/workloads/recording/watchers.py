@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ...core.problem import Problem
-from ...ops.operators import ATTENTION
+from ...ops.operators import ATTENTION, FLEX_ATTENTION
 from ...runtime.describe import problem_of
 from ..model_config import BATCH
 from .weightless import without_values
@@ -26,8 +26,8 @@ class FusedWatcher(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if func is torch.ops.flashtune.attention.default:
-            tensors, options = ATTENTION.unflatten(args)
+        for operator in (one for one in (ATTENTION, FLEX_ATTENTION) if func is one.overload):
+            tensors, options = operator.unflatten(args)
             tensors = {name: without_values(tensor) for name, tensor in tensors.items()}
             self.problems.append(problem_of(tensors, options, "forward"))
         return result

@@ -25,7 +25,9 @@ def allocate_loads(tensors: BackwardTensors, free: gl.tuple, tiling: BackwardTil
     d_out = tma_pipeline(tensors.d_out, tiling.block_q, tiling.v_dim, free[4])
     SLOTS: gl.constexpr = [tiling.stages, STATISTICS, tiling.block_q]
     statistics = gl.allocate_shared_memory(gl.float32, SLOTS, tensors.statistics.layout)
-    return Loads(work_pipeline(free[0]), k, v, q, d_out, statistics, mask_buffers(tensors.mask, tiling.stages, statistics))
+    return Loads(
+        work_pipeline(free[0]), k, v, q, d_out, statistics, mask_buffers(tensors.mask, tiling.stages, statistics)
+    )
 
 
 @gluon.jit
