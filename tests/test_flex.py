@@ -1,19 +1,189 @@
-"""flex_attention against float64, in which the same Python functions run on whole tensors."""
+"""Users' functions and dense masks on each family of kernels, against the same Python functions in float64."""
+
+from itertools import cycle
 
 import pytest
-from flex_mods import MASK_MODS, SCORE_MODS, flex_inputs
-from support import assert_accurate
+import torch
+from flex_mods import MASK_MODS, SCORE_MODS, TABLE, flex_inputs
+from support import INF, NAN, assert_accurate, inputs_for, randn, recorded
+from torch.nn.attention.flex_attention import BlockMask
+
+import flashtune
+from flashtune.compiler import compile as compiler
+from flashtune.runtime.dispatch import device_of
+from flashtune.runtime.passes import Policy, using
+from flashtune.tune.space import all_candidates
+
+PAIRS = list(zip(SCORE_MODS, cycle([None, *MASK_MODS])))
+OLDER = cycle(["ampere-a100", "ampere-rtx4090"])
 
 
 def lengths(device):
-    return {"queries": 333, "keys": 461} if device == "cuda" else {"queries": 70, "keys": 140}
+    return {"queries": 333, "keys": 461} if device == "cuda" else {"batch": 1, "queries": 140, "keys": 135}
+
+
+def on_each_family(cases):
+    """The two emulated cards take turns, since each case compiles kernels of its own."""
+    return [(family, *case) for case in cases for family in ("cpu", "portable", "hopper", next(OLDER))]
+
+
+@pytest.mark.parametrize(("device", "score", "mask"), on_each_family(PAIRS), indirect=["device"])
+def test_score_mods_and_the_gradients_of_their_tensors(device, score, mask):
+    mods = SCORE_MODS[score], MASK_MODS.get(mask)
+    assert_accurate(flex_inputs(device, *mods, kv_heads=1, spread=2.0, **lengths(device)))
 
 
 @pytest.mark.parametrize("name", SCORE_MODS)
-def test_score_mods_and_the_gradients_of_their_tensors(device, name):
-    assert_accurate(flex_inputs(device, SCORE_MODS[name], kv_heads=1, spread=2.0, **lengths(device)))
+def test_each_score_mod_alone_in_fp32(cpu_path, name):
+    assert_accurate(flex_inputs("cpu", SCORE_MODS[name], queries=40, keys=50, dtype="float32"))
 
 
-@pytest.mark.parametrize("name", MASK_MODS)
-def test_mask_mods(device, name):
-    assert_accurate(flex_inputs(device, mask=MASK_MODS[name], kv_heads=1, spread=2.0, **lengths(device)))
+@pytest.mark.parametrize(("device", "mask"), on_each_family((name,) for name in MASK_MODS), indirect=["device"])
+def test_mask_mods_and_the_gradient_of_the_lse(device, mask):
+    inputs = flex_inputs(device, mask=MASK_MODS[mask], kv_heads=1, spread=2.0, **lengths(device))
+    assert_accurate(inputs, d_lse=torch.randn_like(inputs.run(return_lse=True)[1]))
+
+
+@pytest.mark.parametrize(
+    ("device", "size"), on_each_family([(None,), (16,), ((48, 200),)]), indirect=["device"], ids=str
+)
+def test_any_block_size_or_none(device, size):
+    assert_accurate(flex_inputs(device, mask=MASK_MODS["documents"], block_size=size, **lengths(device)))
+
+
+def test_full_and_empty_blocks_overrule_the_mask_mod(device):
+    """Out-of-range entries and those past a row's count are passed over."""
+    q, k, v = (randn(device, 1, 1, 96, 64) for _ in range(3))
+    lists = [[1, 1, 0], [[0, 2, 2], [99, 0, 0], [0, 1, 2]], [1, 1, 0], [[2, 1, 1], [1, 0, 0], [0, 1, 2]]]
+    lists = (torch.tensor([[one]], dtype=torch.int32, device=device) for one in lists)
+    mask = BlockMask.from_kv_blocks(*lists, 32, lambda b, h, q, k: q >= k, (96, 96), compute_q_blocks=False)
+    visible = torch.zeros(96, 96, dtype=torch.bool, device=device)
+    visible[:32, :32], visible[:32, 64:], visible[32:64, 32:64] = torch.ones(32, 32).tril().bool(), True, True
+    expected = (q.double() @ k.double().mT / 8).where(visible, -INF).softmax(-1).nan_to_num() @ v.double()
+    torch.testing.assert_close(flashtune.flex_attention(q, k, v, block_mask=mask).double(), expected, atol=0.02, rtol=0)
+
+
+def test_an_index_out_of_range_reads_the_last_element(device):
+    q, around = randn(device, 1, 1, 40, 64), torch.full((48,), NAN, device=device)
+    table = around[20:28].normal_()
+    found = flashtune.flex_attention(q, q, q, lambda s, b, h, q, k: s + table[(q - k) * 2**27 + k])
+    index = (torch.arange(40)[:, None] - torch.arange(40)) * 2**27 + torch.arange(40)
+    bias = table[index.where((index >= -8) & (index < 8), 7).to(device)]
+    expected = (q.double() @ q.double().mT / 8 + bias).softmax(-1) @ q.double()
+    torch.testing.assert_close(found.double(), expected, atol=0.03, rtol=0)
+
+
+def test_a_hidden_score_may_be_nan(device):
+    def score_mod(t, s, b, h, q, k):
+        return s * torch.sqrt((q - k + 1).float()) / 8
+
+    def guarded(t, s, b, h, q, k):
+        return s * torch.sqrt((q - k + 1).clamp(min=1).float()) / 8
+
+    found, expected = (flex_inputs(device, mod, MASK_MODS["causal"], queries=70) for mod in (score_mod, guarded))
+    gradients = torch.autograd.grad(found.run(), list(found.leaves.values()), found.d_out)
+    results = assert_accurate(expected)
+    torch.testing.assert_close(gradients, tuple(results[f"d_{name}"] for name in "qkv"), atol=0.01, rtol=0.02)
+
+
+def dense_mask(kind, queries, keys, device):
+    query, key = torch.arange(queries, device=device)[:, None], torch.arange(keys, device=device)
+    blocks = (query // 130 == key // 130) & (query != 3)
+    padding = (key < torch.tensor([keys // 3, keys], device=device)[:, None]).view(2, 1, 1, keys)
+    return {
+        "bool": blocks,
+        "random": torch.rand(2, 2, queries, keys, device=device) < 0.5,
+        "bias": randn(device, 1, 2, queries, keys).where(blocks | (key < 2), -INF).requires_grad_(),
+        "fp32": torch.where(query >= key, 0.0, -INF),
+        "padding": padding.repeat(1, 2, 1, 1),
+    }[kind]
+
+
+DENSE = [(kind, 272) for kind in ("bool", "random", "bias", "fp32", "padding")] + [("bias", 275)]
+
+
+@pytest.mark.parametrize(("device", "kind", "keys"), on_each_family(DENSE), indirect=["device"])
+def test_dense_masks_with_empty_full_and_partial_blocks(device, kind, keys):
+    queries, dim = (400, 128) if device == "cuda" else (135, 16)
+    inputs = inputs_for(device, queries=queries, keys=keys, kv_heads=1, dim=dim, mask="dense")
+    inputs.tensors["attn_mask"] = dense_mask(kind, queries, keys, device)
+    assert_accurate(inputs)
+
+
+def test_an_empty_block_is_never_read(kernel_device):
+    inputs = inputs_for(kernel_device, batch=1, queries=64, keys=512, heads=1, mask="dense")
+    inputs.tensors["attn_mask"] = (torch.arange(512, device=kernel_device) < 200).repeat(64, 1)
+    expected = inputs.run()
+    with torch.no_grad():
+        inputs.tensors["k"][:, 256:] = inputs.tensors["v"][:, 256:] = NAN
+    assert torch.equal(inputs.run(), expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.parametrize("kind", ["functions", "dense"])
+def test_every_config_of_the_cards_own_family(kind, dim):
+    shape = {"queries": 600, "keys": 720, "dim": dim}
+    for pass_ in ("forward", "backward"):
+        inputs = inputs_for("cuda", pass_, mask="dense", **shape)
+        if kind == "functions":
+            inputs = flex_inputs("cuda", SCORE_MODS["table"], MASK_MODS["prefix"], pass_=pass_, **shape)
+        with recorded() as ran:
+            assert_accurate(inputs)
+        default, *others = all_candidates(ran[-1].call.problem, device_of(ran[-1].device))
+        for other in (one for one in others if one.kernel is default.kernel):
+            with using(Policy({pass_: other.choice}, poison=True)):
+                assert_accurate(inputs)
+
+
+@pytest.mark.gpu
+def test_new_lengths_numbers_and_values_compile_nothing():
+    def run(length, factor):
+        inputs = flex_inputs(
+            "cuda",
+            lambda t, s, b, h, q, k: s * factor + t[TABLE][h, (q - k).clamp(-16, 16) + 16],
+            lambda t, b, h, q, k: (q - k).abs() < length // 3,
+            queries=length,
+        )
+        inputs.tensors[TABLE].detach().mul_(factor)
+        assert_accurate(inputs)
+        return len(compiler._binaries)
+
+    assert run(400, 0.5) == run(777, 0.25) == run(2048, 2.0)
+
+
+@pytest.mark.gpu
+def test_a_sparse_pattern_over_128k_tokens_trains_in_linear_memory():
+    length, rows = 2**17, torch.arange(1024, device="cuda", dtype=torch.int32)
+    indices = torch.stack([rows, rows - 1], -1)[None, None]
+    lists = (rows > 0).int()[None, None] + 1, indices.clamp(min=0), None, None
+    mask = BlockMask.from_kv_blocks(*lists, 128, lambda b, h, q, k: (q >= k) & (q - k < 100), (length, length), False)
+    q, k, v = (randn("cuda", 1, 2, length, 64, grad=True) for _ in range(3))
+    table = torch.randn(100, device="cuda", requires_grad=True)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    out = flashtune.flex_attention(q, k, v, lambda s, b, h, q, k: s + table[q - k], mask)
+    out.backward(out.detach())
+    assert torch.cuda.max_memory_allocated() - before < 10 * q.nbytes
+    scores = q[0, :, -1:].double() @ k[0, :, -100:].double().mT / 8 + table.flip(0)
+    torch.testing.assert_close(out[0, :, -1:].double(), scores.softmax(-1) @ v[0, :, -100:].double(), atol=0.02, rtol=0)
+    assert table.grad.isfinite().all() and table.grad.any()
+
+
+@pytest.mark.gpu
+def test_a_cuda_graph_follows_its_tensors_and_its_block_mask():
+    inputs = flex_inputs("cuda", SCORE_MODS["table"], MASK_MODS["documents"], queries=500)
+
+    def step():
+        return torch.autograd.grad(inputs.run(), list(inputs.leaves.values()), inputs.d_out)
+
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        step()
+    with torch.cuda.graph(graph, stream=stream):
+        replayed = step()
+    inputs.tensors[TABLE].detach().neg_()
+    inputs.tensors["kv_num_blocks"].clamp_(max=1)
+    graph.replay()
+    torch.testing.assert_close(replayed, step(), atol=0.02, rtol=0.02)

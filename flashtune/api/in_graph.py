@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_subtracer as _allowing_modes
 from torch._dynamo.utils import get_current_node
 from torch._higher_order_ops.wrap import wrap
 from torch.overrides import TorchFunctionMode
@@ -50,6 +51,11 @@ class _ScalarIndices(TorchFunctionMode):
         return function(*args, **(kwargs or {}))
 
 
+def _run(function: Any, arguments: list[Any]) -> Any:
+    with _ScalarIndices():
+        return function(*arguments)
+
+
 @torch.compiler.allow_in_graph
 def _attend(outcomes: list[Any], tensors: Tensors, settings: Any) -> list[Tensor]:
     """Each of `outcomes` is None, or a function's first argument and its result."""
@@ -72,8 +78,7 @@ def trace_and_attend(score_mod: Any, mask_mod: Any, tensors: Tensors, settings: 
                 outcomes.append(None)
             else:
                 arguments = _arguments(role, tensors["q"])
-                with _ScalarIndices():
-                    outcomes.append((arguments[0], function(*arguments)))
+                outcomes.append((arguments[0], _allowing_modes(_run, function, arguments)))
         return _attend(outcomes, tensors, settings)
 
     return wrap(body)
