@@ -16,11 +16,14 @@ from flashtune.tune.space import all_candidates
 LONG = {"queries": 4096, "heads": 8, "dim": 128, "causal": True}
 CACHE = {"queries": 1, "keys": 4096, "heads": 8, "kv_heads": 2, "dim": 128}
 EVERYTHING = {"window": (100, -1), "softcap": 30.0, "alibi": True, "sinks": True, "dtype": "float16", "dim": 64}
+TABLE = "t0: bfloat16; tanh(score) + t0[head, (query - key) % 33]"
+FUNCTIONS = {"score_mod": TABLE, "mask_mod": "t0: int64; t0[batch, query] == t0[batch, key]", "block_size": (64, 32)}
 GROUPS = {
     "plain": [problem(**LONG), problem("decode", **CACHE)],
     "defaults": [problem(**LONG | {"dim": dim, "batch": 8}) for dim in (64, 80, 128, 256)],
     "features": [problem(**LONG | EVERYTHING, kv_heads=1, dropout=0.1, varlen=True)],
     "masks": [problem(**LONG, mask="keys"), problem(**LONG | {"dim": 64}, mask="dense")],
+    "functions": [problem(**LONG | {"causal": False}, **FUNCTIONS), problem("decode", **CACHE, score_mod=TABLE)],
     "caches": [
         problem("decode", **CACHE | EVERYTHING | {"window": (-1, -1)}, page_size=16, fp8_cache=True),
         problem("forward", **LONG, page_size=16, varlen=True),
@@ -57,11 +60,12 @@ def main(card, group):
     for wanted in GROUPS[group]:
         training = wanted.pass_ == "backward"
         options = Options(training=training, wants_lse=training and wanted.sinks, mask_gradient=wanted.mask == "dense")
+        options = options._replace(captured_gradients=int(training and bool(wanted.score_mod)))
         for one in [replace(wanted, pass_="forward"), wanted] if training else [wanted.as_dispatched()]:
             chosen = select(call_of(one, None, options), device, use_profiles=group != "defaults")
             assert group != "defaults" or chosen.choice == all_candidates(one, device)[0].choice, "it does not fit"
             print(chosen.choice.kernel)
-        if wanted.pass_ == "decode":
+        if wanted.pass_ == "decode" and not wanted.score_mod:
             compile_append(wanted, device)
 
 

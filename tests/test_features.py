@@ -94,7 +94,7 @@ def test_deterministic_gives_the_same_bits(globally):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", [name for name in FEATURES if name != "dense-mask"])
+@pytest.mark.parametrize("name", FEATURES)
 def test_features_stay_on_the_hopper_kernels(name):
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs a Hopper GPU")

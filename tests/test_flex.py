@@ -30,7 +30,8 @@ def on_each_family(cases):
 @pytest.mark.parametrize(("device", "score", "mask"), on_each_family(PAIRS), indirect=["device"])
 def test_score_mods_and_the_gradients_of_their_tensors(device, score, mask):
     mods = SCORE_MODS[score], MASK_MODS.get(mask)
-    assert_accurate(flex_inputs(device, *mods, kv_heads=1, spread=2.0, **lengths(device)))
+    inputs = flex_inputs(device, *mods, kv_heads=1, spread=2.0, **lengths(device))
+    assert_accurate(inputs, d_lse=torch.randn_like(inputs.run(return_lse=True)[1]) if mask == "causal" else None)
 
 
 @pytest.mark.parametrize("name", SCORE_MODS)

@@ -18,6 +18,7 @@ calls = pytest.fixture(record_calls, name="calls")
 
 PADDING = torch.tensor([[1, 1, 1, 1, 1, 1], [0, 0, 1, 1, 1, 1]]).bool()
 DOCUMENTS = masks.packed_sequence_mask_function(torch.tensor([[0, 0, 1, 1, 1, 1], [0, 0, 0, 0, 1, 2]]))
+IMAGE = torch.tensor([[0, 1, 1, 1, 0, 0], [0, 0, 0, 1, 1, 0]]).bool()
 WINDOW = {"mask_function": masks.sliding_window_causal_mask_function(3), "local_size": 3}
 BIDIRECTIONAL = {"mask_function": masks.bidirectional_mask_function, "allow_is_bidirectional_skip": False}
 PATTERNS = {
@@ -32,6 +33,11 @@ PATTERNS = {
     "static prefill": {"kv_length": 9, "q_offset": torch.tensor(1)},
     "static decoding": {"q_length": 1, "q_offset": torch.tensor(3), "attention_mask": PADDING},
     "unknown": {"mask_function": lambda batch, head, query, key: (query + key) % 2 == 0},
+    "image tokens": {
+        "mask_function": masks.or_masks(masks.causal_mask_function, lambda b, h, q, k: IMAGE[b, q] & IMAGE[b, k]),
+        "attention_mask": PADDING,
+    },
+    "untraceable": {"mask_function": lambda batch, head, query, key: (query - key).float().lgamma() < 1},
 }
 
 
@@ -41,7 +47,7 @@ def both(name):
 
 
 def tensors_of(pattern):
-    return [value for value in vars(pattern).values() if isinstance(value, torch.Tensor)]
+    return [value for value in torch.utils._pytree.tree_leaves(vars(pattern)) if isinstance(value, torch.Tensor)]
 
 
 @pytest.mark.parametrize("name", PATTERNS)
@@ -78,6 +84,16 @@ def test_the_mask_moves_whole_and_stays_compact(name):
         (t.shape, True) for t in tensors_of(pattern)
     ]
     assert pattern.to("cpu") is pattern and not any(tensor.is_meta for tensor in tensors_of(pattern))
+
+
+@pytest.mark.parametrize("name", ["unknown", "image tokens", "untraceable"])
+def test_a_models_own_mask_function_needs_no_dense_mask(calls, name):
+    (pattern, eager), q = both(name), torch.randn(2, 2, 6, 8, device=DEVICE)
+    out, _ = transformers.AttentionInterface()["ftune"](None, q, q, q, pattern)
+    visible = eager.to(DEVICE) == 0
+    expected = torch.nn.functional.scaled_dot_product_attention(q, q, q, visible) * visible.any(-1, keepdim=True)
+    assert gap(out, expected.transpose(1, 2)) < 1e-4
+    assert ("attn_mask" in calls[0][0], bool(calls[0][1].mask_mod)) == (name == "untraceable", name != "untraceable")
 
 
 def test_a_mask_that_stayed_behind_follows_the_queries():

@@ -38,6 +38,20 @@ def versions(card, wanted=None):
     return [match.entry.triton for match in lookup.matches(wanted or problem(), card)]
 
 
+def test_an_entry_serves_its_own_score_mod_and_prefers_its_own_mask_mod(bundle):
+    def custom(score_mod, mask_mod, **more):
+        return problem(score_mod=score_mod, mask_mod=mask_mod, block_size=(128, 128), **more)
+
+    stored = (
+        custom("score * 0.5", "query > key", density=0.5),
+        custom("score * 0.5", "key < 9"),
+        custom("tanh(score)", "key < 9"),
+    )
+    files.update(H100, map(entry, stored))
+    found = [match.entry.problem for match in lookup.matches(custom("score * 0.25", "key < 70"), H100)]
+    assert found == [stored[1], stored[0]] and found[1].density == 0.5
+
+
 def test_a_profile_keeps_an_entry_for_each_minor_release():
     entries = on("3.6.0"), on("3.8.0"), on("3.8.1+git0abc", tuned_at="2027"), on("3.10.0")
     assert [one.triton for one in Profile(H100).merged(entries).entries] == ["3.6.0", "3.8.1+git0abc", "3.10.0"]

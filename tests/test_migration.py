@@ -81,7 +81,7 @@ for stored in profile.entries:
 def test_an_entry_from_before_the_fast_kernel_does_not_keep_a_call_off_it():
     install("bundled-h100.json")
     done = python("-c", UNOPPOSED)
-    expected = ["causal deterministic hopper.backward False", "dense-mask portable.backward True"]
+    expected = ["causal deterministic hopper.backward False", "dense-mask hopper.backward False"]
     assert done.stdout.splitlines() == expected, done.stderr
 
 

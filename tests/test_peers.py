@@ -1,17 +1,20 @@
 """The benchmark finds other libraries as they are installed, calls them rightly, and outlives them."""
 
 import sys
+from dataclasses import replace
+from functools import partial
 
 import pytest
 import stand_in_peers
 import torch
-from support import inputs_for, problem
+from support import assert_accurate, inputs_for, problem, recorded
 
 from flashtune.bench.peers import present_peers
 from flashtune.bench.peers.contract import UnsupportedError
 from flashtune.bench.rehearsal import rehearsed
 from flashtune.bench.run import check_peer, results_of
 from flashtune.bench.suites import SUITES, Case
+from flashtune.measure.inputs import give_bias, make_inputs
 
 pytestmark = pytest.mark.usefixtures("cpu_path")
 
@@ -145,3 +148,24 @@ def test_every_suite_holds_problems_that_can_exist():
     assert not any(case.problem.refusal() for cases in SUITES.values() for case in cases)
     assert all(case.problem.deterministic for case in SUITES["deterministic"])
     assert "backward bf16 2x4096x32x192/128 causal" in map(str, SUITES["dims"])
+
+
+def _compiled_eagerly(compiler, function, **options):
+    torch.compiler.reset()
+    return compiler(function, **options | {"backend": "eager", "fullgraph": True})
+
+
+@pytest.mark.parametrize("case", SUITES["custom"] + SUITES["bias"], ids=str)
+def test_pytorch_is_given_the_same_functions_and_masks(case, monkeypatch):
+    monkeypatch.setattr(torch, "compile", partial(_compiled_eagerly, torch.compile))
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (2**40, 2**40))
+    monkeypatch.setattr("flashtune.measure.functions._DENSITY_ERROR", 9)  # uncompiled, Flex follows no made-up blocks
+    sizes = {"batch": 2, "heads": 2, "kv_heads": 2, "queries": 1300, "keys": 1300, "head_dim": 16, "v_dim": 16}
+    inputs = make_inputs(replace(case.problem, pass_="forward", dtype="float32", **sizes), "cpu")
+    if case.bias:
+        give_bias(inputs, case.bias.replace("learned", "fixed"))
+    with recorded() as ran:
+        results = assert_accurate(inputs)
+    assert ran[0].call.problem == inputs.problem
+    for name in ("flex", "standard"):
+        assert check_peer(present_peers()[name](inputs), inputs, results) is None

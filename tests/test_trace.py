@@ -69,6 +69,44 @@ def test_every_call_is_recorded_and_can_be_tuned(tmp_path):
     assert set(map(str, read_workloads(tmp_path / "flashtune-trace.yaml").problems)) == shapes.keys()
 
 
+FLEX_PROGRAM = """
+import torch, flashtune
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+table, ids = torch.randn(9, device=DEVICE), torch.arange(512, device=DEVICE) // 128
+mask = create_block_mask(lambda b, h, q, k: (ids[q] == ids[k]) & (q >= k), None, None, 512, 512, DEVICE)
+
+def score_mod(score, b, h, q, k):
+    return score * 0.5 + table[(q - k).clamp(-4, 4) + 4]
+
+results = []
+for function in (flashtune.flex_attention, flex_attention, torch.compile(flex_attention)):
+    torch.manual_seed(0)
+    q = torch.randn(1, 2, 512, 64, device=DEVICE, requires_grad=DEVICE == "cuda")
+    for _ in range(3):
+        out = function(q, q * 2, q / 2, score_mod, mask)
+        if q.requires_grad:
+            out.sum().backward()
+    results.append(out)
+torch.testing.assert_close(results[1:], results[:1] * 2, atol=1e-2, rtol=0)
+flex_attention(q, q, q, lambda score, *_: torch.lgamma(score.abs() + 1))
+"""
+
+
+def test_flex_attention_is_recorded_with_its_functions_and_its_density(tmp_path):
+    (tmp_path / "flex.py").write_text(FLEX_PROGRAM)
+    done = trace("--json", "--", sys.executable, "flex.py", cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    shapes, passes = json.loads(done.stdout)["shapes"], 1 + torch.cuda.is_available()
+    assert [shape["calls"] for shape in shapes if "score=unknown" in shape["case"]] == [1]
+    known = [shape for shape in shapes if "score=unknown" not in shape["case"]]
+    calls = sorted((shape["via"], shape["calls"], shape["problem"]["density"]) for shape in known)
+    assert calls == [("flashtune", 3, 0.25)] * passes + [("flex", 6, 0.25)] * passes
+    problems = read_workloads(tmp_path / "flashtune-trace.yaml").problems
+    assert [(problem.density, problem.block_size) for problem in problems] == [(0.25, (128, 128))] * passes
+    assert set(map(str, problems)) == {shape["case"] for shape in known}
+
+
 def test_output_status_and_the_users_own_sitecustomize_pass_through(tmp_path):
     (tmp_path / "sitecustomize.py").write_text("print('site')")
     done = trace(

@@ -8,6 +8,7 @@ from support import ROOT, problem
 from flashtune.core.errors import FlashtuneError
 from flashtune.workloads.file import read_workloads
 from flashtune.workloads.values import duration
+from flashtune.workloads.writer import workload_text
 
 CLEAN = """\
 workloads:
@@ -207,3 +208,34 @@ def test_two_windows_are_read_with_a_note(read):
 
 def test_durations():
     assert [duration(text) for text in ("90", "90s", "1.5 min", "1h30m")] == [90, 90, 90, 5400]
+
+
+FUNCTIONS = CLEAN.replace("    causal: true\n", "    mask_mod: [none, (query>=key)&(key<9)]\n    density: 25%\n")
+
+
+def test_functions_are_formulas_that_read_back_the_same(read):
+    problems = read(FUNCTIONS.replace("[1024, 8192]", "1024\n    score_mod: 't0: bfloat16; score+t0[head]'")).problems
+    assert [(one.score_mod, one.mask_mod, one.block_size, one.density) for one in problems] == [
+        ("t0: bfloat16; score + t0[head]", "", (0, 0), 1),
+        ("t0: bfloat16; score + t0[head]", "(query >= key) & (key < 9)", (128, 128), 0.25),
+    ]
+    others = [problem(mask_mod="query >= key", block_size=size) for size in ((0, 0), (64, 32))]
+    assert list(read(workload_text("w", [*problems, *others])).problems) == [*problems, *others]
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("score_mod: q - k", "'q' is no part of a formula, whose names are score, batch, head, query, key"),
+        ("score_mod: open('f')", "is no part of a formula"),
+        ("mask_mod: query - key", "expected a bool"),
+        ("mask_mod: score > 0", "it reads the score"),
+        ("block_size: 64", "need a mask_mod"),
+        ("mask_mod: query > key\n    block_size: big", "block_size is a number"),
+        ("mask_mod: query > key\n    density: 2", "from 0 to 1"),
+        ("mask_mod: query > key\n    causal: true", "cannot go with causal"),
+    ],
+)
+def test_a_bad_function_is_named(read, line, words):
+    with pytest.raises(FlashtuneError, match=words):
+        read(CLEAN.replace("causal: true", line))

@@ -119,7 +119,7 @@ def list_kernel(
         if not SECOND:
             tl.store(row + 1, count)
     tl.store(row, count)
-    tl.store(row + HEADER + count, EDGE + (0 if OF_KEYS else 4 * tl.cdiv(sequence.key_end, BLOCK)))
+    tl.store(row + HEADER + count, (count * 0 if OF_KEYS else 4 * tl.cdiv(sequence.key_end, BLOCK)) + EDGE)
 
 
 @triton.jit

@@ -1,4 +1,4 @@
-"""The gradients of the tensors that a `score_mod` reads. A sweep of its own recomputes dS, and adds them atomically."""
+"""The gradients of the tensors that a `score_mod` reads. A kernel of its own recomputes dS, and adds them atomically."""
 
 from math import prod
 
@@ -17,6 +17,8 @@ from ..common.block_lists import plan_block_lists
 from ..common.blocks import block_count, key_blocks, listed, nth_block, nth_entry
 from ..common.numerics import INF
 from ..common.scheduler import Schedule, find_tile, schedule_argument
+from ..common.sequences import lse_index
+from ..common.tensors import pointer_argument
 from ..common.user_functions import UserFunction, function_argument, run_function
 from .budget import safe_block
 from .gradients import Saved, load_keys, load_queries, load_statistics, saved_argument, score_gradients
@@ -37,7 +39,8 @@ def plan_captured_gradients(plan: Plan, call: Call, attention: Attention, device
     block = safe_block(problem, 2 * max(problem.head_dim, problem.v_dim))
     schedule = schedule_argument(call, device, "q", block, problem.heads)
     attention, schedule = plan_block_lists(plan, call, attention, schedule, block, "by kind")
-    arguments = sums, function, saved_argument(call), attention, schedule, Constant(block)
+    d_lse = pointer_argument(call.views.get("d_lse"))
+    arguments = sums, function, saved_argument(call), d_lse, attention, schedule, Constant(block)
     plan.add(captured_gradients_kernel, schedule.tiles, *arguments)
 
 
@@ -63,28 +66,37 @@ def _add(sums: tl.tensor, offsets: tl.tensor, terms: tl.tensor) -> None:
 
 @triton.jit
 def captured_gradients_kernel(
-    sums: tl.tuple, slopes: UserFunction, saved: Saved, attention: Attention, schedule: Schedule, BLOCK: tl.constexpr
+    sums: tl.tuple,
+    slopes: UserFunction,
+    saved: Saved,
+    d_lse: tl.tensor | None,
+    attention: Attention,
+    schedule: Schedule,
+    BLOCK: tl.constexpr,
 ) -> None:
-    """`slopes` gives the score's slope in each load, and then the load's place in its tensor of `sums`."""
+    """`slopes` gives the score's slope in each load, and then the load's place in its tensor of `sums`.
+
+    A row of dS sums to dLSE, but for the rounding of the output that delta was made from. A sum over many scores would
+    gather that excess, so a first sweep measures it.
+    """
     batch = attention.batch
     work, sequence = find_tile(schedule, batch, tl.program_id(0))
-    rows = work.start + tl.arange(0, BLOCK)
-    queries = load_queries(
-        saved, sequence, work.start, work.head, load_statistics(saved, batch, sequence, rows, work.head)
-    )
-    blocks = listed(
-        attention.lists, sequence, work.head, work.start, key_blocks(batch, sequence, work.start, BLOCK, BLOCK)
-    )
-    for n in range(block_count(blocks)):
-        keys = load_keys(saved, sequence, nth_block(blocks, n, BLOCK), work.head // batch.group, BLOCK, True)
-        found = score_gradients(saved, attention, sequence, queries, keys, True, False, nth_entry(blocks, n))
-        key = keys.first + tl.arange(0, BLOCK)[None, :]
-        results = run_function(
-            slopes, found.qk * attention.variant.scale, sequence.number, work.head, rows[:, None], key
-        )
-        for load in tl.static_range(len(sums)):
-            _add(
-                sums[load],
-                results[len(sums) + load],
-                tl.where(found.scores == -INF, 0.0, found.d_scores * results[load]),
-            )
+    rows, head = work.start + tl.arange(0, BLOCK), work.head
+    queries = load_queries(saved, sequence, work.start, head, load_statistics(saved, batch, sequence, rows, head))
+    blocks = listed(attention.lists, sequence, head, work.start, key_blocks(batch, sequence, work.start, BLOCK, BLOCK))
+    excess = tl.zeros([BLOCK], tl.float32)
+    if d_lse is not None:
+        excess -= tl.load(d_lse + lse_index(batch, sequence.q, rows, head), rows < sequence.q.length, 0.0)
+    for ADDS in tl.static_range(2):
+        for n in range(block_count(blocks)):
+            keys = load_keys(saved, sequence, nth_block(blocks, n, BLOCK), head // batch.group, BLOCK, True)
+            found = score_gradients(saved, attention, sequence, queries, keys, True, False, nth_entry(blocks, n))
+            if ADDS:
+                key, given = keys.first + tl.arange(0, BLOCK)[None, :], found.qk * attention.variant.scale
+                results = run_function(slopes, given, sequence.number, head, rows[:, None], key)
+                d_scores = found.d_scores - found.p * excess[:, None]
+                for load in tl.static_range(len(sums)):
+                    terms = tl.where(found.scores == -INF, 0.0, d_scores * results[load])
+                    _add(sums[load], results[len(sums) + load], terms)
+            else:
+                excess += tl.sum(found.d_scores, 1)
