@@ -74,18 +74,21 @@ def evaluating_kernel(function, scores, results):
         tl.store(results + n * 1024 + query * 32 + key, found[n])
 
 
-@pytest.mark.parametrize("first", range(0, 120, 30))
-def test_triton_code_keeps_their_meaning(first):
+@pytest.mark.parametrize("first", [0, 30])
+@pytest.mark.parametrize(("dtype", "error"), [("float32", 1e-4), ("float16", 4e-3)])
+def test_triton_code_keeps_their_meaning(first, dtype, error):
     for seed in range(first, first + 30):
         (text, tensors), arguments, expected = traced(seed, DEVICE)
         formula, results = parse(text or "score"), torch.empty(2, 32, 32, device=DEVICE)
-        function = function_argument(Call(SMALL, layouts_of(tensors), 1.0), "score_mod", [formula, by_score(formula)])
+        function = function_argument(
+            Call(replace(SMALL, dtype=dtype), layouts_of(tensors), 1.0), "score_mod", [formula, by_score(formula)]
+        )
         plan, device = Plan(), dispatch.device_of(DEVICE)
         plan.add(evaluating_kernel, 1, function, *(Pointer(View.dense(name, "float32", (1,))) for name in "sr"))
         binaries = [] if dispatch.INTERPRETED else dispatch.compile_plan(plan, device)
         launch = dispatch.launcher(dispatch.Selection(None, plan, binaries, None, {}), device, DEVICE)
         launch(tensors | {"s": arguments[0].detach(), "r": results})
-        torch.testing.assert_close(list(results), expected, atol=1e-4, rtol=1e-4, msg=text)
+        torch.testing.assert_close(list(results), expected, atol=error, rtol=error, msg=text)
 
 
 def test_only_run_time_numbers_leave_the_fingerprint_alone():

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from ..core.call import View
 from ..core.plan import Pointer, Stride
-from ..formulas.graph import ARGUMENTS, CASTS, COMPARISONS, INTEGERS, ROUNDINGS, Node, in_order, is_float
+from ..formulas.graph import ARGUMENTS, CASTS, COMPARISONS, DIVISIONS, INTEGERS, ROUNDINGS, Node, in_order, is_float
 from ..formulas.ranges import exact_range, ranges_of, within
 
 PARAMETERS = (*ARGUMENTS, "values")
@@ -26,8 +26,9 @@ _TEMPLATES = {
     "where": "tl.where({}, {}, {})",
 }
 _OF_FLOATS = {op: f"tl.{op}({{}}, {{}}, tl.PropagateNan.ALL)" for op in ("minimum", "maximum")}
-# For what is made of positions alone. It is often compared or rounded, so 6 / 3 must not come out just under 2.
+# For what is later compared or rounded: 6 / 3 must not come out just under 2.
 _EXACT = {"div": "tl.div_rn({}, {})", "sqrt": "tl.sqrt_rn({})"}
+_QUICK = {op: f"quick_{op}({{}})" for op in ("sin", "cos", "log", "log2", "log1p")}
 
 
 class Lowered(NamedTuple):
@@ -37,14 +38,21 @@ class Lowered(NamedTuple):
     values: tuple[Any, ...]
 
 
+def _before_a_step(nodes: list[Node]) -> set[Node]:
+    """Those whose least error can change a result by much, since they are compared, rounded or made an integer."""
+    steps = (node for node in nodes if node.dtype != "float32" or node.op in (*ROUNDINGS, *DIVISIONS, "sign"))
+    return set(in_order(*steps))
+
+
 class _Writer:
     def __init__(self, nodes: list[Node], tensors: Mapping[int, View], largest: int, precise: bool) -> None:
-        self.tensors, self.precise, self.bounds = tensors, precise, dict.fromkeys(ARGUMENTS, largest)
+        self.tensors, self.bounds = tensors, dict.fromkeys(ARGUMENTS, largest)
         self.ranges = ranges_of(nodes, self.bounds)
         self.lines: list[str] = []
         self.values: dict[Any, Any] = {}
         self.names: dict[Node, str] = {}
         self.places: dict[Node, list[str]] = {}
+        self.exact = set(nodes) if precise else _before_a_step(nodes)
         self.of_score: set[Node] = set()
         for node in nodes:
             if node.value == "score" or any(one in self.of_score for one in node.inputs):
@@ -105,12 +113,11 @@ class _Writer:
         if op in CASTS or (op in ROUNDINGS and dtype != "float32"):
             return operands[0]
         if op == "tanh":
-            return f"tanh({operands[0]}, {self.precise or node not in self.of_score})"
+            return f"tanh({operands[0]}, {node in self.exact or node not in self.of_score})"
         if last.op == "constant" and (shortcut := _with_constant(op, operands[0], last.value, dtype == "float32")):
             return shortcut
         templates = _TEMPLATES | (_OF_FLOATS if dtype == "float32" else {})
-        if node not in self.of_score:
-            templates |= _EXACT
+        templates |= _EXACT if node in self.exact else _QUICK
         return templates[op].format(*operands) if op in templates else f"{op}({', '.join(operands)})"
 
     def _load(self, node: Node) -> str:
@@ -150,7 +157,7 @@ def lower(
 ) -> Lowered:
     """The function returns `results`, and then for each of `loads` its offset in a contiguous copy of its tensor.
 
-    No position is past `largest`. Without `precise`, functions of the score may err as a 16-bit score does.
+    No position is past `largest`. Without `precise`, smooth functions may err as a 16-bit score does.
     """
     writer = _Writer(in_order(*results, *loads), tensors, largest, precise)
     returned = [writer.as_dtype(node, "int1" if node.dtype == "bool" else "float32") for node in results]

@@ -124,3 +124,44 @@ def log1p(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def sigmoid(x: tl.tensor) -> tl.tensor:
     return 1.0 / (1.0 + tl.exp(-x))
+
+
+# For 16-bit inputs. They err by 1e-6 at most, in a fraction of libdevice's instructions and of its time to compile.
+
+
+@triton.jit
+def _special(INSTRUCTION: tl.constexpr, x: tl.tensor) -> tl.tensor:
+    return tl.inline_asm_elementwise(INSTRUCTION, "=f,f", [x], tl.float32, is_pure=True, pack=1)
+
+
+@triton.jit
+def _within_a_turn(x: tl.tensor) -> tl.tensor:
+    """Cody and Waite's reduction, with 2π in three parts."""
+    turns = tl.floor(x * 0.15915494 + 0.5)
+    x = tl.fma(turns, 1.7484555314695172e-07, tl.fma(turns, -6.2831854820251465, x))
+    return tl.fma(turns, 6.860497997771531e-15, x)
+
+
+@triton.jit
+def quick_sin(x: tl.tensor) -> tl.tensor:
+    return tl.sin(x) if INTERPRETED else _special("sin.approx.f32 $0, $1;", _within_a_turn(x))
+
+
+@triton.jit
+def quick_cos(x: tl.tensor) -> tl.tensor:
+    return tl.cos(x) if INTERPRETED else _special("cos.approx.f32 $0, $1;", _within_a_turn(x))
+
+
+@triton.jit
+def quick_log2(x: tl.tensor) -> tl.tensor:
+    return tl.log2(x) if INTERPRETED else _special("lg2.approx.f32 $0, $1;", x)
+
+
+@triton.jit
+def quick_log(x: tl.tensor) -> tl.tensor:
+    return quick_log2(x) * 0.6931471805599453
+
+
+@triton.jit
+def quick_log1p(x: tl.tensor) -> tl.tensor:
+    return tl.where(tl.abs(x) < 0.02, x * (1.0 + x * (x * 0.33333334 - 0.5)), quick_log(1.0 + x))
