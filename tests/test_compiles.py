@@ -1,6 +1,7 @@
 """Every kernel compiles for its cards, within their shared memory. This needs no GPU."""
 
 import pytest
+import triton
 from ptx_checks import barrier_faults, masked_scores
 from support import ROOT, python
 
@@ -23,6 +24,22 @@ CASES = [
     ("rtx4090", "caches", [*DECODE, "ampere.forward"]),
     ("rtx4090", "wide", AMPERE + PORTABLE * 2),
 ]
+# ptxas 12.8 miscompiles this one's dK and dV, whose tiles take turns in one buffer with two kinds of swizzling.
+UNALIGNED_FP32 = """
+from dataclasses import replace
+from support import problem
+from flashtune.compiler.executable import compile_plan
+from flashtune.compiler.sass import disassemble, find_fault
+from flashtune.hardware.cards import CARDS
+from flashtune.kernels.portable.backward import Backward, Config
+from flashtune.runtime.describe import call_of
+
+call = call_of(problem(batch=3, queries=205, keys=64, heads=3, kv_heads=1, dtype="float32", window=(169, -1)))
+call = replace(call, views=call.views | {name: call.views[name]._replace(aligned=False) for name in "qkv"})
+plan = Backward().plan(call, Config(128, 32, 8, 2, split_heads=True), CARDS["h100"].device)
+plan.launches = [launch for launch in plan.launches if launch.function.__name__ == "dk_dv_kernel"]
+print(find_fault(disassemble(compile_plan(plan, CARDS["h100"].device)[0].cubin)))
+"""
 
 
 @pytest.mark.compiles
@@ -36,3 +53,11 @@ def test_compiles_from_an_empty_cache(card, group, kernels, tmp_path):
     for ptx in hopper:
         assert barrier_faults(ptx) == []
         assert masked_scores(ptx) >= (4 if ".entry decode" in ptx else 32), "a partial block is not masked"
+
+
+@pytest.mark.compiles
+def test_a_kernel_that_is_miscompiled_for_the_h100_is_assembled_anew(tmp_path):
+    done = python("-c", UNALIGNED_FP32, TRITON_CACHE_DIR=tmp_path)
+    assert done.stdout.split() == ["None"], done.stderr[-3000:]
+    faults = [text for path in tmp_path.glob("*/fault.txt") if (text := path.read_text())]
+    assert len(faults) == len(list(tmp_path.glob("*/rewritten.cubin"))) >= triton.__version__.startswith("3.6.")

@@ -14,7 +14,7 @@ from support import assert_accurate, problem, replace_tensor
 from test_shapes import LAYOUTS
 
 from flashtune.api.explain import calls_of, request_of
-from flashtune.compiler.executable import TooLargeError, compile_plan
+from flashtune.compiler.executable import UnusableError, compile_plan
 from flashtune.core.kernel import Choice
 from flashtune.kernels.registry import kernels_for
 from flashtune.measure.inputs import make_inputs
@@ -75,7 +75,7 @@ def draw_configs(draw, inputs, device):
                 if ON_GPU:
                     compile_plan(kernel.plan(call, config, device), device)
                 chosen[call.problem.pass_] = Choice.of(kernel, config)
-            except TooLargeError:
+            except UnusableError:
                 continue
     return chosen
 

@@ -21,12 +21,14 @@ from ..core.plan import Launch
 from .cache_key import cache_key
 from .fallback import can_launch
 from .launcher import ABI, read_abi
+from .ptx import add_descriptors_in_halves
+from .sass import miscompilation
 from .signature import signature_of, variant_of
 
 _TENSOR_MEMORY_COLUMNS = 512
-# What Triton says when it has no cache or no ptxas, or when ptxas was killed or ran out of disk or memory.
+# What Triton says when it has no cache or no tools, or when ptxas was killed or ran out of disk or memory.
 _HOST_FAULTS = re.compile(
-    r"locate cache dir|Cannot find ptxas|error code -(2|9|15|25)\b"
+    r"locate cache dir|Cannot find (ptxas|nvdisasm)|error code -(2|9|15|25)\b"
     r"|Could not open output|No space left|Memory allocation"
 )
 
@@ -52,6 +54,7 @@ class Binary:
     tensor_memory_columns: int
     abi: ABI | None  # None if this Triton's calling convention is unknown
     triton_kernel: Any = None  # then Triton's `CompiledKernel`, if that can do the launch
+    miscompilation: str | None = None
 
     def refusal(self, device: Device) -> str | None:
         """Why it cannot run, if so. Compiling enforces no limit of the card's."""
@@ -59,6 +62,8 @@ class Binary:
             return f"needs {self.shared_bytes} bytes of shared memory, of {device.shared_per_block}"
         if self.tensor_memory_columns > _TENSOR_MEMORY_COLUMNS:
             return f"needs {self.tensor_memory_columns} columns of tensor memory, of {_TENSOR_MEMORY_COLUMNS}"
+        if self.miscompilation:
+            return f"is miscompiled by Triton {triton.__version__}'s ptxas ({self.miscompilation})"
         if self.abi is None and self.triton_kernel is None:
             return f"needs flashtune's launcher, which does not know Triton {triton.__version__}'s calling convention"
         return None
@@ -122,13 +127,18 @@ def _compile(launch: Launch, capability: int, runs_on: int) -> Binary:
     for rewrite in launch.rewrites:
         ptx = rewrite(ptx)
     abi, as_compiled = read_abi(launch, ptx, metadata), not launch.rewrites and runs_on == capability
+    cubin = compiled.asm["cubin"] if as_compiled else _assemble(ptx, metadata, ptxas, runs_on)
+    if fault := miscompilation(ptx, cubin):
+        cubin, as_compiled = _assemble(add_descriptors_in_halves(ptx), metadata, ptxas, runs_on), False
+        fault = miscompilation(ptx, cubin)
     return Binary(
         name=metadata.name,
-        cubin=compiled.asm["cubin"] if as_compiled else _assemble(ptx, metadata, ptxas, runs_on),
+        cubin=cubin,
         shared_bytes=-(-metadata.shared // 16) * 16 + launch.spare_shared,
         tensor_memory_columns=getattr(metadata, "tmem_size", None) or 0,
         abi=abi,
         triton_kernel=compiled if abi is None and as_compiled and can_launch(launch) else None,
+        miscompilation=fault,
     )
 
 

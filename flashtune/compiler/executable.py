@@ -18,8 +18,8 @@ from .signature import leaves
 Executable = Callable[[dict[str, torch.Tensor]], None]
 
 
-class TooLargeError(FlashtuneError):
-    """A compiled kernel needs more than the card or the launcher can give. Another config or kernel may not."""
+class UnusableError(FlashtuneError):
+    """A compiled kernel cannot run, as when it needs more than the card can give. Another config or kernel may."""
 
 
 def compile_plan(plan: Plan, device: Device) -> list[Binary]:
@@ -32,7 +32,7 @@ def compile_plan(plan: Plan, device: Device) -> list[Binary]:
             )
             warn_once("calling convention", f"{cause}, {effect}. Upgrade flashtune, or install an earlier Triton.")
         if refusal := binary.refusal(device):
-            raise TooLargeError(refusal)
+            raise UnusableError(refusal)
     return binaries
 
 

@@ -128,3 +128,22 @@ def evict_first(ptx: str) -> str:
     if re.search(r"complete_tx::bytes(?!\.L2::cache_hint)", ptx):
         raise RewriteError("the PTX has a TMA load of an unknown form")
     return ptx
+
+
+def add_descriptors_in_halves(ptx: str) -> str:
+    """Add to a WGMMA's matrix descriptor in 32 bits, since ptxas can reorder the 64-bit additions wrongly.
+
+    Triton adds a constant to a 14-bit address, so nothing carries. This rewrite may find nothing: sass.py judges it.
+    """
+    addresses = set(re.findall(r"cvt\.u64\.u32\s+(%rd\d+),", ptx))
+    descriptors = {name for mma in re.findall(r"wgmma\.mma_async[^;]+", ptx) for name in re.findall(r"%rd\d+", mma)}
+
+    def in_halves(found: re.Match[str]) -> str:
+        descriptor, address, constant = found.groups()
+        if descriptor not in descriptors or address not in addresses:
+            return found[0]
+        high, low = divmod(int(constant) % 2**64, 2**32)
+        add = f"cvt.u32.u64 low, {address}; add.u32 low, low, {low};"
+        return f"{{ .reg .b32 low; {add} mov.b64 {descriptor}, {{low, {high}}}; }}"
+
+    return re.sub(r"add\.s64\s+(%rd\d+), (%rd\d+), (-?\d+);", in_halves, ptx)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..compiler.compile import Binary
-from ..compiler.executable import Executable, TooLargeError, compile_plan, make_executable
+from ..compiler.executable import Executable, UnusableError, compile_plan, make_executable
 from ..core.call import Call
 from ..core.device import Device
 from ..core.errors import FlashtuneError, FlashtuneWarning, HostError, brief, warn_once
@@ -85,7 +85,7 @@ def select(call: Call, device: Device, forced: Choice | None = None, use_profile
         plan = kernel.plan(call, config, device)
         try:
             binaries = [] if INTERPRETED else compile_plan(plan, device)
-        except TooLargeError as error:
+        except UnusableError as error:
             refusals[kernel.name] = f"its config {error}"
             continue
         except (HostError, FlashtuneWarning):  # a warning arrives here if the program turns warnings into errors
