@@ -8,7 +8,7 @@ workloads:
     kv_heads: 8                 # default: heads
     head_dim: 128
     seq_len: [2048, 8k]         # k is 1,024
-    causal: true                # also: window, dropout, softcap, alibi, sinks, varlen, mask
+    causal: true                # also: window, dropout, softcap, alibi, sinks, varlen, mask, mask_mod
 
   - name: llama-3-8b-serving
     passes: decode              # seq_len is now the length of the cache

@@ -31,6 +31,11 @@ def test_paged_generation():
     assert done.stdout.count("equals one causal forward pass") == 2, done.stderr
 
 
+def test_custom_masks():
+    done = python(EXAMPLES / "custom_masks.py")
+    assert done.stdout.count("equals PyTorch's") == 5, done.stderr
+
+
 @pytest.mark.skipif(not importlib.util.find_spec("transformers"), reason="needs transformers")
 def test_model_benchmark():
     done = python(EXAMPLES / "model_benchmark.py", "--only", "bert-padded", "--shrink=64", "--rounds=1")
