@@ -18,6 +18,7 @@ if TYPE_CHECKING:
         flash_attn_with_kvcache,
     )
     from .api.flex import flex_attention
+    from .api.merge import merge_attention
     from .api.sdpa import scaled_dot_product_attention
 
 __version__ = "0.1.0"
@@ -32,8 +33,15 @@ __all__ = [
     "flash_attn_varlen_qkvpacked_func",
     "flash_attn_with_kvcache",
     "flex_attention",
+    "merge_attention",
     "scaled_dot_product_attention",
 ]
+_MODULES = {
+    "explain": "explain",
+    "flex_attention": "flex",
+    "merge_attention": "merge",
+    "scaled_dot_product_attention": "sdpa",
+}
 
 
 def __getattr__(name: str) -> Any:
@@ -42,9 +50,7 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module(".hf", __name__)
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    module = {"explain": "explain", "flex_attention": "flex", "scaled_dot_product_attention": "sdpa"}.get(
-        name, "flash_attn"
-    )
+    module = _MODULES.get(name, "flash_attn")
     value = globals()[name] = getattr(importlib.import_module(f".api.{module}", __name__), name)
     return value
 

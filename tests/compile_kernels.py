@@ -8,7 +8,7 @@ from support import problem
 
 from flashtune.core.call import View
 from flashtune.hardware.cards import CARDS
-from flashtune.runtime.describe import call_of, input_layouts
+from flashtune.runtime.describe import call_of, decode_call, input_layouts
 from flashtune.runtime.dispatch import select, select_append
 from flashtune.runtime.request import Options
 from flashtune.tune.space import all_candidates
@@ -27,6 +27,10 @@ GROUPS = {
     "caches": [
         problem("decode", **CACHE | EVERYTHING | {"window": (-1, -1)}, page_size=16, fp8_cache=True),
         problem("forward", **LONG, page_size=16, varlen=True),
+    ],
+    "serving": [
+        problem("forward", **LONG | {"kv_heads": 2}, page_size=1, varlen=True, window=(100, -1)),
+        problem("decode", **CACHE | {"queries": 8, "dim": 80}, page_size=24, fp8_cache=True, draft=True),
     ],
     "dims": [
         problem("forward", **LONG | {"dim": 64, "batch": 16}),
@@ -62,9 +66,12 @@ def main(card, group):
         options = Options(training=training, wants_lse=training and wanted.sinks, mask_gradient=wanted.mask == "dense")
         options = options._replace(captured_gradients=int(training and bool(wanted.score_mod)))
         for one in [replace(wanted, pass_="forward"), wanted] if training else [wanted.as_dispatched()]:
-            chosen = select(call_of(one, None, options), device, use_profiles=group != "defaults")
+            call = call_of(one, None, options._replace(splits=3 * one.draft))
+            chosen = select(call, device, use_profiles=group != "defaults")
             assert group != "defaults" or chosen.choice == all_candidates(one, device)[0].choice, "it does not fit"
             print(chosen.choice.kernel)
+            if rest := decode_call(call):
+                print(select(rest, device).choice.kernel)
         if wanted.pass_ == "decode" and not wanted.score_mod:
             compile_append(wanted, device)
 

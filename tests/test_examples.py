@@ -31,6 +31,11 @@ def test_paged_generation():
     assert done.stdout.count("equals one causal forward pass") == 2, done.stderr
 
 
+def test_shared_prefix():
+    done = python(EXAMPLES / "shared_prefix.py")
+    assert "equals one call over all keys" in done.stdout, done.stderr
+
+
 def test_custom_masks():
     done = python(EXAMPLES / "custom_masks.py")
     assert done.stdout.count("equals PyTorch's") == 5, done.stderr

@@ -101,9 +101,9 @@ def test_bad_arguments_are_named():
         flashtune.flex_attention(k, k, v, block_mask=causal(41))
     with pytest.raises(TypeError, match="BlockMask"):
         flashtune.flex_attention(k, k, v, block_mask=torch.ones(40, 40))
-    with pytest.raises(ValueError, match="block_mask.*shape"):
+    with pytest.raises(ValueError, match=r"block_mask.*shape"):
         flashtune.flex_attention(k, k, v, block_mask=pytorch.create_block_mask(causal().mask_mod, 3, 1, 40, 40, "cpu"))
-    with pytest.raises(ValueError, match="a tensor that score_mod reads.*meta"):
+    with pytest.raises(ValueError, match=r"a tensor that score_mod reads.*meta"):
         flashtune.flex_attention(k, k, v, lambda s, b, h, q, k: s + TABLE.to("meta")[h, k])
 
 

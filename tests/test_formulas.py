@@ -31,7 +31,7 @@ FAMILIES = cycle(["portable", "hopper", "ampere-a100", "hopper"])
 
 
 @pytest.mark.parametrize(
-    ("device", "seed"), [*zip(FAMILIES, range(12)), *zip(cycle(["cpu"]), range(40))], indirect=["device"]
+    ("device", "seed"), [*zip(FAMILIES, range(12), strict=False), *zip(cycle(["cpu"]), range(40))], indirect=["device"]
 )
 def test_random_mods_meet_the_accuracy_rule(device, seed):
     rng, longest = random.Random(seed), 500 if device == "cuda" else 90

@@ -1,6 +1,7 @@
 """transformers models on flashtune agree with eager attention."""
 
 import os
+from functools import partial
 
 import pytest
 import torch
@@ -47,6 +48,36 @@ def test_a_users_own_mask_and_an_unknown_pattern(calls):
         ours.config, torch.empty(2, 20, 0, device=DEVICE), None, None, or_mask_function=lambda b, h, q, k: k < 5
     )
     assert made.shape == (2, 1, 20, 20) and (made[0, 0, 0] == 0).sum() == 5
+
+
+def assert_batching_gives_the_tokens_of_generate(eager, ours, prompts):
+    """A step holds 24 tokens, so prompts are prefilled in chunks while others decode."""
+    settings = transformers.GenerationConfig(max_new_tokens=6, do_sample=False, eos_token_id=-1, pad_token_id=0)
+    limits = transformers.ContinuousBatchingConfig(max_batch_tokens=24, num_blocks=16)
+    results = ours.generate_batch(prompts, settings, limits, progress_bar=False)
+    found = {tuple(result.prompt_ids): result.generated_tokens for result in results.values()}
+    for prompt in prompts:
+        ids = torch.tensor([prompt], device=DEVICE)
+        expected = eager.generate(ids, settings, attention_mask=torch.ones_like(ids))
+        assert found[tuple(prompt)] == expected[0, len(prompt) :].tolist()
+    assert ours.config._attn_implementation == "ftune"
+
+
+@pytest.mark.parametrize("kind", ["llama", "mistral", "gemma2"])
+def test_continuous_batching(calls, kind):
+    prompts = [torch.randint(1, 50, (length,)).tolist() for length in (3, 40, 11, 1)]
+    assert_batching_gives_the_tokens_of_generate(*tiny_pair(kind), prompts)
+    assert any("block_table" in tensors for tensors, _ in calls)
+
+
+@WEIGHTS
+def test_continuous_batching_of_a_real_model(cpu_path):
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    load = partial(transformers.AutoModelForCausalLM.from_pretrained, name, dtype=torch.float32)
+    texts = ["The capital of France is", "One, two, three, " * 6, "Hello", "def fibonacci(n):"]
+    models = (load(attn_implementation=kind).to(DEVICE) for kind in ("eager", "ftune"))
+    prompts = transformers.AutoTokenizer.from_pretrained(name)(texts)["input_ids"]
+    assert_batching_gives_the_tokens_of_generate(*models, prompts)
 
 
 def test_cu_seq_lens_separate_documents(calls):

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 from ..ops import autograd, operators
 from ..runtime import passes
-from ..runtime.request import APPENDED, Options, Tensors, caller_name
+from ..runtime.request import APPENDED, Options, Tensors, caller_name, check_out, has_fp8_keys, has_gradient
 from .subclasses import CAUSAL_BIAS, DISTRIBUTED, kind_of, without_causal_bias
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -78,10 +78,27 @@ def attend(tensors: Tensors, options: Options) -> tuple[Tensor, Any]:
         return _run(operators.APPEND, operators.forward, tensors, options)
     if not (torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors.values())):
         return _run(passes.append, passes.forward, tensors, options)
-    if not options.cached and "block_table" not in tensors:
+    if has_gradient(tensors, options):
         return autograd.with_gradient(tensors, options, passes.forward)
     run = partial(_run, passes.append, passes.forward, tensors, options)
     return autograd.without_gradient(autograd.NO_CACHE_GRADIENT, run, *tensors.values())
+
+
+def attend_into(out: Tensor, tensors: Tensors, options: Options) -> tuple[Tensor, Any]:
+    """`attend`, with the output in `out`. The kernels write it themselves, unless it is strided or is an input."""
+    given = tensors | {"out": out}
+    plain = passes.is_plain(given)
+    for name, tensor in () if plain else given.items():
+        kind_of(caller_name(name, tensors, options), tensor)
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in given.values()):
+        raise ValueError("a call with out= has no gradient, but an input requires one; call it under torch.no_grad()")
+    if plain and out.is_contiguous() and not any(torch._C._is_alias_of(out, tensor) for tensor in tensors.values()):
+        results = attend(given, options)
+        torch.autograd.graph.increment_version(out)
+        return results
+    result, lse = attend(tensors, options)
+    check_out(out, result.shape, result)
+    return out.copy_(result), lse
 
 
 def _run(append: autograd.Pass, forward: autograd.Pass, tensors: Tensors, options: Options) -> tuple[Tensor, Any]:
@@ -94,7 +111,7 @@ def _run(append: autograd.Pass, forward: autograd.Pass, tensors: Tensors, option
         tensors = {name: tensor for name, tensor in tensors.items() if name not in APPENDED}
         tensors["q"] = q
     results = forward(tensors, options)
-    return results["out"], results.get("lse")
+    return results["out"] if "out" in results else tensors["out"], results.get("lse")
 
 
 def draw_seed(q: Tensor) -> Tensor:
@@ -107,8 +124,9 @@ def _autocast(tensors: Tensors, options: Options) -> None:
     if not torch.is_autocast_enabled(kind) or q.dtype == torch.float64:
         return
     dtype = torch.get_autocast_dtype(kind)
-    names = [name for name in (("q", "new_k", "new_v") if options.cached else ("q", "k", "v")) if name in tensors]
-    if options.cached:  # a cache is never copied, so the rest takes its dtype
+    cached = options.cached or has_fp8_keys(tensors, options)
+    names = [name for name in (("q", "new_k", "new_v") if cached else ("q", "k", "v")) if name in tensors]
+    if cached:  # a cache is never copied, so the rest takes its dtype
         dtype = dtype if tensors["k"].element_size() == 1 else tensors["k"].dtype
     elif not options.sdpa and q.dtype != torch.float32 and all(tensors[name].dtype == q.dtype for name in names):
         return  # flash-attn leaves 16-bit inputs of one dtype as they are. PyTorch casts all.

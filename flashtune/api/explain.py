@@ -10,8 +10,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from ..core.call import Call
 from ..ops.operators import APPEND, ATTENTION, FLEX_ATTENTION
 from ..runtime import passes
-from ..runtime.describe import call_of, layouts_of, problem_of
-from ..runtime.request import SCORE_TENSORS, Options, Tensors
+from ..runtime.describe import call_of, decode_call, layouts_of, problem_of
+from ..runtime.request import SCORE_TENSORS, Options, Tensors, has_gradient
 from .flash_attn import flash_attn_func
 
 
@@ -43,7 +43,7 @@ class PassExplanation:
 @dataclass(frozen=True, repr=False)
 class Explanation:
     device: str
-    passes: dict[str, PassExplanation]  # by "forward" or "decode", and "backward"
+    passes: dict[str, PassExplanation]  # by "forward", "decode" and "backward"
 
     def __repr__(self) -> str:
         return "\n".join([f"on {self.device}", *map(str, self.passes.values())])
@@ -113,10 +113,12 @@ def request_of(function: Callable[..., Any], *args: Any, **kwargs: Any) -> tuple
 
 
 def calls_of(tensors: Tensors, options: Options, first_pass: str | None) -> list[Call]:
-    """The forward or decode call, and the backward call if there can be one."""
+    """The forward or the decode call, or in a serving step both; and the backward call if there can be one."""
     inputs = layouts_of(tensors)
     calls = [call_of(problem_of(tensors, options, first_pass), inputs, options)]
-    if calls[0].problem.pass_ == "forward" and not options.cached and "block_table" not in tensors:
+    if rest := decode_call(calls[0]):
+        calls.append(rest)
+    if calls[0].problem.pass_ == "forward" and has_gradient(tensors, options):
         options = options._replace(mask_gradient="attn_mask" in tensors and tensors["attn_mask"].requires_grad)
         wanted = (bit for bit, name in enumerate(SCORE_TENSORS) if name in tensors and tensors[name].requires_grad)
         options = options._replace(captured_gradients=sum(1 << bit for bit in wanted))

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch._subclasses import FakeTensor
 
 from ..runtime.request import Options, Tensors
-from .attend import Function, attend, is_traced, number, public
+from .attend import Function, attend, attend_into, is_traced, number, public
 
 _PACKED: Any = ...  # in place of k or v: it is packed into the argument before
 _MAKE_FX = torch._C._TorchDispatchModeKey.PROXY
@@ -34,6 +34,8 @@ def flash_attn_func(
     attn_mask: Tensor | None = None,
     sinks: Tensor | None = None,
     return_lse: bool = False,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
 ) -> Any:
     """Exact attention: softmax(q kᵀ · softmax_scale) v, in memory linear in the sequence length.
 
@@ -51,15 +53,19 @@ def flash_attn_func(
             array or tensor of two integers will do.
         softcap: if positive, a scaled score s becomes softcap · tanh(s / softcap).
         alibi_slopes: (heads,) or (batch, heads); adds -slope · |p - j|. They have no gradient.
-        deterministic: give the same gradients, bit for bit, on every run.
+        deterministic: give the same gradients, bit for bit, on every run, and a sequence the same output in any batch.
         return_attn_probs: return (out, lse, None), with lse = +inf on an empty row, as flash-attn does.
         attn_mask: bool (True keeps) or additive, broadcast to (batch, heads, queries, keys). Differentiable.
         sinks: (heads,), a logit that joins each row's softmax and has no value. Differentiable.
         return_lse: return (out, lse). The natural log-sum-exp is float32 (batch, heads, queries), differentiable,
             and -inf on an empty row.
+        k_descale: float32, broadcast to (batch, KV heads), for k and v in torch.float8_e4m3fn. A key is its FP8 value
+            times this. `v_descale` is alike. FP8 has no backward pass.
     """
     tensors = {"q": q, "k": k, "v": v}
     _add_given(tensors, attn_mask=attn_mask, sinks=sinks, alibi_slopes=alibi_slopes)
+    if k_descale is not None or v_descale is not None:
+        _add_given(tensors, k_descale=k_descale, v_descale=v_descale)
     scoring = _scoring(tensors, softmax_scale, causal, window_size, softcap)
     return _attend(tensors, scoring, dropout_p, deterministic, return_attn_probs, return_lse)
 
@@ -70,7 +76,7 @@ def flash_attn_varlen_func(
     k: Tensor,
     v: Tensor,
     cu_seqlens_q: Tensor,
-    cu_seqlens_k: Tensor,
+    cu_seqlens_k: Tensor | None,
     max_seqlen_q: int,
     max_seqlen_k: int,
     dropout_p: float = 0.0,
@@ -85,22 +91,33 @@ def flash_attn_varlen_func(
     *,
     sinks: Tensor | None = None,
     return_lse: bool = False,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    seqused_k: Tensor | None = None,
+    out: Tensor | None = None,
 ) -> Any:
     """`flash_attn_func` on sequences that are packed end to end, as (tokens, heads, dim).
 
     Sequence b is rows cu_seqlens[b] to cu_seqlens[b + 1]; the offsets are int32. Rows that no sequence owns give
     zeros and get zero gradients. The log-sum-exp is (heads, tokens).
 
-    With `block_table`, int32 (batch, pages of a sequence), k and v are a paged cache of shape
-    (pages, page_size, KV heads, dim), and there is no backward pass.
+    Args:
+        block_table: int32 (batch, pages of a sequence). Then k and v are a paged cache of shape
+            (pages, page_size, KV heads, dim), the batch may mix prefill and decoding, and there is no backward pass.
+        seqused_k: int32 (batch,), the number of each sequence's keys that count. With it and `block_table`,
+            `cu_seqlens_k` may be None.
+        out: is filled with the result, and returned. There is then no backward pass.
     """
     if v is _PACKED and block_table is not None:
         raise TypeError("a packed QKV or KV takes no block_table")
-    tensors = {"q": q, "k": k, "v": v, "cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k}
-    _add_given(tensors, block_table=block_table, sinks=sinks, alibi_slopes=alibi_slopes)
+    tensors = {"q": q, "k": k, "v": v, "cu_seqlens_q": cu_seqlens_q}
+    if seqused_k is not None and block_table is not None:
+        cu_seqlens_k = None
+    _add_given(tensors, cu_seqlens_k=cu_seqlens_k, cache_seqlens=seqused_k, block_table=block_table)
+    _add_given(tensors, sinks=sinks, alibi_slopes=alibi_slopes, k_descale=k_descale, v_descale=v_descale)
     scoring = _scoring(tensors, softmax_scale, causal, window_size, softcap)
     longest = _longest("max_seqlen_q", max_seqlen_q), _longest("max_seqlen_k", max_seqlen_k)
-    return _attend(tensors, scoring, dropout_p, deterministic, return_attn_probs, return_lse, *longest)
+    return _attend(tensors, scoring, dropout_p, deterministic, return_attn_probs, return_lse, *longest, out=out)
 
 
 def _with_settings_of(model: Callable[..., Any]) -> Callable[[Function], Function]:
@@ -179,6 +196,8 @@ def flash_attn_with_kvcache(
     return_lse: bool = False,
     k_descale: Tensor | None = None,
     v_descale: Tensor | None = None,
+    draft_mask: Tensor | None = None,
+    out: Tensor | None = None,
 ) -> Any:
     """Append `k` and `v` to a cache in place, and attend to the cache. There is no backward pass.
 
@@ -197,14 +216,20 @@ def flash_attn_with_kvcache(
         cache_leftpad: int32 (batch,), the first position of each sequence that holds a token.
         block_table: int32 (batch, pages of a sequence). Any page size will do.
         rotary_interleaved: pair the columns (0, 1), (2, 3), ... rather than (0, rotary_dim / 2), ...
-        num_splits: about how many splits of each sequence's keys to make (split-KV); 0 or less chooses.
+        num_splits: at most how many splits of each sequence's keys to make (split-KV), which gives a sequence the
+            same bits in any batch. 0 or less chooses.
         return_softmax_lse: return (out, lse), with lse = +inf on an empty row, as flash-attn does.
         k_descale: float32, broadcast to (batch, KV heads). A key is its FP8 value times this; new keys are divided
             by it. `v_descale` is alike.
+        draft_mask: bool, broadcast to (batch, queries, queries): which of the cache's last `queries` tokens each
+            query sees. It hides no earlier token.
+        out: is filled with the result, and returned.
     """
     tensors = {"q": q, "k": k_cache, "v": v_cache}
     _add_given(tensors, sinks=sinks, alibi_slopes=alibi_slopes, k_descale=k_descale, v_descale=v_descale)
     _add_given(tensors, cache_batch_idx=cache_batch_idx, cache_leftpad=cache_leftpad, block_table=block_table)
+    if draft_mask is not None:
+        tensors["draft_mask"] = draft_mask
     length = -1
     if isinstance(cache_seqlens, Tensor):
         tensors["cache_seqlens"] = cache_seqlens
@@ -229,7 +254,7 @@ def flash_attn_with_kvcache(
         splits=max(_integer("num_splits", num_splits), 0),
         interleaved=bool(rotary_interleaved),
     )
-    out, lse = attend(tensors, options)
+    out, lse = attend(tensors, options) if out is None else attend_into(out, tensors, options)
     return (out, lse) if return_lse else (out, _flash_attn_lse(lse)) if return_softmax_lse else out
 
 
@@ -245,7 +270,14 @@ def _flash_attn_lse(lse: Tensor) -> Tensor:
 
 
 def _attend(
-    tensors: Tensors, scoring: _Scoring, dropout_p: Any, deterministic: Any, probs: Any, wants_lse: Any, *longest: Any
+    tensors: Tensors,
+    scoring: _Scoring,
+    dropout_p: Any,
+    deterministic: Any,
+    probs: Any,
+    wants_lse: Any,
+    *longest: Any,
+    out: Tensor | None = None,
 ) -> Any:
     if probs and wants_lse:
         raise ValueError("return_attn_probs and return_lse both return the log-sum-exp; pass only one")
@@ -253,7 +285,7 @@ def _attend(
         tensors = {name: tensor for name, tensor in tensors.items() if tensor is not _PACKED}
     dropout = dropout_p if type(dropout_p) is float else number("dropout_p", dropout_p, tensors)
     options = Options(*scoring, dropout, bool(deterministic), bool(probs or wants_lse), *longest)
-    out, lse = attend(tensors, options)
+    out, lse = attend(tensors, options) if out is None else attend_into(out, tensors, options)
     if probs:
         return out, _flash_attn_lse(lse), None
     return (out, lse) if wants_lse else out

@@ -4,7 +4,7 @@ from dataclasses import replace
 from itertools import pairwise, product
 from typing import Any, NamedTuple
 
-from ..core.problem import Problem
+from ..core.problem import Problem, step_sizes
 from ..formulas.text import parse, text_of
 
 
@@ -13,9 +13,7 @@ class Case(NamedTuple):
     lengths: tuple[int, ...] | None = None  # of each sequence, in a packed, padded or cached batch
     with_forward: bool = False  # time a backward pass together with its forward pass
     lead: tuple[int, int] | None = None  # a key, and by how many nats its scores lead
-    bias: str = (
-        ""  # of a dense mask: "learned" or "fixed", one for each head; or "triangle", a bool one for each sequence
-    )
+    bias: str = ""  # a dense mask: "learned" or "fixed", for each head; or a bool "triangle" for each sequence
     name: str = ""  # of its functions
 
     def __str__(self) -> str:
@@ -159,6 +157,19 @@ def _caches() -> list[Case]:
     ]
 
 
+def _serving() -> list[Case]:
+    base, prefill = _problem("forward", 1, 1, 32, 8, 128, causal=True, varlen=True, page_size=16), (2, 2048, 8192)
+    steps = [
+        replace(base, step=((1, 2048, 4096), (63, 1, 4096))),
+        replace(base, step=((1, 256, 1024), (7, 1, 32768))),
+        replace(base, step=((32, 4, 4096),)),
+        replace(base, step=((32, 1, 4096),), page_size=1),
+        replace(base, step=(prefill,), page_size=1),
+        replace(base, step=(prefill,), window=(1023, -1)),
+    ]
+    return [Case(replace(problem, **step_sizes(problem.step)).as_dispatched()) for problem in steps]  # type: ignore[arg-type]
+
+
 SUITES = {
     "forward": _sweep("forward"),
     "backward": _sweep("backward"),
@@ -173,4 +184,5 @@ SUITES = {
     "peaks": _peaks(),
     "decode": _decode(),
     "caches": _caches(),
+    "serving": _serving(),
 }

@@ -70,4 +70,6 @@ class Call:
     top_left: bool = False  # query 0 stands at key 0, rather than the last query at the last key
     appended: int = 0  # keys to add to each of `cache_seqlens`
     splits: int = 0  # the caller's wish for the number of KV splits; 0 leaves it to the config
+    invariant: bool = False  # a sequence's results must have the same bits in any batch
+    beside_prefill: bool = False  # a decode pass that leaves longer sequences, and rows of none, to a forward pass
     tf32: bool = False  # PyTorch's settings allow fp32 operands to be rounded to TF32

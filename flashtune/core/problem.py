@@ -1,5 +1,6 @@
 """An attention problem: shapes, dtype, pass and features, never tensors."""
 
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -15,6 +16,7 @@ ITEM_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8, FP8: 1}
 ITEM_BYTES |= {"int8": 1, "int16": 2, "int32": 4, "int64": 8, "bool": 1, "uint8": 1}
 MAX_HEAD_DIM = 512
 UNKNOWN_FUNCTION = "?"  # in place of a formula, for a function that PyTorch ran and flashtune cannot
+Step = tuple[tuple[int, int, int], ...]  # (count, queries, keys) for each kind of sequence in a serving step
 _SHORT_DTYPES = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32", "float64": "fp64"}
 
 
@@ -47,6 +49,8 @@ class Problem:
     block_size: tuple[int, int] = (0, 0)  # of a BlockMask, in queries and keys. Without one, `mask_mod` is scanned.
     # The share of blocks that `mask_mod` leaves. A call cannot know it without waiting, so it tells no problems apart.
     density: float = field(default=1.0, compare=False)
+    draft: bool = False  # a mask among the last keys, for a tree of speculative tokens
+    step: Step = ()  # the lengths to measure a paged, packed batch with. A call cannot know them either.
 
     @property
     def group(self) -> int:
@@ -62,6 +66,26 @@ class Problem:
     def score_terms(self) -> tuple[ScoreTerm, ...]:
         """Those that are on, in the order that they are applied."""
         return tuple(term for term in SCORE_TERMS if getattr(self, term.name) not in (0, "none"))
+
+    @property
+    def decoded_queries(self) -> int:
+        """A serving step's forward pass leaves the sequences with up to so many queries to a decode pass."""
+        if not (self.pass_ == "forward" and self.varlen and self.page_size) or self.dropout:
+            return 0
+        rows = 32 if max(self.head_dim, self.v_dim) <= 128 and self.dtype != "float32" else 16  # of one tile
+        return max(rows // self.group, 1)
+
+    @property
+    def decode_part(self) -> "Problem":
+        """What the forward pass leaves."""
+        step = tuple(kind for kind in self.step if kind[1] <= self.decoded_queries)
+        batch = sum(count for count, _, _ in step) or self.batch
+        return replace(self, batch=batch, queries=self.decoded_queries, step=step).in_pass("decode")
+
+    @property
+    def lengths(self) -> list[tuple[int, int]]:
+        """The queries and the keys of each sequence of `step`."""
+        return [(queries, keys) for count, queries, keys in self.step for _ in range(count)]
 
     @property
     def has_block_lists(self) -> bool:
@@ -109,12 +133,16 @@ class Problem:
 
     @property
     def flops(self) -> float:
+        if self.step:
+            return self.useful_work(self.lengths)[0]
         forward = 2 * self.batch * self.heads * self.visible_pairs * (self.head_dim + self.v_dim)
         return 2.5 * forward if self.pass_ == "backward" else forward
 
     @property
     def bytes_moved(self) -> int:
         """The least memory traffic: each input read once and each output written once."""
+        if self.step:
+            return int(self.useful_work(self.lengths)[1])
         left = self.window[0]
         keys = self.keys if left < 0 else min(self.keys, left + self.queries)
         per_dim = self.queries * self.heads * self.item_bytes + keys * self.kv_heads * self.kv_item_bytes
@@ -123,8 +151,8 @@ class Problem:
     def useful_work(self, lengths: Iterable[tuple[int, int]]) -> tuple[float, float]:
         """FLOPs and bytes, given the real queries and keys of each sequence."""
         parts = []
-        for queries, keys in lengths:
-            one = replace(self, batch=1, queries=queries, keys=keys)
+        for (queries, keys), count in Counter(map(tuple, lengths)).items():
+            one = replace(self, batch=count, queries=queries, keys=keys, step=())
             if self.mask == "keys" and self.causal and self.queries == self.keys:  # taken as padded on the right
                 parts += [replace(one, queries=keys), replace(one, queries=queries - keys, causal=False)]
             else:
@@ -147,20 +175,31 @@ class Problem:
             "mask-mod": bool(self.mask_mod),
             "paged": self.page_size > 0,
             "fp8": self.fp8_cache,
+            "draft": self.draft,
             "deterministic": self.deterministic,
         }
         return tuple(name for name, is_on in on.items() if is_on)
 
-    def routed(self, may_decode: bool, top_left: bool = False) -> "Problem":
+    def routed(self, may_decode: bool, top_left: bool = False, invariant: bool = False) -> "Problem":
         """The pass that runs this shape, and the problem in the form that kernels and profiles know.
 
-        Decoding is for so few queries that the keys must be split, or the heads packed, to fill a card.
+        Decoding is for so few queries that the keys must be split, or the heads packed, to fill a card. If results
+        must be `invariant` with the batch, only a sequence's own queries may decide that.
         """
         few_rows = self.queries <= 16 or self.queries * self.heads <= 128 * self.kv_heads
         few_tiles = self.batch * self.heads * self.queries <= 48 * 128 and self.keys >= 2048
+        decodes = self.keys >= 4 * self.queries and (few_rows or few_tiles)
+        if invariant and self.varlen:
+            if may_decode and 0 < self.queries <= self.decoded_queries:
+                return self.decode_part
+            decodes = False
+        elif invariant:
+            decodes = few_rows
         may_decode = may_decode and not (self.dropout or self.mask_mod)  # split-KV skips no blocks
-        decodes = may_decode and self.keys >= 4 * self.queries > 0 and (few_rows or few_tiles)
-        pass_ = "backward" if self.pass_ == "backward" else "decode" if decodes else "forward"
+        decodes = self.queries > 0 and (self.draft or (may_decode and decodes))
+        return self.in_pass("backward" if self.pass_ == "backward" else "decode" if decodes else "forward", top_left)
+
+    def in_pass(self, pass_: str, top_left: bool = False) -> "Problem":
         left, right = self.window_size
         if pass_ == "decode" and self.queries == 1 and not top_left:  # the last query sees to the end anyway
             right = -1
@@ -169,7 +208,12 @@ class Problem:
 
     def as_dispatched(self) -> "Problem":
         """`routed`, for a problem whose pass was written down. A forward pass stays one, as it does in training."""
-        return self.routed(may_decode=self.pass_ == "decode")
+        return self.routed(may_decode=self.pass_ == "decode" or bool(self.step))
+
+    def in_any_batch(self, cached: bool) -> "Problem":
+        """A stand-in that is the same whatever else the batch holds, and however much room a cache has."""
+        queries = 4096 if self.varlen and self.pass_ == "forward" else self.queries
+        return replace(self, batch=16, queries=queries, keys=4096 if self.varlen or cached else self.keys)
 
     def refusal(self) -> str | None:
         """Why no such problem can exist, if so. For problems that come from a file."""
@@ -195,7 +239,12 @@ class Problem:
             "a paged or FP8 cache has no backward pass": cached and self.pass_ == "backward",
             "a paged or FP8 cache takes no dropout and no mask": cached and (self.dropout > 0 or self.mask != "none"),
             "an FP8 cache needs float16 or bfloat16 queries": self.fp8_cache and self.dtype == "float32",
-            "a varlen batch takes no mask and no FP8 cache": self.varlen and (self.mask != "none" or self.fp8_cache),
+            "a varlen batch takes no mask": self.varlen and self.mask != "none",
+            "a draft is for decode, with no mask and no varlen": self.draft
+            and (self.pass_ != "decode" or self.varlen or self.mask != "none"),
+            "a step needs varlen and a page_size": self.step and not (self.varlen and self.page_size),
+            "a step's sequences must number batch, and have from 1 to q_len queries and up to seq_len keys": self.step
+            and not self._holds_its_step(),
             "decode takes no dropout": self.pass_ == "decode" and self.dropout > 0,
             f"score_mod and mask_mod cannot go with {min(others, default='')}": others and self.fingerprint,
             "block_size and density need a mask_mod": not self.mask_mod and (any(self.block_size) or self.density != 1),
@@ -208,6 +257,10 @@ class Problem:
         }
         return next((rule for rule, broken in rules.items() if broken), None)
 
+    def _holds_its_step(self) -> bool:
+        fit = (count > 0 and 0 < q <= self.queries and 0 < k <= self.keys for count, q, k in self.step)
+        return all(fit) and sum(count for count, _, _ in self.step) == self.batch
+
     def __str__(self) -> str:
         dtype = _SHORT_DTYPES.get(self.dtype, self.dtype)
         lengths = f"{self.keys}" if self.queries == self.keys else f"{self.queries}:{self.keys}"
@@ -219,4 +272,15 @@ class Problem:
             "mask-mod": f"mask={fingerprint(self.mask_mod)}",
         }
         features = (valued.get(name, name) for name in self.features)
-        return " ".join([self.pass_, dtype, f"{self.batch}x{lengths}x{heads}x{dims}", *features])
+        step = [f"step={step_text(self.step).replace(' ', '')}"] if self.step else []
+        return " ".join([self.pass_, dtype, f"{self.batch}x{lengths}x{heads}x{dims}", *features, *step])
+
+
+def step_text(step: Step) -> str:
+    return " + ".join("{} x {}:{}".format(*kind) for kind in step)
+
+
+def step_sizes(step: Step) -> dict[str, int]:
+    """The smallest `batch`, `queries` and `keys` that hold it."""
+    counts, queries, keys = zip(*step, strict=True)
+    return {"batch": sum(counts), "queries": max(queries), "keys": max(keys)}

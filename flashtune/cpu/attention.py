@@ -58,15 +58,19 @@ def _segments(call: Call, tensors: dict[str, Tensor]) -> Iterator[_Segment]:
     left, right = problem.window_size
     if problem.varlen:
         q_rows = _bounds(tensors["cu_seqlens_q"], q_length)
+    if "cu_seqlens_k" in tensors:
         k_rows = _bounds(tensors["cu_seqlens_k"], 2**31 - 1 if problem.page_size else k_length)
-    step = 1 if any(name in tensors for name in _PER_SEQUENCE) else problem.batch
+    alone = any(name in tensors for name in _PER_SEQUENCE) or (call.invariant and not problem.dropout)
+    step = 1 if alone else problem.batch
     for n in range(0, problem.batch, step):
         numbers = entry = slice(n, n + step)
         rows, start, length = slice(0, q_length), 0, problem.keys
         if problem.varlen:
-            rows, entry, start, length = q_rows[n], slice(0, 1), k_rows[n].start, k_rows[n].stop - k_rows[n].start
+            rows, entry = q_rows[n], slice(0, 1)
+        if "cu_seqlens_k" in tensors:
+            start, length = k_rows[n].start, k_rows[n].stop - k_rows[n].start
         if "cache_seqlens" in tensors:
-            length = max(int(tensors["cache_seqlens"][n]), 0) + call.appended
+            length = min(max(int(tensors["cache_seqlens"][n]), 0) + call.appended, length)
         length = min(length, problem.keys) if problem.page_size or not problem.varlen else length
         queries = rows.stop - rows.start
         shift = 0 if call.top_left else length - queries
@@ -126,6 +130,10 @@ def _scores(
     if problem.score_mod or problem.mask_mod:
         scores, slope = apply_functions(problem, tensors, scores, at)
         derivative = derivative * slope
+    if problem.draft:
+        draft = tensors["draft_mask"].expand(problem.batch, problem.queries, problem.queries)[at[0], None, rows]
+        tokens = torch.arange(keys.start, keys.stop) - shift
+        scores.masked_fill_(~draft[..., tokens.clamp(min=0)] & (tokens >= 0), -inf)
     for beyond, size in zip((-distance, distance), problem.window_size, strict=True):
         if size >= 0:
             scores.masked_fill_(beyond > size, -inf)

@@ -31,7 +31,7 @@ class Inputs:
 
     @property
     def cached(self) -> bool:
-        return "cache_seqlens" in self.tensors
+        return "cache_seqlens" in self.tensors and not self.problem.varlen
 
     @property
     def leaves(self) -> dict[str, Tensor]:
@@ -79,6 +79,7 @@ class Inputs:
         keywords |= {"dropout_p": problem.dropout, "deterministic": problem.deterministic}
         if problem.varlen:
             keywords |= {"max_seqlen_q": problem.queries, "max_seqlen_k": problem.keys}
+            keywords |= {"seqused_k": keywords.pop("cache_seqlens", None), "cu_seqlens_k": named.get("cu_seqlens_k")}
         return flash_attn_varlen_func if problem.varlen else flash_attn_func, positional, keywords
 
     def run(self, **more: Any) -> Any:
@@ -116,9 +117,19 @@ def uneven_lengths(count: int, longest: int) -> list[int]:
     return [max(1, round(longest * (1 - 0.75 * n / max(count - 1, 1)))) for n in range(count)]
 
 
+def _random_trees(count: int, tokens: int, generator: torch.Generator) -> Tensor:
+    """Each token sees itself and what its parent sees."""
+    seen = torch.eye(tokens, dtype=torch.bool, device=generator.device).repeat(count, 1, 1)
+    for token in range(1, tokens):
+        parents = torch.randint(token, (count,), generator=generator, device=generator.device)
+        seen[:, token] |= seen[torch.arange(count), parents]
+    return seen
+
+
 def memory_needed(problem: Problem) -> int:
     """Bytes that it takes to time a problem, generously."""
-    rows = problem.batch * (problem.queries * problem.heads + problem.keys * problem.kv_heads)
+    queries = sum(count * queries for count, queries, _ in problem.step) or problem.batch * problem.queries
+    rows = queries * problem.heads + problem.batch * problem.keys * problem.kv_heads
     mask = problem.batch * problem.queries * problem.keys * problem.item_bytes if problem.mask == "dense" else 0
     copies = 6 if problem.pass_ == "backward" else 3
     return copies * rows * (problem.head_dim + problem.v_dim) * problem.item_bytes + mask
@@ -131,7 +142,9 @@ def make_inputs(
     generator, batch, keys = torch.Generator(device).manual_seed(seed), problem.batch, problem.keys
     k_lengths = lengths or (uneven_lengths(batch, keys) if problem.varlen or problem.mask == "keys" else [keys] * batch)
     q_lengths = [problem.queries] * batch
-    if problem.varlen:
+    if problem.step:
+        q_lengths, k_lengths = map(list, zip(*problem.lengths, strict=True))
+    elif problem.varlen:
         q_lengths = [min(problem.queries, -(-length * problem.queries // keys)) for length in k_lengths]
     known = {term.argument: term.sample(problem) for term in problem.score_terms if term.sample}
     known |= {"cu_seqlens_q": [0, *accumulate(q_lengths)], "cu_seqlens_k": [0, *accumulate(k_lengths)]}
@@ -149,6 +162,8 @@ def make_inputs(
             return stand_in(problem, shape, getattr(torch, dtype), generator)
         if name == "block_table":
             return torch.randperm(prod(shape), generator=generator, device=device).int().view(shape)
+        if name == "draft_mask":
+            return _random_trees(batch, problem.queries, generator)
         if dtype == "bool":  # a key mask
             return (torch.arange(keys, device=device) < torch.tensor(k_lengths, device=device)[:, None]).view(shape)
         if dtype == FP8:

@@ -50,7 +50,8 @@ def _blocks(inputs: Inputs, tensors: dict[str, Tensor]) -> Iterator[tuple[_Slice
             at = (slice(q_start + row, q_start + end),) if problem.varlen else (entries, slice(row, end))
             scores_at = entries, slice(None), slice(row, end), slice(0, keys)
             yield at, scores_at, [q[at][None] if problem.varlen else q[at], *kv]
-        q_start, k_start = q_start + queries, k_start + keys
+        q_start += queries
+        k_start = int(tensors["cu_seqlens_k"][first + 1]) if "cu_seqlens_k" in tensors else 0
 
 
 def _attend(
@@ -65,6 +66,9 @@ def _attend(
     visible = ((distance >= -left) | (left < 0)) & ((distance <= right) | (right < 0))
     if "cache_leftpad" in tensors:
         visible = visible & (key >= tensors["cache_leftpad"][numbers])
+    if problem.draft:
+        draft = tensors["draft_mask"].expand(problem.batch, problem.queries, problem.queries)[numbers, None][:, :, rows]
+        visible = visible & torch.cat([draft.new_ones(*draft.shape[:3], len(key)), draft], 3)[..., problem.queries :]
     for term in SCORE_TERMS:
         value = tensors.get(term.argument) if term.axes else getattr(problem, term.name) or None
         if value is None:

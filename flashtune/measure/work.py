@@ -19,26 +19,37 @@ _WANTED_SETS, _MOST_SETS, _MOST_BYTES = 32, 64, 2**34
 _CALLS_IN_A_GRAPH = 16
 
 
+def _is_graphed(problem: Problem) -> bool:
+    return problem.pass_ == "decode" or bool(problem.step)
+
+
 def input_sets(problem: Problem, device: torch.device, lengths: list[int] | None = None) -> list[Inputs]:
     """Decoding rotates through enough caches that each has left L2 before its next turn, as in a real model.
 
     Their bytes alone are not enough: a kernel that has L2 drop most lines first leaves the others there for longer.
     """
     count = 1
-    if problem.pass_ == "decode":
+    if _is_graphed(problem):
         l2_bytes = torch.cuda.get_device_properties(device).L2_cache_size
         needed = min(ceil_div(4 * l2_bytes, problem.bytes_moved), _MOST_SETS)
-        cache_bytes = replace(problem, window=(-1, -1)).bytes_moved
+        cache_bytes = replace(problem, window=(-1, -1), queries=1, step=()).bytes_moved
         room = min(torch.cuda.mem_get_info(device)[0] // 4, _MOST_BYTES) // cache_bytes
         count = max(needed, min(room, _WANTED_SETS))
     return [make_inputs(problem, device, lengths, seed) for seed in range(count)]
 
 
+def _after_a_plain_kernel(spare: Tensor, attend: Attend) -> None:
+    """As in a model. Back to back, each call could start under the end of the last."""
+    spare.neg_()
+    attend()
+
+
 def timed_work(sets: Sequence[Inputs], attends: Sequence[Attend], with_forward: bool = False) -> Work:
     """A backward pass is timed alone, with all its helper kernels, unless `with_forward`."""
     inputs, attend = sets[0], attends[0]
-    if inputs.problem.pass_ == "decode":
-        return Graphed(list(attends) * ceil_div(_CALLS_IN_A_GRAPH, len(attends)))
+    if _is_graphed(inputs.problem):
+        calls = [partial(_after_a_plain_kernel, inputs.d_out.new_zeros(1), attend) for attend in attends]
+        return Graphed(calls * ceil_div(_CALLS_IN_A_GRAPH, len(calls)))
     if inputs.problem.pass_ == "forward":
         return attend
     leaves = list(inputs.leaves.values())

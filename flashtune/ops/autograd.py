@@ -13,7 +13,7 @@ from torch.autograd.function import Function, _SingleLevelFunction
 
 from ..core.errors import FlashtuneError
 from ..runtime import passes
-from ..runtime.request import DIFFERENTIABLE, SCORE_TENSORS, Options, Tensors
+from ..runtime.request import DIFFERENTIABLE, SCORE_TENSORS, Options, Tensors, has_gradient
 from . import operators
 from .operators import APPEND, ATTENTION, BACKWARD, FLEX_ATTENTION, FLEX_BACKWARD, LIBRARY, Operator, define
 
@@ -26,7 +26,7 @@ NO_FORWARD_MODE = (
     "reverse mode (grad, vjp, jacrev)."
 )
 NO_CACHE_GRADIENT = (
-    "flashtune has no backward pass for flash_attn_with_kvcache or a paged cache. Use flash_attn_func, or "
+    "flashtune has no backward pass for flash_attn_with_kvcache, a paged cache or FP8. Use flash_attn_func, or "
     "flash_attn_varlen_func without block_table; or detach the inputs."
 )
 NO_INPUT_GRADIENT = "flashtune has no gradient for {}. Detach it, or use a bias in attn_mask, which has a gradient."
@@ -169,7 +169,7 @@ def _attention_kernel(operator: Operator, keys: Any, *arguments: Any) -> Any:
     if not _wants_gradient(arguments):
         return _refusing_kernel(operator, NO_FORWARD_MODE, keys, *arguments)
     tensors, asked = operator.unflatten(arguments)
-    if asked.cached or "block_table" in tensors:
+    if not has_gradient(tensors, asked):
         return _refusing_kernel(operator, NO_CACHE_GRADIENT, keys, *arguments)
     redispatch = _redispatcher(operator, keys)
     results: Tensors = {}

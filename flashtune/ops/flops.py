@@ -15,7 +15,8 @@ def _flops(operator: Operator, *arguments: Any, out_val: Any = None) -> int:
     scores = sizes.batch * sizes.queries * sizes.keys
     offsets = tensors.get("cu_seqlens_q")
     if offsets is not None and type(offsets) is torch.Tensor and not offsets.is_meta:
-        scores = int((offsets.diff().long() * tensors["cu_seqlens_k"].diff()).sum())
+        keys = tensors["cache_seqlens"] if "cache_seqlens" in tensors else tensors["cu_seqlens_k"].diff()
+        scores = int((offsets.diff().long() * keys).sum())
     # Forward: S and O. Backward: S, dQ and dK over the head dim, and dP and dV over the V dim.
     depth = sizes.head_dim + sizes.v_dim if operator.pass_ == "forward" else 3 * sizes.head_dim + 2 * sizes.v_dim
     return 2 * scores * sizes.heads * depth

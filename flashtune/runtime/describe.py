@@ -13,7 +13,7 @@ from ..core.score_terms import MASK, SCORE_TERMS
 from ..formulas.graph import arguments_of, loads_of
 from ..formulas.ranges import natural_shapes
 from ..formulas.text import parse
-from .request import BLOCK_LISTS, OPERANDS, SCORE_TENSORS, Options, Tensors, check, dtype_name
+from .request import BLOCK_LISTS, OPERANDS, SCORE_TENSORS, Options, Tensors, check, dtype_name, has_fp8_keys
 
 Layouts = dict[str, View]  # whole buffers, with their axes as the caller has them
 
@@ -39,14 +39,21 @@ def problem_of(tensors: Tensors, options: Options, pass_: str | None = None) -> 
         sinks="sinks" in tensors,
         varlen="cu_seqlens_q" in tensors,
         page_size=tensors["k"].shape[1] if "block_table" in tensors else 0,
-        fp8_cache=options.cached and tensors["k"].dtype == torch.float8_e4m3fn,
+        fp8_cache=has_fp8_keys(tensors, options),
+        draft="draft_mask" in tensors,
         deterministic=pass_ == "backward" and (options.deterministic or torch.are_deterministic_algorithms_enabled()),
         score_mod=options.score_mod,
         mask_mod=options.mask_mod,
         block_size=(options.block_q, options.block_k),
         **terms,
     )
-    return problem if pass_ else problem.routed(may_decode=not options.training, top_left=options.sdpa)
+    if pass_ and not problem.draft:
+        return problem
+    return problem.routed(not options.training, options.sdpa, _is_invariant(options))
+
+
+def _is_invariant(options: Options) -> bool:
+    return options.deterministic or options.splits > 0
 
 
 def mask_kind(mask: torch.Tensor | None) -> str:
@@ -77,13 +84,14 @@ def input_layouts(problem: Problem, tokens: tuple[int, int] | None = None) -> La
     found: dict[str, tuple[str, tuple[int, ...]]] = {}
     if problem.varlen:
         q_rows, k_rows = ((count,) for count in tokens or (batch * problem.queries, batch * problem.keys))
-        found["cu_seqlens_q"] = found["cu_seqlens_k"] = "int32", (batch + 1,)
-    elif (
-        problem.page_size
-        or problem.fp8_cache
-        or (problem.pass_ == "decode" and problem.mask == "none" and not problem.score_mod)
-    ):
+        found["cu_seqlens_q"] = "int32", (batch + 1,)
+    plain_decode = problem.pass_ == "decode" and problem.mask == "none" and not problem.score_mod
+    if problem.varlen and not problem.page_size:
+        found["cu_seqlens_k"] = found["cu_seqlens_q"]
+    elif problem.page_size or problem.fp8_cache or plain_decode:
         found["cache_seqlens"] = "int32", (batch,)
+    if problem.draft:
+        found["draft_mask"] = "bool", (batch, problem.queries, problem.queries)
     if problem.page_size:
         k_rows, found["block_table"] = (batch * pages, problem.page_size), ("int32", (batch, pages))
     found["q"] = problem.dtype, (*q_rows, problem.heads, problem.head_dim)
@@ -143,7 +151,7 @@ def result_layouts(pass_: str, inputs: Mapping[str, Any], options: Options) -> L
             results += [View.dense(f"d_{name}", wide, tuple(inputs[name].shape)) for name in wanted]
     else:
         leading = q[:-1] if "k" in inputs else (*q[:-3], q[-2])
-        results = [rows("out", (*leading, inputs.get("v", inputs["q"]).shape[-1]))]
+        results = [] if "out" in inputs else [rows("out", (*leading, inputs.get("v", inputs["q"]).shape[-1]))]
         if options.wants_lse:
             results.append(View.dense("lse", wide, per_row))
         if options.training:
@@ -163,7 +171,15 @@ def call_of(problem: Problem, inputs: Layouts | None = None, options: Options = 
         views |= _kernel_views(name, whole, buffers, problem, options)
     scale = problem.head_dim**-0.5 if options.scale is None else options.scale
     views = {name: view.without_idle_strides() for name, view in views.items()}
-    return Call(problem, views, scale, top_left=options.sdpa, appended=options.appended, splits=options.splits)
+    invariant = _is_invariant(options) and problem.pass_ != "backward"
+    return Call(problem, views, scale, options.sdpa, options.appended, options.splits, invariant)
+
+
+def decode_call(call: Call) -> Call | None:
+    """The decode pass that follows the forward pass of a serving step."""
+    return (
+        replace(call, problem=call.problem.decode_part, beside_prefill=True) if call.problem.decoded_queries else None
+    )
 
 
 def _kernel_views(name: str, whole: View, buffers: Layouts, problem: Problem, options: Options) -> dict[str, View]:

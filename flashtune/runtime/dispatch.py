@@ -5,17 +5,19 @@ import importlib
 import os
 import pkgutil
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 
 from ..compiler.compile import Binary
 from ..compiler.executable import Executable, UnusableError, compile_plan, make_executable
+from ..compiler.signature import map_leaves
 from ..core.call import Call
 from ..core.device import Device
 from ..core.errors import FlashtuneError, FlashtuneWarning, HostError, brief, warn_once
 from ..core.kernel import Choice, Kernel
-from ..core.plan import Plan
+from ..core.plan import Plan, Pointer
 from ..core.problem import Problem
 from ..hardware.cards import INTERPRETER
 from ..hardware.cuda import cuda_device
@@ -77,7 +79,8 @@ def select(call: Call, device: Device, forced: Choice | None = None, use_profile
     refusals |= {kernel.name: refusal for kernel in kernels if (refusal := kernel.refusal(call, device))}
     able = {kernel.name: kernel for kernel in kernels if kernel.name not in refusals}
 
-    for kernel, config, match in _candidates(problem, device, able, forced, use_profiles):
+    decides = problem.in_any_batch("cache_seqlens" in call.views) if call.invariant and not forced else problem
+    for kernel, config, match in _candidates(decides, device, able, forced, use_profiles):
         variant = kernel.name, device.capability, problem.dtype, problem.head_dim, problem.features, problem.fingerprint
         if variant in _broken:
             refusals[kernel.name] = _broken[variant]
@@ -105,10 +108,27 @@ def select(call: Call, device: Device, forced: Choice | None = None, use_profile
     raise FlashtuneError(f"no kernel can run {problem} on {device.name}: {reasons_text or 'no such config'}")
 
 
+def followed_by(first: Selection, second: Selection) -> Selection:
+    """Both plans as one, under the first's name."""
+
+    def moved(leaf: Any) -> Any:
+        if not isinstance(leaf, Pointer) or leaf.view.buffer != "scratch":
+            return leaf
+        return replace(leaf, view=leaf.view._replace(offset=leaf.view.offset + first.plan.scratch_bytes))
+
+    launches = [launch._replace(arguments=map_leaves(moved, launch.arguments)) for launch in second.plan.launches]
+    plan = Plan(first.plan.launches + launches, first.plan.scratch_bytes + second.plan.scratch_bytes)
+    return first._replace(plan=plan, binaries=first.binaries + second.binaries)
+
+
 def select_append(call: Call, device: Device, length: int, interleaved: bool) -> Selection:
     usable_kernels(call.problem, device)  # raises for a card that is too old
-    plan = plan_append(call, device, length, interleaved)
-    return Selection(Choice("portable.append", ()), plan, [] if INTERPRETED else compile_plan(plan, device), None, {})
+    return select_plan(Choice("portable.append", ()), plan_append(call, device, length, interleaved), device)
+
+
+def select_plan(choice: Choice, plan: Plan, device: Device) -> Selection:
+    """For a kernel that has no configs."""
+    return Selection(choice, plan, [] if INTERPRETED else compile_plan(plan, device), None, {})
 
 
 def launcher(selection: Selection, device: Device, where: torch.device) -> Executable:

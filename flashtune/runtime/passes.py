@@ -19,7 +19,7 @@ from ..core.errors import FlashtuneError, warn_once
 from ..core.kernel import Choice
 from ..cpu import append as cpu_append
 from ..cpu import attention as cpu_attention
-from .describe import call_of, layouts_of, problem_of, result_layouts
+from .describe import call_of, decode_call, layouts_of, problem_of, result_layouts
 from .request import Options, Tensors
 
 PLAIN_PYTORCH = "pytorch"  # the kernel's name on the CPU path
@@ -107,7 +107,7 @@ def is_plain(tensors: Tensors) -> bool:
 
 
 def forward(tensors: Tensors, options: Options) -> Tensors:
-    """Returns out; lse if it is wanted; and when training, statistics."""
+    """Returns out, unless `tensors` has it; lse if it is wanted; and when training, statistics."""
     if functional.scaled_dot_product_attention is not PYTORCH_SDPA:
         # `context_parallel` shards the sequence, and replaces that function with one that passes K and V around.
         module = sys.modules.get("torch.distributed.tensor.experimental._context_parallel._attention")
@@ -181,7 +181,7 @@ def _prepare(pass_: str, tensors: Tensors, options: Options, tf32: bool) -> Prep
     kernel: str | None = PLAIN_PYTORCH
     launch: Callable[[Tensors], None]
     if pass_ != "append" and (q.numel() == 0 or problem.batch == 0):
-        kernel, launch = None, partial(_fill_empty, tuple(results))
+        kernel, launch = None, partial(_fill_empty, tuple(results) if pass_ == "backward" else ("out", *results))
     elif uses_kernels(q):
         from . import dispatch  # it loads Triton
 
@@ -190,6 +190,8 @@ def _prepare(pass_: str, tensors: Tensors, options: Options, tf32: bool) -> Prep
             selection = dispatch.select_append(call, device, options.cache_length, options.interleaved)
         else:
             selection = dispatch.select(call, device, active.forced.get(problem.pass_), active.use_profiles)
+            if rest := decode_call(call):
+                selection = dispatch.followed_by(selection, dispatch.select(rest, device, None, active.use_profiles))
         kernel, launch = selection.choice.kernel, dispatch.launcher(selection, device, q.device)
         if selection.plan.scratch_bytes or not q.is_cuda:  # the interpreter takes a pointer even into no scratch
             results["scratch"] = View.dense("scratch", "uint8", (selection.plan.scratch_bytes,))

@@ -48,7 +48,7 @@ class Operand(NamedTuple):
     """A tensor that a pass may take or give."""
 
     axes: tuple[str, ...]  # named as the sizes of a `Problem`, where they are those
-    kind: str = "float"  # of dtype: any "float", "mask" for bool too, "any", or exactly "int32" or "float32"
+    kind: str = "float"  # of dtype: any "float", "mask" for bool too, "any", or exactly "bool", "int32" or "float32"
     fit: str | None = None  # how its shape must match the axes: "exact", "any batch" or "broadcast"
 
 
@@ -66,6 +66,7 @@ INPUTS = {
     **dict.fromkeys(("cache_seqlens", "cache_batch_idx", "cache_leftpad"), Operand(("batch",), "int32", "exact")),
     "block_table": Operand(("batch", "pages"), "int32"),
     **dict.fromkeys(("k_descale", "v_descale"), Operand(("batch", "kv_heads"), "float32", "broadcast")),
+    "draft_mask": Operand(("batch", "queries", "queries"), "bool", "broadcast"),
 }
 APPENDED = {
     **dict.fromkeys(("new_k", "new_v"), Operand(_KV_ROWS)),
@@ -112,6 +113,15 @@ def unpack(tensors: Tensors) -> tuple[torch.Tensor, ...]:
     return (tensors["q"], tensors["k"], tensors["v"]) if "v" in tensors else (tensors["q"], *tensors["k"].unbind(-3))
 
 
+def has_fp8_keys(tensors: Tensors, options: Options) -> bool:
+    return "k" in tensors and tensors["k"].dtype == torch.float8_e4m3fn and not options.sdpa
+
+
+def has_gradient(tensors: Tensors, options: Options) -> bool:
+    """Whether there is a backward pass."""
+    return not (options.cached or "block_table" in tensors or has_fp8_keys(tensors, options))
+
+
 def dtype_name(dtype: torch.dtype | str) -> str:
     return str(dtype).removeprefix("torch.")
 
@@ -120,6 +130,8 @@ def caller_name(name: str, tensors: Tensors, options: Options) -> str:
     """What the public function calls a tensor."""
     if name in FUNCTION_INPUTS:
         return f"block_mask.{name}" if name in BLOCK_LISTS else f"a tensor that {name.rpartition('_')[0]} reads"
+    if name == "cache_seqlens" and not options.cached:
+        return "seqused_k"
     if options.sdpa:
         names = {"q": "query", "k": "key", "v": "value"}
     elif options.cached:
@@ -185,11 +197,20 @@ def check(tensors: Tensors, options: Options) -> Problem:
     for name in tensors:
         if name in OPERANDS and OPERANDS[name].fit:
             expect.fits_its_axes(name, sizes)
+    if "out" in tensors and "d_out" not in tensors:
+        check_out(tensors["out"], (*unpack(tensors)[0].shape[:-1], sizes.v_dim), tensors["q"])
     if "new_k" in tensors:
         _check_append(expect, sizes)
     if options.score_mod or options.mask_mod:
         _check_functions(expect, sizes)
     return sizes
+
+
+def check_out(out: torch.Tensor, shape: tuple[int, ...], like: torch.Tensor) -> None:
+    if out.shape != shape or out.device != like.device:
+        raise ValueError(f"out has shape {tuple(out.shape)} on {out.device}; expected {tuple(shape)} on {like.device}")
+    if out.dtype != like.dtype:
+        raise TypeError(f"out has dtype {out.dtype}; expected {like.dtype}")
 
 
 def _check_options(options: Options) -> None:
@@ -213,10 +234,11 @@ def _check_kinds(expect: _Expect) -> None:
             raise ValueError(f"{expect.name(name)} is on {tensor.device}, but {expect.name('q')} is on {q.device}")
     floats = _FLOATS if q.is_cuda else (*_FLOATS, torch.float64)
     expect.dtype("q", floats)
-    fp8 = expect.options.cached and tensors["k"].dtype == torch.float8_e4m3fn
+    fp8 = has_fp8_keys(tensors, expect.options)
     if fp8:
         expect.dtype("q", _HALVES, " with an FP8 cache")
     kinds = {"float": floats, "mask": (torch.bool, *floats), "int32": (torch.int32,), "float32": (torch.float32,)}
+    kinds["bool"] = (torch.bool,)
     for name, (axes, kind, _) in OPERANDS.items():
         if "dim" in axes:
             model = "k" if fp8 and name in ("k", "v") else "q"
@@ -225,7 +247,8 @@ def _check_kinds(expect: _Expect) -> None:
             expect.dtype(name, kinds[kind], "; convert it with .int()" if kind == "int32" else "")
     for name in ("k_descale", "v_descale"):
         if name in tensors and not fp8:
-            raise ValueError(f"{name} is for a torch.float8_e4m3fn cache, but k_cache has dtype {tensors['k'].dtype}")
+            found = f"{expect.name('k')} has dtype {tensors.get('k', q).dtype}"
+            raise ValueError(f"{name} is for a torch.float8_e4m3fn cache, but {found}")
     if "block_table" in tensors and "cache_batch_idx" in tensors:
         raise ValueError("cache_batch_idx cannot go with block_table; select the rows of block_table instead")
 
@@ -257,7 +280,10 @@ def _check_qkv(expect: _Expect) -> Problem:
     if varlen:
         offsets = tensors["cu_seqlens_q"].shape
         expect.shape("cu_seqlens_q", len(offsets) == 1 and offsets[0] > 0, "(sequences + 1,)")
-        expect.shape("cu_seqlens_k", tensors["cu_seqlens_k"].shape == offsets, "the shape of cu_seqlens_q")
+        if "cu_seqlens_k" in tensors:
+            expect.shape("cu_seqlens_k", tensors["cu_seqlens_k"].shape == offsets, "the shape of cu_seqlens_q")
+        elif not (paged and "cache_seqlens" in tensors):
+            raise TypeError("cu_seqlens_k may be None only with both seqused_k and block_table")
         batch = offsets[0] - 1
         queries, keys = torch.sym_min(options.max_seqlen_q, queries), torch.sym_min(options.max_seqlen_k, keys)
     if paged:

@@ -15,7 +15,7 @@ from pydantic_core import core_schema as schema
 from ..core.device import Device
 from ..core.errors import FlashtuneError
 from ..core.kernel import Choice
-from ..core.problem import Problem
+from ..core.problem import Problem, Step
 from ..core.profile import Entry, Profile
 from .migration import migrate_config
 
@@ -29,6 +29,7 @@ _SCHEMAS: dict[Any, Any] = {
     str: _STR,
     float: schema.float_schema(strict=True, allow_inf_nan=False),
     tuple[int, int]: schema.tuple_schema([_INT, _INT]),
+    Step: schema.tuple_schema([schema.tuple_schema([_INT] * 3)], variadic_item_index=0),
     tuple[str, ...]: schema.tuple_schema([_STR], variadic_item_index=0),
 }
 

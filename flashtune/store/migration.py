@@ -24,8 +24,7 @@ def migrate_config(kernel: str, config: dict[str, Any]) -> dict[str, Any]:
 def predates(entry: Entry, family: str) -> bool:
     """Whether it was tuned before `family` could take its problem, or for fp32 before that ran on tensor cores."""
     problem = entry.problem
-    is_new = family == "ampere" or (family == "hopper" and problem.deterministic)
-    is_new |= (
-        problem.dtype == "float32" or (family == "hopper" and problem.mask == "dense")
-    ) and problem.pass_ != "decode"
+    is_new = family == "ampere" or (family == "hopper" and (problem.deterministic or problem.page_size > 0))
+    if problem.pass_ != "decode":
+        is_new |= problem.dtype == "float32" or (family == "hopper" and problem.mask == "dense")
     return is_new and entry.source_hash == _PORTABLE_SOURCE

@@ -99,8 +99,12 @@ def _lengths(problem: Problem, tensors: dict[str, Tensor], appended: int) -> Len
         keys = keys.clamp(0, problem.keys).expand(problem.batch)
         return torch.stack([torch.full_like(keys, problem.queries), keys])
 
+    def packed() -> Tensor:
+        keys = tensors["cache_seqlens"] if "cache_seqlens" in tensors else tensors["cu_seqlens_k"].diff()
+        return torch.stack([tensors["cu_seqlens_q"].diff(), keys]).clamp(min=0)
+
     if problem.varlen:
-        return lambda: torch.stack([tensors["cu_seqlens_q"].diff(), tensors["cu_seqlens_k"].diff()]).clamp(min=0)
+        return packed
     if "cache_seqlens" in tensors:
         return lambda: stacked(tensors["cache_seqlens"] + appended)
     if problem.mask == "keys" and tensors["attn_mask"].dtype == torch.bool:

@@ -23,6 +23,7 @@ from ..core.problem import Problem
 from ..hardware.cuda import cuda_device
 from ..hardware.emulation import planned_device
 from .program import FOLDER_VARIABLE
+from .steps import step_of
 
 _ALWAYS_TIMED, _THEN_EVERY = 24, 16
 _SPIN_CYCLES = 400_000  # about 0.2 ms
@@ -48,6 +49,10 @@ def never_raises(function: Callable[Parameters, Result]) -> Callable[Parameters,
 def _device_fields(index: int) -> dict[str, Any]:
     device = planned_device(cuda_device(index))
     return {field.name: getattr(device, field.name) for field in fields(Device)}
+
+
+def _is_a_step(problem: Problem) -> bool:
+    return problem.varlen and problem.page_size > 0
 
 
 class _Sample(NamedTuple):
@@ -81,9 +86,7 @@ class Recorder:
     @never_raises
     def count(self, problem: Problem, via: str, where: torch.device, sample: _Sample | None = None) -> None:
         with self._lock:
-            if (
-                sample is not None and sample.end is not None
-            ):  # before the log is written, which would count as the GPU's time
+            if sample is not None and sample.end is not None:  # first, or the log's write would count as GPU time
                 sample.end.record(torch.cuda.current_stream(where))
             key = problem, via, where
             if key not in self._numbers:
@@ -125,9 +128,11 @@ class Recorder:
             return None
         share = None if density is None else density().to("cpu", non_blocking=True)
         start, end = (torch.cuda.Event(enable_timing=True) if on_gpu else None for _ in range(2))
-        if start is None or calls == 0:
-            return None if share is None else _Sample(problem, None, end, None, share)
-        real = None if lengths is None else lengths().to("cpu", non_blocking=True)
+        is_timed = on_gpu and calls > 0
+        wants_lengths = is_timed or _is_a_step(problem)
+        real = lengths().to("cpu", non_blocking=True) if lengths is not None and wants_lengths else None
+        if start is None or not is_timed:
+            return None if share is None and real is None else _Sample(problem, None, end, real, share)
         with torch.cuda.device(where):
             torch.cuda._sleep(_SPIN_CYCLES)  # or an idle GPU would count the host's time for the launch
         start.record(torch.cuda.current_stream(where))
@@ -146,6 +151,8 @@ class Recorder:
                 if density is not None:
                     problem = replace(problem, density=float(density))
                     self._write("density", number, problem.density)
+                if lengths is not None and _is_a_step(problem):
+                    self._write("step", number, step_of(lengths.T.tolist()))
                 if start is not None:
                     whole = problem.flops, problem.bytes_moved
                     work = whole if lengths is None else problem.useful_work(lengths.T.tolist())

@@ -12,7 +12,8 @@ from typing import Any
 
 from ..core.device import Device
 from ..core.plan import padded_dim
-from ..core.problem import Problem
+from ..core.problem import Problem, Step
+from .steps import with_typical_step
 
 _MOST_LENGTHS = 6  # of one kind of call; more are grouped by powers of two
 
@@ -25,6 +26,7 @@ class Row:
     calls: int = 0
     samples: list[list[float]] = field(default_factory=list)  # microseconds, FLOPs and bytes of each timed call
     densities: list[float] = field(default_factory=list)
+    steps: list[Step] = field(default_factory=list)
     grouped: bool = False  # the problem's lengths are upper bounds
 
     @property
@@ -59,6 +61,8 @@ def _read(path: Path) -> list[Row]:
                     rows[number].calls += 1
                 elif number in rows and kind == "density":
                     rows[number].densities += rest
+                elif number in rows and kind == "step":
+                    rows[number].steps.append(tuple(map(tuple, rest[0])))
                 elif number in rows:
                     rows[number].samples.append(rest)
     return list(rows.values())
@@ -86,7 +90,9 @@ def summarise(folder: Path) -> list[Row]:
             total.calls += row.calls
             total.samples += row.samples
             total.densities += row.densities
+            total.steps += row.steps
     for row in merged.values():
         if row.densities:
             row.problem = replace(row.problem, density=round(fmean(row.densities), 3))
+        row.problem = with_typical_step(row.problem, row.steps)
     return sorted(merged.values(), key=lambda row: (-(row.total_us or 0), -row.calls * row.problem.flops))

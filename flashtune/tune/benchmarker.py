@@ -26,7 +26,8 @@ def check_problem(problem: Problem) -> Problem:
     queries = problem.queries if problem.pass_ == "decode" else 1099
     left, right = (min(size, 401) for size in problem.window)
     heads = kv_heads * problem.group
-    return replace(problem, batch=3, heads=heads, kv_heads=kv_heads, queries=queries, keys=1211, window=(left, right))
+    sizes = replace(problem, batch=3, heads=heads, kv_heads=kv_heads, queries=queries, keys=1211, step=())
+    return replace(sizes, window=(left, right))
 
 
 def _policy(choice: Choice, poison: bool = False) -> Policy:

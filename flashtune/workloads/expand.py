@@ -6,7 +6,7 @@ from itertools import product
 from math import prod
 from typing import Any
 
-from ..core.problem import Problem
+from ..core.problem import Problem, step_sizes, step_text
 from ..store.codec import problem_to_json
 
 MAX_PROBLEMS = 10_000
@@ -20,6 +20,8 @@ Settings = Mapping[str, Sequence[Any]]
 
 _USUAL_BLOCK = 128, 128  # PyTorch's
 DEFAULTS: Settings = {"passes": ["forward", "backward"], "dtype": ["bfloat16"], "batch": [1]}
+_STEP_DEFAULTS: Settings = {"passes": ["forward"], "dtype": ["bfloat16"], "varlen": [True], "page_size": [16]}
+_KEYS = {"keys": "seq_len", "queries": "q_len"}  # the fields that a workload calls otherwise
 
 
 @dataclass
@@ -33,7 +35,7 @@ class Workloads:
 
     def add(self, name: str, *parts: Settings) -> None:
         """One workload, of which a model makes several parts. Raises ValueError for an impossible problem."""
-        parts = tuple({**DEFAULTS, **part} for part in parts)
+        parts = tuple({**(_STEP_DEFAULTS if "step" in part else DEFAULTS), **part} for part in parts)
         self.room -= sum(prod(map(len, part.values())) for part in parts)
         if self.room < 0:
             raise ValueError(TOO_MANY)
@@ -41,7 +43,9 @@ class Workloads:
         for problem in (problem for part in parts for problem in _problems(part, passes)):
             if refusal := _refusal(problem):
                 raise ValueError(refusal)
-            self.problems.setdefault(problem.as_dispatched(), name)
+            self.problems.setdefault(problem := problem.as_dispatched(), name)
+            if problem.step and problem.decode_part.step:
+                self.problems.setdefault(problem.decode_part, name)
 
 
 def _refusal(problem: Problem) -> str | None:
@@ -61,6 +65,8 @@ def _refusal(problem: Problem) -> str | None:
 def _problems(settings: Settings, passes: set[str]) -> Iterator[Problem]:
     for values in product(*settings.values()):
         one = dict(zip(settings, values, strict=True))
+        if "step" in one:
+            one = {_KEYS.get(name, name): size for name, size in step_sizes(one["step"]).items()} | one
         pass_, keys, window = one.pop("passes"), one.pop("seq_len"), one.pop("window", 0)
         queries = one.pop("q_len", 1 if pass_ == "decode" else keys)
         one = {"kv_heads": one["heads"], "v_dim": one["head_dim"]} | one
@@ -76,6 +82,7 @@ def _problems(settings: Settings, passes: set[str]) -> Iterator[Problem]:
                 problem = replace(problem, dropout=0.0, varlen=False)
             elif "backward" in passes or problem.dropout:
                 problem = replace(problem, page_size=0, fp8_cache=False)
+            problem = replace(problem, draft=problem.draft and pass_ == "decode")
         yield problem
 
 
@@ -83,9 +90,11 @@ def settings_of(problem: Problem) -> dict[str, Any]:
     """The keys that give this problem, one value each, but for its pass and for what the other keys imply."""
     queries = 1 if problem.pass_ == "decode" else problem.keys
     implied = {"q_len": queries, "kv_heads": problem.heads, "v_dim": problem.head_dim, "block_size": _USUAL_BLOCK}
-    renamed = {"keys": "seq_len", "queries": "q_len"}
-    settings = {renamed.get(name, name): value for name, value in problem_to_json(problem).items() if name != "pass"}
+    settings = {_KEYS.get(name, name): value for name, value in problem_to_json(problem).items() if name != "pass"}
     settings |= {"block_size": problem.block_size} if problem.mask_mod else {}
+    if problem.step:
+        settings["step"] = step_text(problem.step)
+        implied |= {_KEYS.get(name, name): size for name, size in step_sizes(problem.step).items()}
     return {key: value for key, value in settings.items() if implied.get(key) != value}
 
 

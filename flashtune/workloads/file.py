@@ -71,7 +71,8 @@ def _read(path: Path, root: Any, doubts: list[LineError]) -> Workloads:
         own = {str(key): getattr(workload, key) for key in keys if key not in ("name", "model")}
         if [isinstance(size, int) and size > 0 for size in workload.window or ()] == [True, True]:
             doubts.append(LineError(keys["window"], f"read as two windows; {WINDOW_HINT}"))
-        if not workload.model and (missing := [key for key in ("heads", "head_dim", "seq_len") if key not in own]):
+        needed = ("heads", "head_dim") if workload.step else ("heads", "head_dim", "seq_len")
+        if not workload.model and (missing := [key for key in needed if key not in own]):
             raise LineError(keys, f"this workload needs {' and '.join(missing)}, or a `model:` to take them from")
         try:
             workloads.add(name, *(model_named(workload.model).settings(own) if workload.model else [own]))

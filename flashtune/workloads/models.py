@@ -77,6 +77,9 @@ class Model:
     def settings(self, own: Settings) -> Iterator[Settings]:
         """`own` are the workload's keys, which override the model's."""
         calls = self.calls
+        if "step" in own:
+            yield from self._steps(own)
+            return
         passes = own.get("passes", PASSES if calls.decode else DEFAULTS["passes"])
         for_media = {key: own[key] for key in _KEYS_FOR_MEDIA if key in own} if calls.text else own
         training = [name for name in passes if name != "decode"]
@@ -90,6 +93,15 @@ class Model:
         if "decode" in passes:
             for problem in dict.fromkeys(calls.decode or calls.assumed_decoding()):
                 yield {**self._overridden(problem, own), "passes": ["decode"]}
+
+    def _steps(self, own: Settings) -> Iterator[Settings]:
+        """A step runs the layers that decode, causally, on its own lengths."""
+        for problem in dict.fromkeys(self.calls.decode or self.calls.assumed_decoding()):
+            if not self.calls.attends_to_media(problem):
+                settings = self._overridden(replace(problem, causal=True, mask="none"), {})
+                yield {key: one for key, one in settings.items() if key not in ("batch", "seq_len", "q_len")} | dict(
+                    own
+                )
 
     def _overridden(self, problem: Problem, own: Settings) -> dict[str, Any]:
         crosses = problem in self.calls.text + self.calls.decode and self.calls.attends_to_media(problem)

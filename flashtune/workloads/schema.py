@@ -148,6 +148,8 @@ class Workload(_Section, title="a workload"):
     mask_mod: Many[Annotated[str, _parsed(functools.partial(values.formula, is_mask=True))]] | None = None
     block_size: Many[Annotated[Any, PlainValidator(_block_size)]] | None = None
     density: Many[Amount] | None = None
+    draft: Many[Switch] | None = None
+    step: Many[Annotated[Any, _parsed(values.step)]] | None = None
 
 
 class Tune(_Section, title="tune"):

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Mapping
 from decimal import Decimal
 
-from ..core.problem import MASKS, PASSES
+from ..core.problem import MASKS, PASSES, Step
 from ..formulas.graph import apply
 from ..formulas.text import formula_refusal, parse, text_of
 
@@ -69,6 +69,14 @@ def formula(text: str, is_mask: bool) -> str:
     root = parse(text)
     written = text_of(root if is_mask or root.dtype == "float32" else apply("float32", root))[0]
     return "" if written == "score" else written
+
+
+def step(text: str) -> Step:
+    """As in `1 x 2k:4k + 63 x 1:4k`. A kind of sequence with no count occurs once."""
+    kinds = [re.fullmatch(r"(?:([^x×*:]+)[x×*])?([^x×*:]+):([^x×*:]+)", part) for part in text.lower().split("+")]
+    if not all(kinds):
+        raise ValueError("expected count x queries:keys for each kind of sequence, as in 1 x 2048:4096 + 63 x 1:4096")
+    return tuple(tuple(count((part or "1").strip()) for part in kind.groups()) for kind in kinds)  # type: ignore[misc, union-attr]
 
 
 def duration(text: str) -> float:

@@ -11,9 +11,9 @@ from flashtune.core.plan import Constant, Plan, Pointer, ceil_div
 from .attention import Attention
 from .numerics import INF
 from .pdl import launch_dependents, wait_for_earlier_kernels
-from .sequences import find_sequence
+from .sequences import Batch, Sequence, find_sequence
 from .softmax import Softmax, Statistics, exp_below, finish_softmax, statistics_argument
-from .split_kv import SEQUENCES, SplitKV, blocks_before, blocks_of, find_split, partial_index
+from .split_kv import SEQUENCES, SplitKV, blocks_before, blocks_of, find_split, part_size, partial_index
 from .tensors import Rows, padded, rows_argument, store_rows, zero_tile
 
 SPLITS = tl.constexpr(32)  # partial results that one step takes
@@ -23,9 +23,31 @@ FILL = tl.constexpr(2048)
 def plan_combine(plan: Plan, call: Call, attention: Attention, splits: SplitKV, pdl: bool) -> None:
     """There are programs for each sequence or for each border between two splits, whichever are fewer."""
     problem = call.problem
-    programs = 0 if splits.unsplit else min(problem.batch, splits.count - 1) * problem.queries * problem.heads
+    slots = 0 if splits.unsplit else problem.batch if splits.parts else min(problem.batch, splits.count - 1)
+    programs = slots * problem.queries * problem.heads
     arguments = rows_argument(call.views["out"]), statistics_argument(call), attention, splits, Constant(pdl)
     plan.add(combine_kernel, programs, *arguments, pdl=pdl)
+
+
+@triton.jit
+def _splits_of(splits: SplitKV, batch: Batch, slot: tl.tensor) -> tuple[Sequence, tl.tensor, tl.tensor]:
+    """A slot's sequence, and the first and the last split that worked on it. If it is another slot's, they are one."""
+    border = find_split(splits, batch, slot + 1, tl.arange(0, SEQUENCES))
+    by_sequence, size = batch.count < splits.count, tl.maximum(border.begin // (slot + 1), 1)
+    number, before = tl.minimum(border.number, batch.count - 1), border.before
+    if by_sequence:
+        number, before = slot, blocks_before(splits, batch, slot, tl.arange(0, SEQUENCES))
+    sequence = find_sequence(batch, number)
+    first, last = before // size, (before + blocks_of(splits, sequence) - 1) // size
+    return sequence, first, tl.where(by_sequence | ((first == slot) & (border.number < batch.count)), last, first)
+
+
+@triton.jit
+def _parts_of(splits: SplitKV, batch: Batch, number: tl.tensor) -> tuple[Sequence, tl.tensor, tl.tensor]:
+    """A sequence, and the first and the last of its partial results."""
+    sequence, first = find_sequence(batch, number), number * splits.parts
+    count = blocks_of(splits, sequence)
+    return sequence, first, first + (count - 1) // part_size(splits, count)
 
 
 @triton.jit
@@ -39,15 +61,8 @@ def combine_kernel(out: Rows, statistics: Statistics, attention: Attention, spli
     batch, variant = attention.batch, attention.variant
     head, query = tl.program_id(0) % batch.heads, tl.program_id(0) // batch.heads
     slot, row = query // splits.queries, query % splits.queries
-    border = find_split(splits, batch, slot + 1, tl.arange(0, SEQUENCES))
-    by_sequence, size = batch.count < splits.count, border.end - border.begin
-    number, before = tl.minimum(border.number, batch.count - 1), border.before
-    if by_sequence:
-        number, before = slot, blocks_before(splits, batch, slot, tl.arange(0, SEQUENCES))
-    sequence = find_sequence(batch, number)
-    first, last = before // size, (before + blocks_of(splits, sequence) - 1) // size
-    mine = by_sequence | ((first == slot) & (border.number < batch.count))
-    needed = mine & (first < last) & (row < sequence.q.length)
+    sequence, first, last = _splits_of(splits, batch, slot) if splits.parts is None else _parts_of(splits, batch, slot)
+    needed = (first < last) & (row < sequence.q.length)
     if needed | (tl.program_id(0) == 0):  # this kernel must not end before the decode kernel
         wait_for_earlier_kernels(PDL)
     if not needed:
@@ -57,7 +72,8 @@ def combine_kernel(out: Rows, statistics: Statistics, attention: Attention, spli
     state = Softmax(tl.full([1], -INF, tl.float32), tl.zeros([1], tl.float32), zero_tile(out, 1))
     for start in range(first, last + 1, SPLITS):
         split = start + tl.arange(0, SPLITS)
-        index, present = partial_index(splits, batch, split, split == first, row, head), split <= last
+        result = 2 * split + (split == first).to(tl.int32) if splits.parts is None else split
+        index, present = partial_index(splits, batch, result, row, head), split <= last
         maxima = tl.load(splits.statistics + 2 * index, present, -INF)
         sums = tl.load(splits.statistics + 2 * index + 1, present, 0.0)
         outs = tl.load(splits.outs + index[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :], present[:, None], 0.0)
@@ -74,7 +90,7 @@ def combine_kernel(out: Rows, statistics: Statistics, attention: Attention, spli
 def plan_blank_rows(plan: Plan, call: Call) -> None:
     """Decoding visits only real sequences, so the rows of a packed batch that none owns are filled beforehand."""
     for name, value in (("out", 0.0), ("lse", float("-inf"))):
-        if call.problem.varlen and name in call.views:
+        if call.problem.varlen and not call.beside_prefill and name in call.views:
             size = prod(call.views[name].shape)
             plan.add(fill_kernel, ceil_div(size, FILL.value), Pointer(call.views[name]), size, value)
 

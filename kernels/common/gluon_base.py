@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
 from flashtune.core.plan import Constant
 from flashtune.core.problem import Problem
@@ -14,6 +15,7 @@ LARGEST_DIM = 256
 
 Smem = gl.shared_memory_descriptor
 sync_warps = getattr(gl, "barrier", None) or gl.thread_barrier  # of the program, or of one role
+start_copy = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared  # the name in Triton 3.6
 
 
 @dataclass(frozen=True)

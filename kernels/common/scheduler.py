@@ -27,6 +27,7 @@ class Schedule(NamedTuple):
     block: tl.constexpr  # rows of a tile
     of_keys: tl.tensor | None  # else they are queries
     ranking: Table | None = None  # under block lists, where each head's tiles are listed, the shortest first
+    listed: tl.tensor | None = None  # from prefill_tiles.py: the number of tiles, then each slot's sequence and place
 
 
 class WorkTile(NamedTuple):
@@ -56,7 +57,23 @@ def schedule_argument(call: Call, device: Device, tensor: str, block: int, heads
 
 
 @triton.jit
+def tile_count(schedule: Schedule) -> tl.tensor:
+    return schedule.tiles if schedule.listed is None else tl.load(schedule.listed)
+
+
+@triton.jit
 def find_tile(schedule: Schedule, batch: Batch, index: tl.tensor) -> tuple[WorkTile, Sequence]:
+    if schedule.listed is None:
+        work = _tile_in_bands(schedule, batch, index)
+    else:
+        at, exists = schedule.listed + 1 + 2 * (index // schedule.heads), index < tile_count(schedule)
+        slot = tl.load(at + 1, exists, batch.queries // schedule.block + 1)
+        work = WorkTile(tl.load(at, exists, 0), index % schedule.heads, slot * schedule.block)
+    return work, find_sequence(batch, work.number)
+
+
+@triton.jit
+def _tile_in_bands(schedule: Schedule, batch: Batch, index: tl.tensor) -> WorkTile:
     """Under a causal mask the last tile of queries and the first tile of keys are the longest, so those come first."""
     head = index // schedule.slots
     in_last = head >= schedule.last_band
@@ -77,7 +94,7 @@ def find_tile(schedule: Schedule, batch: Batch, index: tl.tensor) -> tuple[WorkT
         number, slot = _search(batch, batch.cu_queries, batch.queries, slot, schedule.block)
     else:
         number, slot = _search(batch, batch.cu_keys, batch.keys, slot, schedule.block)
-    return WorkTile(number, head, slot * schedule.block), find_sequence(batch, number)
+    return WorkTile(number, head, slot * schedule.block)
 
 
 @triton.jit

@@ -111,20 +111,25 @@ def find_sequence(batch: Batch, number: tl.tensor) -> Sequence:
         q = _packed_span(batch, batch.cu_queries, number, batch.queries)
         if batch.paged is None:
             k = _packed_span(batch, batch.cu_keys, number, batch.keys)
+        elif batch.cu_keys is None:
+            k = Span(place, zero, k.length)
         else:
             keys = element(batch.cu_keys, place + 1, batch.bypass_l1) - element(batch.cu_keys, place, batch.bypass_l1)
             k = Span(place, zero, clamp(keys, 0, batch.keys))
         number = place
+    used = k.length
     if batch.cache_lengths is not None:
         cached = clamp(element(batch.cache_lengths, number, batch.bypass_l1), 0, batch.keys)
-        k = Span(k.batch, zero, tl.minimum(cached + batch.appended, batch.keys))
+        used = tl.minimum(cached + batch.appended, k.length)
+        if batch.cu_keys is None:  # a packed sequence keeps its unused keys, whose gradients must become zeros
+            k = Span(k.batch, zero, used)
     if batch.cache_rows is not None:
         entry = element(batch.cache_rows, number, batch.bypass_l1)
         real = (entry >= 0) & (entry < batch.cache_size)
         k = Span(tl.where(real, entry, 0), zero, k.length)
 
-    shift = tl.where(batch.top_left != 0, 0, k.length - q.length)
-    begin, end, holes = zero, tl.where(real, k.length, 0), zero
+    shift = tl.where(batch.top_left != 0, 0, used - q.length)
+    begin, end, holes = zero, tl.where(real, used, 0), zero
     if batch.left_pad is not None:
         begin = tl.maximum(element(batch.left_pad, number, batch.bypass_l1), 0)
     if batch.key_spans is not None:

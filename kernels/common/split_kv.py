@@ -4,6 +4,9 @@ The query heads of a group form the rows of one tile, so K and V are read once f
 whole batch are laid end to end and cut into equal splits, one for each program of a KV head. Splits are cut on the
 device from the real lengths, so an uneven or mostly empty cache keeps every SM busy, under a CUDA graph too.
 
+Those cuts depend on the whole batch. For batch invariance each sequence is cut into *parts* by its own length instead,
+and a split takes the parts that begin in it.
+
 Every role of every decode kernel walks its split in the same way, one sequence's segment at a time:
 
     split = find_split(...)
@@ -25,6 +28,7 @@ from .tensors import Span
 
 SEQUENCES = tl.constexpr(128)  # lengths read in one step
 SHORT = 512  # keys. Up to here, splitting saves less than the launch of the combine kernel costs.
+INVARIANT_PARTS = 8  # of a long sequence, unless the caller gives a number
 
 
 class SplitKV(NamedTuple):
@@ -36,8 +40,11 @@ class SplitKV(NamedTuple):
     row_tiles: tl.tensor
     queries: tl.tensor
     block: tl.constexpr
-    statistics: tl.tensor  # (splits, 2, queries, heads, 2): maximum and sum
-    outs: tl.tensor  # (splits, 2, queries, heads, padded dim), not normalised
+    statistics: tl.tensor  # (partial results, queries, heads, 2): maximum and sum
+    outs: tl.tensor  # (partial results, queries, heads, padded dim), not normalised
+    most_queries: tl.tensor | None  # a packed sequence with more is left to the forward pass
+    parts: tl.tensor | None  # of a sequence, at most. Each leaves a partial result.
+    shortest_part: tl.tensor | None  # in blocks
 
 
 class Split(NamedTuple):
@@ -60,20 +67,23 @@ class Segment(NamedTuple):
 
 
 def plan_splits(plan: Plan, call: Call, rows: int, block: int, programs: int) -> SplitKV:
-    """For tiles of `rows` by `block`, and at most `programs` unless the caller asked for a number of splits."""
-    problem = call.problem
-    row_tiles = ceil_div(problem.queries * problem.group, rows)
+    """For tiles of `rows` by `block`, and at most `programs` unless no sequence is split."""
+    problem, parts, shortest_part = call.problem, None, None
+    row_tiles, blocks = ceil_div(problem.queries * problem.group, rows), max(ceil_div(problem.keys, block), 1)
     lanes = problem.kv_heads * row_tiles
-    if unsplit := call.splits == 1 or (call.splits == 0 and problem.keys <= SHORT):
+    if unsplit := call.splits == 1 or (problem.keys <= SHORT and not call.invariant):
         count = problem.batch
         statistics = outs = call.views["out"]._replace(dtype="float32")  # never touched
     else:
-        wanted = call.splits * problem.batch or programs // lanes
-        count = max(1, min(wanted, problem.batch * ceil_div(problem.keys, block)))
-        shape = count, 2, problem.queries, problem.heads
+        if call.invariant:
+            parts, shortest_part = min(call.splits or INVARIANT_PARTS, blocks), 1 if call.splits else SHORT // block
+        count = max(1, min(programs // lanes, problem.batch * (parts or blocks)))
+        shape = problem.batch * parts if parts else 2 * count, problem.queries, problem.heads
         statistics, outs = (plan.scratch("float32", *shape, width) for width in (2, padded_dim(problem.v_dim)))
     tiling = lanes, row_tiles, problem.queries, Constant(block)
-    return SplitKV(count, int(unsplit), *tiling, Pointer(statistics), Pointer(outs, aligned=True))
+    most_queries = (problem.queries if call.beside_prefill else 2**31 - 1) if problem.varlen else None
+    results = Pointer(statistics), Pointer(outs, aligned=True)
+    return SplitKV(count, int(unsplit), *tiling, *results, most_queries, parts, shortest_part)
 
 
 @triton.jit
@@ -95,8 +105,16 @@ def own_rows(splits: SplitKV, batch: Batch, rows: tl.tensor) -> tuple[tl.tensor,
 
 @triton.jit
 def blocks_of(splits: SplitKV, sequence: Sequence) -> tl.tensor:
-    """An empty sequence counts one block, so that some program writes its zeros."""
-    return tl.maximum((sequence.key_end - sequence.key_begin + splits.block - 1) // splits.block, 1)
+    """A sequence with no keys counts one block, so that some program writes its zeros."""
+    count = tl.maximum((sequence.key_end - sequence.key_begin + splits.block - 1) // splits.block, 1)
+    if splits.most_queries is not None:
+        count = tl.where((sequence.q.length > 0) & (sequence.q.length <= splits.most_queries), count, 0)
+    return count
+
+
+@triton.jit
+def part_size(splits: SplitKV, blocks: tl.tensor) -> tl.tensor:
+    return tl.maximum((blocks + splits.parts - 1) // splits.parts, tl.maximum(splits.shortest_part, 1))
 
 
 @triton.jit
@@ -134,7 +152,8 @@ def find_split(splits: SplitKV, batch: Batch, index: tl.tensor, numbers: tl.tens
         begin = (index - number) * size
         number += (begin >= total).to(tl.int32)
     else:
-        size = (blocks_before(splits, batch, batch.count, numbers) + splits.count - 1) // splits.count
+        total = blocks_before(splits, batch, batch.count, numbers)
+        size = (total + splits.count - 1) // splits.count
         begin, passed = index * size, index * 0
         for first in range(0, batch.count, SEQUENCES):
             counts = _block_counts(splits, batch, first + numbers, batch.count)
@@ -142,7 +161,8 @@ def find_split(splits: SplitKV, batch: Batch, index: tl.tensor, numbers: tl.tens
             number += _total(done.to(tl.int32))
             before += _total(tl.where(done, counts, 0))
             passed += _total(counts)
-    return Split(begin, begin + size, number, before)
+    end = begin + size if splits.most_queries is None else tl.minimum(begin + size, total)
+    return Split(begin, end, number, before)
 
 
 @triton.jit
@@ -156,17 +176,31 @@ def next_segment(splits: SplitKV, batch: Batch, split: Split) -> tuple[Segment, 
     sequence = find_sequence(batch, split.number)
     count = blocks_of(splits, sequence)
     first, end = tl.maximum(split.begin - split.before, 0), tl.minimum(split.end - split.before, count)
-    queries = Span(sequence.q.batch, sequence.q.start, tl.minimum(sequence.q.length, splits.queries))
-    rest = Split(split.begin, split.end, split.number + 1, split.before + count)
-    return Segment(sequence, queries, first, end, end - first == count), rest
+    queries = tl.minimum(sequence.q.length, splits.queries)
+    begin, number, before = split.begin, split.number + 1, split.before + count
+    if splits.most_queries is not None:
+        number = _next_with_blocks(splits, batch, number, before < split.end)
+    if splits.parts is not None:
+        size = part_size(splits, count)
+        first = (first + size - 1) // size * size
+        queries, end = tl.where(first < end, queries, 0), tl.where(first < end, tl.minimum(first + size, count), first)
+        if end < tl.minimum(split.end - split.before, count):
+            begin, number, before = split.before + end, split.number, split.before
+    segment = Segment(sequence, Span(sequence.q.batch, sequence.q.start, queries), first, end, end - first == count)
+    return segment, Split(begin, split.end, number, before)
 
 
 @triton.jit
-def partial_index(
-    splits: SplitKV, batch: Batch, split: tl.tensor, opens: tl.tensor, row: tl.tensor, head: tl.tensor
-) -> tl.tensor:
-    """Where a partial result lies. `opens` says whether it is of the sequence's first keys."""
-    return ((2 * split.to(tl.int64) + opens.to(tl.int64)) * splits.queries + row) * batch.heads + head
+def _next_with_blocks(splits: SplitKV, batch: Batch, number: tl.tensor, is_needed: tl.tensor) -> tl.tensor:
+    while is_needed & (number < batch.count) & (blocks_of(splits, find_sequence(batch, number)) == 0):
+        number += 1
+    return number
+
+
+@triton.jit
+def partial_index(splits: SplitKV, batch: Batch, result: tl.tensor, row: tl.tensor, head: tl.tensor) -> tl.tensor:
+    """A split's results are numbered 2 * split, and that plus 1 if it is of a sequence's first keys."""
+    return (result.to(tl.int64) * splits.queries + row) * batch.heads + head
 
 
 @triton.jit
@@ -174,7 +208,12 @@ def store_partial_statistics(
     splits: SplitKV, batch: Batch, segment: Segment, state: Softmax, rows: tl.tensor, heads: tl.tensor
 ) -> tl.tensor:
     """Returns the rows' index in `outs`."""
-    index = partial_index(splits, batch, own_split(splits), segment.first == 0, rows, heads)
+    if splits.parts is None:
+        result = 2 * own_split(splits) + (segment.first == 0).to(tl.int32)
+    else:
+        part = segment.first // part_size(splits, blocks_of(splits, segment.sequence))
+        result = segment.sequence.number * splits.parts + part
+    index = partial_index(splits, batch, result, rows, heads)
     tl.store(splits.statistics + 2 * index, state.row_max, rows < segment.queries.length)
     tl.store(splits.statistics + 2 * index + 1, state.row_sum, rows < segment.queries.length)
     return index

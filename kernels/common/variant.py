@@ -39,6 +39,7 @@ class Variant(NamedTuple):
     key_mask: Rows | None  # or one that all queries and heads share
     score_mod: UserFunction | None  # gives the score, and its derivative if that is `nonlinear`
     mask_mod: UserFunction | None  # see masks.py
+    draft: Rows | None  # (batch, queries, 1, the last keys); only the decode pass reads it
 
 
 class ScoreIndex(NamedTuple):
@@ -74,6 +75,7 @@ def variant_argument(call: Call) -> Variant:
         key_mask=mask_argument(mask) if problem.mask == "keys" else None,
         score_mod=score_mod,
         mask_mod=function_argument(call, "mask_mod", [parse(problem.mask_mod)]) if problem.mask_mod else None,
+        draft=_draft_argument(call.views["draft_mask"]) if problem.draft else None,
     )
 
 
@@ -81,6 +83,10 @@ def _dense_mask_argument(view: View) -> Rows:
     rows = rows_argument(view)._replace(dim=Constant(0))  # the number of keys must not be compiled in
     rows = rows._replace(column=Constant(1)) if view.strides[3] == 1 else rows
     return rows if rows.row.value else rows._replace(row=None)
+
+
+def _draft_argument(view: View) -> Rows | None:
+    return mask_argument(view.expand((1, *view.shape)).permute(1, 2, 0, 3))
 
 
 def _score_mod_argument(call: Call) -> tuple[UserFunction, bool]:
@@ -142,6 +148,15 @@ def read_mask(variant: Variant, scores: tl.tensor, at: ScoreIndex, PARTIAL: tl.c
         place += at.key.to(tl.int64) * mask.column
         scores = with_mask(scores, tl.load(place, at.key < sequence.k.length, 0) if PARTIAL else tl.load(place))
     return scores
+
+
+@triton.jit
+def read_draft(variant: Variant, scores: tl.tensor, at: ScoreIndex) -> tl.tensor:
+    """Apply the draft mask, whose keys begin at the sequence's `shift`."""
+    draft, queries, token = variant.draft, at.sequence.q.length, at.key - at.sequence.shift
+    place = draft.base + at.sequence.number.to(tl.int64) * draft.batch + token.to(tl.int64) * draft.column
+    place += tl.minimum(at.query, queries - 1).to(tl.int64) * draft.row
+    return with_mask(scores, tl.load(place, (token >= 0) & (token < queries), 1))
 
 
 @triton.jit

@@ -1,4 +1,4 @@
-"""The gradients of the tensors that a `score_mod` reads. A kernel of its own recomputes dS, and adds them atomically."""
+"""The gradients of the tensors that a `score_mod` reads. A kernel recomputes dS, and adds them atomically."""
 
 from math import prod
 

@@ -15,6 +15,7 @@ from ..common import split_kv
 from ..common.attention import Attention, attention_argument
 from ..common.combine import plan_blank_rows, plan_combine
 from ..common.kv_layout import KVLayout, descale, kv_argument
+from ..common.numerics import clamp
 from ..common.pdl import has_pdl, wait_for_earlier_kernels
 from ..common.softmax import Statistics, finish_softmax, statistics_argument
 from ..common.tensors import Rows, load_rows, rows_arguments, store_rows
@@ -42,8 +43,14 @@ def decode_kernel(
         segment, split = split_kv.next_segment(splits, batch, split)
         sequence, state = segment.sequence, empty_softmax(kv, ROWS)
         queries = Queries(load_rows(q, segment.queries, rows, heads), sequence, 0, rows, heads[:, None], kv_head, None)
-        for n in range(segment.first, segment.end):
-            state = attend(state, queries, kv, attention, sequence.key_begin + n * splits.block, splits.block, True)
+        begin, end = sequence.key_begin, segment.end
+        if attention.variant.draft is not None:  # its blocks get a loop of their own, so that the others pay nothing
+            end = clamp((sequence.shift - begin) // splits.block, segment.first, end)
+        for n in range(segment.first, end):
+            state = attend(state, queries, kv, attention, begin + n * splits.block, splits.block, True)
+        if attention.variant.draft is not None:
+            for n in tl.range(end, segment.end, num_stages=1):
+                state = attend(state, queries, kv, attention, begin + n * splits.block, splits.block, True, None, True)
         result = descale(kv.v_descale, sequence.number, kv_head, state.out)
 
         if segment.whole:

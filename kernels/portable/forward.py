@@ -19,12 +19,13 @@ from ..common.dropout import Philox, kept, seed_philox
 from ..common.kv_layout import KVLayout, descale, kv_argument, load_block, locate
 from ..common.masks import apply_mask_mod
 from ..common.numerics import INF, round_to
+from ..common.prefill_tiles import plan_prefill_tiles
 from ..common.products import is_split, multiply
 from ..common.scheduler import Schedule, find_tile, schedule_argument
 from ..common.sequences import Sequence, key_exists
 from ..common.softmax import Softmax, Statistics, exp_below, finish_softmax, statistics_argument
 from ..common.tensors import Rows, load_rows, rows_arguments, store_rows, zero_tile
-from ..common.variant import ScoreIndex, modify_scores, read_mask
+from ..common.variant import ScoreIndex, modify_scores, read_draft, read_mask
 from .budget import fits, mask_bytes, row_widths, split_bytes
 
 
@@ -75,6 +76,7 @@ def attend(
     BLOCK_K: tl.constexpr,
     PARTIAL: tl.constexpr,
     entry: tl.tensor | None = None,
+    DRAFT: tl.constexpr = False,
 ) -> Softmax:
     """One step of the online softmax: fold in a block of keys. `entry` is a partial block's, in its list."""
     sequence, variant, columns = q.sequence, attention.variant, tl.arange(0, BLOCK_K)
@@ -86,6 +88,8 @@ def attend(
     qk = multiply(attention.products, q.tile, tl.trans(k), None)
     qk = descale(kv.k_descale, sequence.number, q.kv_head, qk)
     scores = read_mask(variant, modify_scores(variant, qk, at)[0], at, PARTIAL)
+    if DRAFT:
+        scores = read_draft(variant, scores, at)
     if PARTIAL:
         scores = apply_mask_mod(attention, scores, at, entry)
         scores = mask_block(attention.batch, sequence, scores, queries, first_key, columns)
@@ -173,9 +177,9 @@ class Forward(Kernel):
         head_bytes = problem.keys * (problem.head_dim + problem.v_dim) * problem.kv_item_bytes // problem.group
         schedule = schedule_argument(call, device, "q", config.block_q, problem.heads, head_bytes)
         tensors = *rows_arguments(call, "q", "out"), kv_argument(call, device), statistics_argument(call)
-        sweep = plan_block_lists(
-            plan, call, attention_argument(call, plan), schedule, config.block_k, list_order(problem)
-        )
+        attention = attention_argument(call, plan)
+        schedule = plan_prefill_tiles(plan, call, device, attention.batch, schedule)
+        sweep = plan_block_lists(plan, call, attention, schedule, config.block_k, list_order(problem))
         arguments = *tensors, *sweep, Constant(config.block_k)
         plan.add(forward_kernel, schedule.tiles, *arguments, warps=config.warps, stages=config.stages)
         return plan

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from ...measure.inputs import Inputs
 from ...measure.work import Attend
@@ -18,7 +19,7 @@ from .flex import flex
 def _lengths(inputs: Inputs) -> dict[str, Any]:
     if not inputs.problem.varlen:
         return {}
-    offsets = {name: inputs.tensors[name] for name in ("cu_seqlens_q", "cu_seqlens_k")}
+    offsets = {name: inputs.tensors.get(name) for name in ("cu_seqlens_q", "cu_seqlens_k")}
     return offsets | {"max_seqlen_q": inputs.problem.queries, "max_seqlen_k": inputs.problem.keys}
 
 
@@ -32,7 +33,13 @@ def _flash_attn(version: int, module: Any, inputs: Inputs) -> Attend:
     options |= {theirs: tensors[ours] for ours, theirs in renamed.items() if ours in tensors}
     options |= {"dropout_p": problem.dropout} if problem.dropout else {}
     options |= {"deterministic": True} if problem.deterministic and inputs.leaves else {}
-    if problem.varlen:
+    if problem.varlen and problem.page_size and version == 3:  # its varlen function takes no pages
+        options["cache_seqlens"] = tensors["cache_seqlens"]
+        del options["cu_seqlens_k"], options["max_seqlen_k"]
+        function = module.flash_attn_with_kvcache
+    elif problem.varlen:
+        if problem.page_size:
+            options["cu_seqlens_k"] = functional.pad(tensors["cache_seqlens"].cumsum(0, dtype=torch.int32), (1, 0))
         function = module.flash_attn_varlen_func
     elif (inputs.cached and version < 4) or not hasattr(module, "flash_attn_func"):  # SGLang has no plain function
         function = partial(module.flash_attn_with_kvcache, cache_seqlens=tensors.get("cache_seqlens"))
@@ -53,7 +60,7 @@ class _Fa3Operators(torch.autograd.Function):
         options = {"is_causal": problem.causal, "window_size_left": left, "window_size_right": right}
         options |= {"softmax_scale": problem.head_dim**-0.5, **_lengths(inputs)}
         cache = {"seqused_k": inputs.tensors.get("cache_seqlens"), "page_table": inputs.tensors.get("block_table")}
-        splits = 0 if inputs.cached else 1  # 0 lets it choose
+        splits = 0 if "cache_seqlens" in inputs.tensors else 1  # 0 lets it choose
         out, lse, *_ = torch.ops.flash_attn_3.fwd.default(q, k, v, **options, **cache, num_splits=splits)
         ctx.save_for_backward(q, k, v, out, lse)
         ctx.options = options | {"deterministic": problem.deterministic}

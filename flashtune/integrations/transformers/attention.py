@@ -8,6 +8,7 @@ from torch import Tensor
 from ...api.flash_attn import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
 from ...api.flex import attend_under_mask
 from ...core.errors import warn_once
+from .batching import attend_in_step
 from .pattern import Pattern
 
 _UNSUPPORTED = ("indices", "block_indices", "head_mask", "cache", "sinks")
@@ -60,21 +61,26 @@ def attention(
     **more: Any,
 ) -> tuple[Tensor, None]:
     """Takes (batch, heads, positions, dim), and gives (batch, positions, heads, dim). Nothing is copied."""
+    is_step = "read_index" in more
     for name in _UNSUPPORTED:
-        if more.get(name) is not None:
+        if more.get(name) is not None and not (is_step and name == "cache"):
             raise ValueError(f"flashtune cannot run {type(module).__name__}: it does not support `{name}`")
     if more.get("output_attentions"):
         warn_once("output_attentions", "flashtune never forms the attention weights; use eager attention to see them")
-    q, k, v = (tensor.transpose(1, 2) for tensor in (query, key, value))
-    if q.is_meta or not torch.is_autocast_enabled(q.device.type):
-        q, k = q.to(v.dtype), k.to(v.dtype)
-    pattern = _pattern_of(attention_mask, module, q, k.shape[1], more)
-    mask = _with_bias(pattern.key_mask if pattern.full is None else pattern.full, more.get("position_bias"))
     options: dict[str, Any] = {
         "softmax_scale": scaling,
         "softcap": more.get("softcap") or 0.0,
         "sinks": more.get("s_aux"),
     }
+    if is_step:
+        if more.get("position_bias") is not None:
+            raise ValueError("flashtune cannot run continuous batching with a position bias")
+        return attend_in_step(module, query, key, value, more, **options), None
+    q, k, v = (tensor.transpose(1, 2) for tensor in (query, key, value))
+    if q.is_meta or not torch.is_autocast_enabled(q.device.type):
+        q, k = q.to(v.dtype), k.to(v.dtype)
+    pattern = _pattern_of(attention_mask, module, q, k.shape[1], more)
+    mask = _with_bias(pattern.key_mask if pattern.full is None else pattern.full, more.get("position_bias"))
     leaks = q.shape[1] > 1 and "flashtune_padding_leaks" in getattr(module, "__dict__", ())
     if pattern.function:
         found = attend_under_mask(q, k, v, pattern.function, dropout, return_lse=leaks, **options)

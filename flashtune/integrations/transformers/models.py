@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers.generation.continuous_batching import ContinuousBatchingManager
 
 from ...core.errors import warn_once
 from ...core.problem import MAX_HEAD_DIM
@@ -156,3 +157,18 @@ def register() -> None:
     }
     for name, guard in guards.items():
         setattr(PreTrainedModel, name, functools.update_wrapper(guard, getattr(PreTrainedModel, name)))
+    _keep_in_continuous_batching()
+
+
+def _keep_in_continuous_batching() -> None:
+    """Its manager would refuse the name, or switch the model to another."""
+    switch = ContinuousBatchingManager.switch_to_cb_friendly_attn
+
+    @functools.wraps(switch)
+    def switch_others(manager: Any, model: Any, *args: Any, **kwargs: Any) -> None:
+        if model.config._attn_implementation != NAME:
+            switch(manager, model, *args, **kwargs)
+        elif not model._supports_flash_attn:
+            raise _refusal(model, "it needs an attention mask, and continuous batching would give it none")
+
+    ContinuousBatchingManager.switch_to_cb_friendly_attn = switch_others  # type: ignore[method-assign, assignment]

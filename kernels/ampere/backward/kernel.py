@@ -22,7 +22,7 @@ from ...common.blocks import (
     query_blocks,
 )
 from ...common.dropout import kept, seed_philox, with_gain
-from ...common.gluon_base import Smem, Tiling, indices, sync_warps
+from ...common.gluon_base import Smem, Tiling, indices, start_copy, sync_warps
 from ...common.kv_layout import KVLayout
 from ...common.masks import mask_step
 from ...common.prepare import DELTA, LSE, SHIFT, SHIFTED, STATISTICS, Scratch
@@ -56,7 +56,6 @@ from ..parts.tiles import (
     fetch_keys,
     fetch_queries,
     stage,
-    start_copy,
     store_runs,
     wait_for_copies,
 )

@@ -13,6 +13,7 @@ from ...common.block_lists import plan_block_lists
 from ...common.fixed_max import first_is_partial
 from ...common.gluon_base import common_refusal
 from ...common.kv_layout import kv_argument
+from ...common.prefill_tiles import plan_prefill_tiles
 from ...common.scheduler import schedule_argument
 from ...common.softmax import statistics_argument
 from ...common.tensors import rows_arguments
@@ -96,7 +97,9 @@ class Forward(Kernel):
         head_bytes = 2 * problem.keys * (problem.head_dim + problem.v_dim) // problem.group
         schedule = schedule_argument(call, device, "q", config.block_q, problem.heads, head_bytes)
         tensors = *rows_arguments(call, "q", "out"), kv_argument(call, device), statistics_argument(call)
-        sweep = plan_block_lists(plan, call, attention_argument(call, plan), schedule, config.block_k, "by kind")
+        attention = attention_argument(call, plan)
+        schedule = plan_prefill_tiles(plan, call, device, attention.batch, schedule)
+        sweep = plan_block_lists(plan, call, attention, schedule, config.block_k, "by kind")
         arguments = *tensors, *sweep, tiling.argument()
         plan.add(forward_kernel, schedule.tiles, *arguments, warps=config.warps, registers=config.registers)
         return plan

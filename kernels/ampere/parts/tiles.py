@@ -10,15 +10,13 @@ from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
 from flashtune.core.call import Call
 
-from ...common.gluon_base import Smem, sync_warps
+from ...common.gluon_base import Smem, start_copy, sync_warps
 from ...common.kv_layout import KVLayout, locate
 from ...common.numerics import round_to
 from ...common.sequences import Sequence, key_exists
 from ...common.tensors import Rows, Span, address, address_in
 
 COVERED_DIMS = (32, 64, 80, 96, 128, 160, 192, 256)
-
-start_copy = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared  # the name in Triton 3.6
 
 
 def covered_dim(dim: int) -> int:

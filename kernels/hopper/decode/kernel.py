@@ -23,7 +23,7 @@ from ...common.sequences import Batch, readable_keys
 from ...common.softmax import Softmax, Statistics, exp_below, finish_softmax
 from ...common.split_kv import Segment, Split, SplitKV
 from ...common.tensors import Rows, address_in, padded
-from ...common.variant import ScoreIndex, modify_scores, read_mask
+from ...common.variant import ScoreIndex, modify_scores, read_draft, read_mask
 from ..parts.kv_loader import TmaKV, load_kv_block
 from ..parts.mbarriers import allocate_barriers
 from ..parts.pipeline import Pipeline, tma_pipeline
@@ -121,9 +121,10 @@ def _consume(arguments: DecodeArguments, smem: DecodeSmem, tiling: DecodeTiling)
         factor = _load_queries(arguments, smem.q, segment, tiling)
         state = _empty_softmax(tiling.rows, tiling.block_k, tiling.width)
         for n in range(segment.first, segment.end):
-            keys = segment.sequence.key_begin + n * tiling.block_k + indices(state.row_sum)[0][:, None]
+            first_key = segment.sequence.key_begin + n * tiling.block_k
+            keys = first_key + indices(state.row_sum)[0][:, None]
             at = ScoreIndex(segment.sequence, heads[None, :], rows[None, :], keys)
-            state, k = _attend(arguments.attention, smem, state, k, at, factor, tiling), k.advance()
+            state, k = _attend(arguments.attention, smem, state, k, at, first_key, factor, tiling), k.advance()
         total = Softmax(state.row_max, gl.sum(state.row_sum, 0), state.out)
         _store_results(arguments, segment, total, rows, heads, tiling)
 
@@ -184,6 +185,7 @@ def _attend(
     state: Softmax,
     k: Pipeline,
     at: ScoreIndex,
+    first_key: gl.tensor,
     factor: gl.tensor,
     tiling: DecodeTiling,
 ) -> Softmax:
@@ -192,6 +194,8 @@ def _attend(
     if tiling.fp8:  # an FMA, so that it is not fused with the subtraction of the maximum
         kq = gl.fma(kq, factor[None, :], gl.zeros_like(kq))
     scores = read_mask(variant, modify_scores(variant, kq, at)[0], at)
+    if variant.draft is not None and first_key + tiling.block_k > at.sequence.shift:
+        scores = read_draft(variant, scores, at)
     begin, end = visible_keys(attention.batch, at.sequence, at.query)
     scores = gl.where((at.key >= begin) & (at.key < end), scores, -INF)
 

@@ -16,7 +16,7 @@ from ...common.gluon_base import common_refusal
 from ...common.softmax import statistics_argument
 from ...common.split_kv import plan_splits
 from ...common.tensors import rows_arguments
-from ..parts.kv_loader import page_refusal, tma_kv_argument
+from ..parts.kv_loader import is_gathered, tma_kv_argument
 from ..parts.mbarriers import SPARE_BYTES
 from ..parts.tma import tma_refusal
 from .kernel import DecodeArguments, DecodeTiling, decode_kernel
@@ -46,7 +46,7 @@ class Decode(Kernel):
             return "it is slower than the portable kernel past 32 queries for each KV head"
         if padded_dim(call.problem.head_dim, least=64) != padded_dim(call.problem.v_dim, least=64):
             return "the V dim is too far from the QK dim"
-        return common_refusal(call.problem) or page_refusal(call) or tma_refusal(call, "k", "v")
+        return common_refusal(call.problem) or tma_refusal(call, "k", "v")
 
     def configs(self, problem: Problem, device: Device) -> list[Config]:
         rows, width = tile_shape(problem)
@@ -81,7 +81,7 @@ class Decode(Kernel):
             DecodeTiling(rows, config.block_k, config.stages, width, problem.fp8_cache).argument(),
             registers=128,  # for two programs on an SM; the consumer takes over most of the producer's
             spare_shared=max(SPARE_BYTES, too_many - self.footprint(problem, config).shared_bytes),
-            rewrites=(evict_first,),
+            rewrites=() if is_gathered(call) else (evict_first,),
             pdl=True,
         )
         plan_combine(plan, call, attention, splits, pdl=True)

@@ -13,10 +13,11 @@ from ...common.attention import attention_argument
 from ...common.block_lists import plan_block_lists
 from ...common.fixed_max import first_is_partial
 from ...common.gluon_base import common_refusal
+from ...common.prefill_tiles import plan_prefill_tiles
 from ...common.scheduler import schedule_argument
 from ...common.softmax import statistics_argument
 from ...common.variant import fixed_max_options
-from ..parts.kv_loader import page_refusal, tma_kv_argument
+from ..parts.kv_loader import tma_kv_argument
 from ..parts.mask_loader import staged_bytes, tma_mask_argument
 from ..parts.mbarriers import SPARE_BYTES
 from ..parts.tiles import covered_dim, run_count, strip_width, tile_width
@@ -87,7 +88,7 @@ class Forward(Kernel):
     def refusal(self, call: Call, device: Device) -> str | None:
         if call.problem.fp8_cache:
             return "it reads no FP8 cache"
-        return common_refusal(call.problem) or page_refusal(call) or tma_refusal(call, "q", "k", "v", "out")
+        return common_refusal(call.problem) or tma_refusal(call, "q", "k", "v", "out")
 
     def drawback(self, problem: Problem, device: Device) -> str | None:
         short = max(problem.queries, problem.keys) <= 64 and max(problem.head_dim, problem.v_dim) <= 128
@@ -120,7 +121,9 @@ class Forward(Kernel):
         tiling = tiling_of(problem, config, biased, mask_bytes)
         head_bytes = 4 * problem.keys * problem.head_dim // problem.group
         schedule = schedule_argument(call, device, "q", tiling.block_q, problem.heads, head_bytes)
-        sweep = plan_block_lists(plan, call, attention_argument(call, plan), schedule, config.block_k, "by kind")
+        attention = attention_argument(call, plan)
+        schedule = plan_prefill_tiles(plan, call, device, attention.batch, schedule)
+        sweep = plan_block_lists(plan, call, attention, schedule, config.block_k, "by kind")
         rewrites = drop_syncs_before_waits, ReplicateConsumer(config.warp_groups, *REGISTERS[config.warp_groups])
         strips = strip_width(tiling.dim), strip_width(tiling.v_dim)
         plan.add(

@@ -1,4 +1,4 @@
-"""The KV layout on the producer's side: loads a block of keys or values by TMA, contiguous or from pages."""
+"""The KV layout on the producer's side: loads a block of keys or values, contiguous or from pages."""
 
 from typing import NamedTuple
 
@@ -13,6 +13,7 @@ from ...common.kv_layout import KVLayout, kv_argument, locate
 from ...common.numerics import clamp
 from ...common.tensors import Span
 from .compat import reinterpret, tma_load
+from .gather import gather_block, gathered_argument
 from .pipeline import Pipeline
 from .tiles import PANEL
 from .tma import TmaTensor, coordinates, key_tma_argument
@@ -24,13 +25,11 @@ class TmaKV(NamedTuple):
     layout: KVLayout
 
 
-def page_refusal(call: Call) -> str | None:
+def is_gathered(call: Call) -> bool:
+    """TMA takes blocks that start on a page, in pieces of 16 rows or more. Other pages go row by row."""
     size = call.problem.page_size
-    if size % 128 and size not in (16, 32, 64):
-        return "it needs pages of 16, 32, 64 or a multiple of 128 tokens"
-    if size and (call.problem.window[0] >= 0 or "cache_leftpad" in call.views):
-        return "its key blocks must start on a page, which a window or a left pad prevents"
-    return None
+    starts_anywhere = call.problem.window[0] >= 0 or "cache_leftpad" in call.views
+    return size > 0 and (starts_anywhere or (size % 128 > 0 and size not in (16, 32, 64)))
 
 
 def _as_16_bits(view: View) -> View:
@@ -44,8 +43,14 @@ def _as_16_bits(view: View) -> View:
 def tma_kv_argument(call: Call, device: Device, block: int, widths: tuple[int, int], pointers: bool = False) -> TmaKV:
     """`widths` are of a buffer of K and of V. With `pointers` the layout has their plain addresses too."""
     page, layout = call.problem.page_size, kv_argument(call, device)
-    boxes = ((min(page, block), PANEL.value) if page else (block, n * call.problem.kv_item_bytes // 2) for n in widths)
-    k, v = (key_tma_argument(call, _as_16_bits(call.views[name]), *box) for name, box in zip("kv", boxes, strict=True))
+
+    def tensor(view: View, width: int) -> TmaTensor:
+        if is_gathered(call):
+            return key_tma_argument(call, view, block, PANEL.value)._replace(rows=gathered_argument(view))
+        box = (min(page, block), PANEL.value) if page else (block, width * call.problem.kv_item_bytes // 2)
+        return key_tma_argument(call, view, *box)
+
+    k, v = (tensor(_as_16_bits(call.views[name]), width) for name, width in zip("kv", widths, strict=True))
     return TmaKV(k, v, layout if pointers else layout._replace(k=None, v=None))  # type: ignore[arg-type]
 
 
@@ -55,6 +60,8 @@ def load_kv_block(
 ) -> None:
     if layout.block_table is None:
         pipeline.load(tensor, span, head, first_key)
+    elif tensor.rows is not None:
+        gather_block(pipeline, tensor, layout, span, head, first_key)
     else:
         ROWS: gl.constexpr = tensor.descriptor.block_shape[3]
         PAGES: gl.constexpr = pipeline.buffers.shape[4] // ROWS

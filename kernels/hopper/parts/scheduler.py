@@ -13,7 +13,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from ...common.blocks import BlockLists, find_list, key_origin
 from ...common.gluon_base import Smem, sync_warps
-from ...common.scheduler import Schedule, find_tile
+from ...common.scheduler import Schedule, find_tile, tile_count
 from ...common.sequences import Batch, is_seen
 from .mbarriers import Barriers
 from .pipeline import Pipeline, open_pipeline
@@ -51,7 +51,7 @@ def next_index(counter: gl.tensor, schedule: Schedule) -> gl.tensor:
         " @first atom.relaxed.gpu.global.inc.u32 $0, [$1], $2; shfl.sync.idx.b32 $0, $0, lane, 31, -1; }"
     )
     given = gl.num_programs(0) if schedule.of_keys is None else 0
-    last = schedule.tiles + gl.num_programs(0) - given - 1
+    last = tile_count(schedule) + gl.num_programs(0) - given - 1
     return given + gl.inline_asm_elementwise(TEXT, "=&r,l,r", [counter, last], gl.int32, is_pure=False, pack=1)
 
 
@@ -61,7 +61,7 @@ def find_work(
 ) -> tuple[Work, gl.tensor]:
     """The first tile from `index` on that holds any queries, or any keys that are seen, or else IDLE; and its index."""
     work = Work(index * 0 + IDLE, index * 0, index * 0, index * 0)
-    while (work.kind == IDLE) & (index < schedule.tiles):
+    while (work.kind == IDLE) & (index < tile_count(schedule)):
         tile, sequence = find_tile(schedule, batch, index)
         if schedule.of_keys is None:
             start, end = tile.start, sequence.q.length

@@ -18,7 +18,7 @@ from flashtune.core.call import Call, View
 from flashtune.core.plan import TensorMap
 
 from ...common.gluon_base import Smem
-from ...common.tensors import Span
+from ...common.tensors import Rows, Span
 from .tiles import strip_width, tile_width
 
 FAR = gl.constexpr(2**30)
@@ -30,9 +30,10 @@ class TmaTensor(NamedTuple):
     descriptor: tma.tensor_descriptor  # of (wrap, end, head, row, column); unbounded, of (1, batch, head, row, column)
     entry_step: gl.tensor | None
     row_step: gl.tensor | None
+    rows: Rows | None = None  # for pages that TMA cannot move: see gather.py
 
 
-def _steps(view: View) -> tuple[int, int, int, int]:
+def steps_of(view: View) -> tuple[int, int, int, int]:
     """The batch, row and head strides, and the `end` axis's. An axis of size 1 gets a stride that TMA accepts."""
     batch, row, head = view.without_idle_strides().strides[:3]
     unit = gcd(batch, row) or 16
@@ -41,12 +42,12 @@ def _steps(view: View) -> tuple[int, int, int, int]:
 
 def _ends(view: View) -> int:
     """The size of the `end` axis."""
-    batch_step, row_step, _, unit = _steps(view)
+    batch_step, row_step, _, unit = steps_of(view)
     return ((view.shape[0] - 1) * batch_step + view.shape[1] * row_step) // unit + 1
 
 
 def tma_argument(view: View, rows: int, columns: int, bounded: bool) -> TmaTensor:
-    (batch, length, heads, dim), (batch_step, row_step, head_step, unit) = view.shape, _steps(view)
+    (batch, length, heads, dim), (batch_step, row_step, head_step, unit) = view.shape, steps_of(view)
     block, layout = (1, 1, 1, rows, columns), gl.NVMMASharedLayout(128, 8 * view.item_bytes, rank=5)
     if not bounded:
         view = view._replace(shape=(1, batch, heads, length, dim), strides=(unit, batch_step, head_step, row_step, 1))

@@ -1,0 +1,35 @@
+"""The merge of partial results as a PyTorch custom op."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..runtime import merging
+
+
+@torch.library.custom_op("flashtune::merge", mutates_args=())
+def merge(outs: list[Tensor], lses: list[Tensor]) -> tuple[Tensor, Tensor]:
+    return merging.merge(outs, lses)
+
+
+@torch.library.custom_op("flashtune::merge_backward", mutates_args=())
+def _merge_backward(d_out: Tensor, d_lse: Tensor, outs: list[Tensor], lses: list[Tensor]) -> list[Tensor]:
+    d_outs, d_lses = merging.merge_gradients(d_out, d_lse, outs, lses)
+    return d_outs + d_lses
+
+
+def _save(ctx: Any, inputs: tuple[list[Tensor], list[Tensor]], output: Any) -> None:
+    ctx.save_for_backward(*inputs[0], *inputs[1])
+
+
+def _backward(ctx: Any, d_out: Tensor, d_lse: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+    saved = list(ctx.saved_tensors)
+    count = len(saved) // 2
+    gradients = _merge_backward(d_out, d_lse, saved[:count], saved[count:])
+    return gradients[:count], gradients[count:]
+
+
+merge.register_fake(lambda outs, lses: tuple(merging.blanks([outs[0], lses[0]])))
+_merge_backward.register_fake(lambda d_out, d_lse, outs, lses: merging.blanks([*outs, *lses]))
+merge.register_autograd(_backward, setup_context=_save)

@@ -1,0 +1,59 @@
+"""Runs the merge of partial results, and its backward pass."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from ..core.call import View
+from ..core.kernel import Choice
+from . import passes
+from .describe import layouts_of
+from .request import Tensors
+
+
+def _named(prefix: str, outs: Sequence[Tensor], lses: Sequence[Tensor]) -> Tensors:
+    pairs = (("out", outs), ("lse", lses))
+    return {f"{prefix}{name}_{n}": tensor for name, tensors in pairs for n, tensor in enumerate(tensors)}
+
+
+def blanks(tensors: Sequence[Tensor]) -> list[Tensor]:
+    return [tensor.new_empty(tensor.shape) for tensor in tensors]
+
+
+def merge(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    out, lse = blanks([outs[0], lses[0]])
+    _launch(_named("", outs, lses) | {"out": out, "lse": lse}, len(outs))
+    return out, lse
+
+
+def merge_gradients(
+    d_out: Tensor, d_lse: Tensor, outs: Sequence[Tensor], lses: Sequence[Tensor]
+) -> tuple[list[Tensor], list[Tensor]]:
+    gradients = blanks(outs), blanks(lses)
+    _launch(_named("", outs, lses) | _named("d_", *gradients) | {"d_out": d_out, "d_lse": d_lse}, len(outs))
+    return gradients
+
+
+def _launch(tensors: Tensors, count: int) -> None:
+    layouts, where = layouts_of(tensors), tensors["out_0"].device
+    key = "merge", where, *layouts.values()
+    if key not in passes.active.prepared:
+        passes.active.prepared.keep(key, _prepare(layouts, count, where))
+    passes.active.prepared[key](tensors)
+
+
+def _as_rows(name: str, view: View) -> View:
+    """As (batch, positions, heads, dim)."""
+    if "lse" in name:
+        view = view.expand((1,) * (4 - len(view.shape)) + view.shape).permute(1, 3, 2, 0)
+    return view.expand((1,) * (4 - len(view.shape)) + view.shape).without_idle_strides()
+
+
+def _prepare(layouts: dict[str, View], count: int, where: torch.device) -> Callable[[Tensors], None]:
+    from ..kernels.portable.merge import plan_merge
+    from . import dispatch  # these load Triton
+
+    plan = plan_merge({name: _as_rows(name, view) for name, view in layouts.items()}, count)
+    device = dispatch.device_of(where)
+    return dispatch.launcher(dispatch.select_plan(Choice("portable.merge", ()), plan, device), device, where)

@@ -1,0 +1,63 @@
+"""Loads a block of a paged cache row by row with `cp.async`, where its pages are too small or too odd for TMA."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.ampere import async_copy
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+
+from flashtune.core.call import View
+from flashtune.core.plan import Stride
+
+from ...common.gluon_base import start_copy, sync_warps
+from ...common.kv_layout import KVLayout, locate
+from ...common.tensors import Rows, Span, rows_argument
+from .compat import reinterpret
+from .pipeline import Pipeline
+from .tiles import PANEL
+from .tma import TmaTensor, steps_of
+
+ROWS = gl.constexpr(32)  # of a piece: each lane looks one up
+_BY_LANE = gl.constexpr(gl.BlockedLayout([1], [32], [1], [0]))
+_BY_LINE = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [1, 1], [1, 0]))
+
+
+def gathered_argument(view: View) -> Rows:
+    """Its `row` is the stride of TMA's `end` axis, on which any row of any page has a 32-bit place."""
+    return rows_argument(view)._replace(row=Stride(steps_of(view)[3], 8))
+
+
+@gluon.jit
+def _places(tensor: TmaTensor, layout: KVLayout, span: Span, first_key: gl.tensor) -> gl.tensor:
+    """Of a piece's keys; -1 past the sequence's end."""
+    keys = first_key + gl.arange(0, ROWS, _BY_LANE)
+    page, row = locate(layout, span, keys, keys < span.length)
+    return gl.where(keys < span.length, page * tensor.entry_step + row * tensor.row_step, -1)
+
+
+@gluon.jit
+def gather_block(
+    pipeline: Pipeline, tensor: TmaTensor, layout: KVLayout, span: Span, head: gl.tensor, first_key: gl.tensor
+) -> None:
+    """For one warp. Rows past the sequence's end and columns past the head dim become zeros, as with TMA."""
+    PIECES: gl.constexpr = pipeline.buffers.shape[4] // ROWS
+    PANELS: gl.constexpr = pipeline.buffers.shape[0] // pipeline.empty.count * pipeline.buffers.shape[5] // PANEL
+    SHAPE: gl.constexpr = [pipeline.empty.count * PANELS * PIECES, ROWS, PANEL]
+    pieces = reinterpret(pipeline.buffers, tensor.descriptor.dtype, SHAPE, gl.NVMMASharedLayout(128, 16))
+    places = ()
+    for piece in gl.static_range(PIECES):  # before the wait, so the table's latency is paid once and early
+        places += (_places(tensor, layout, span, first_key + piece * ROWS),)  # type: ignore[assignment]
+    source, columns = tensor.rows, gl.arange(0, PANEL, gl.SliceLayout(0, _BY_LINE))[None, :]
+    first_row = source.base + head.to(gl.int64) * source.head + columns
+    pipeline.acquire()
+    for piece in gl.static_range(PIECES):
+        rows = gl.convert_layout(places[piece], gl.SliceLayout(1, _BY_LINE))[:, None]
+        at = first_row + rows.to(gl.uint32).to(gl.int64) * source.row.to(gl.uint32).to(gl.int64)
+        for panel in gl.static_range(PANELS):
+            wanted = rows >= 0
+            if source.dim < (panel + 1) * PANEL:
+                wanted &= columns < source.dim - panel * PANEL
+            target = pieces.index((pipeline.slot() * PANELS + panel) * PIECES + piece)
+            start_copy(target, gl.max_contiguous(gl.multiple_of(at + panel * PANEL, [16, 16]), [1, 8]), wanted)
+    async_copy.mbarrier_arrive(pipeline.full_barrier())  # each lane holds the phase open until its copies have landed
+    sync_warps()
+    mbarrier.arrive(pipeline.full_barrier())

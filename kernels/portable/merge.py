@@ -1,0 +1,122 @@
+"""Merges the results of attention over disjoint keys, and takes that merge's gradients."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from flashtune.core.call import View
+from flashtune.core.plan import Constant, Plan, ceil_div, padded_dim
+
+from ..common.numerics import INF
+from ..common.softmax import finite_max
+from ..common.tensors import Rows, address, load_tile, rows_argument, store_tile, zero_tile
+
+ELEMENTS = 2048  # of a tile
+
+
+class Part(NamedTuple):
+    """An output and its LSE, whose dim is 1; or their gradients."""
+
+    out: Rows
+    lse: Rows
+
+
+class Place(NamedTuple):
+    """Some rows of (batch, positions, heads)."""
+
+    batch: tl.tensor
+    position: tl.tensor
+    head: tl.tensor
+    valid: tl.tensor
+
+
+def plan_merge(views: Mapping[str, View], count: int) -> Plan:
+    """Of out_0, lse_0 and so on: into out and lse, or if there is a d_out, into their gradients."""
+
+    def part(prefix: str, suffix: str) -> Part:
+        return Part(*(rows_argument(views[f"{prefix}{name}{suffix}"]) for name in Part._fields))
+
+    (batch, positions, heads, dim), plan = views["out_0"].shape, Plan()
+    block, parts = ELEMENTS // padded_dim(dim), tuple(part("", f"_{n}") for n in range(count))
+    programs, sizes = batch * ceil_div(positions * heads, block), (positions, heads, Constant(block))
+    if "d_out" in views:
+        gradients = tuple(part("d_", f"_{n}") for n in range(count))
+        plan.add(merge_gradients_kernel, programs, gradients, part("d_", ""), parts, *sizes)
+    else:
+        plan.add(merge_kernel, programs, part("", ""), parts, *sizes)
+    return plan
+
+
+@triton.jit
+def _own_place(positions: tl.tensor, heads: tl.tensor, BLOCK: tl.constexpr) -> Place:
+    programs = tl.cdiv(positions.to(tl.int64) * heads, BLOCK)
+    rows = tl.program_id(0) % programs * BLOCK + tl.arange(0, BLOCK)
+    return Place(tl.program_id(0) // programs, rows // heads, rows % heads, rows // heads < positions)
+
+
+@triton.jit
+def _at(tensor: Rows, place: Place) -> tl.tensor:
+    return address(tensor, place.batch, place.position, place.head)
+
+
+@triton.jit
+def _lse(part: Part, place: Place) -> tl.tensor:
+    """flash-attn marks an empty row with +inf."""
+    lse = tl.load(_at(part.lse, place), place.valid, -INF)
+    return tl.where(lse == INF, -INF, lse)
+
+
+@triton.jit
+def _out(part: Part, place: Place, lse: tl.tensor) -> tl.tensor:
+    """An empty row may hold anything."""
+    return load_tile(part.out, _at(part.out, place), lse != -INF).to(tl.float32)
+
+
+@triton.jit
+def _statistics(parts: tl.tuple, place: Place) -> tuple[tl.tensor, tl.tensor]:
+    """The largest LSE, and the sum of the weights below it."""
+    largest = _lse(parts[0], place)
+    for n in tl.static_range(1, len(parts)):
+        largest = tl.maximum(largest, _lse(parts[n], place))
+    largest, total = finite_max(largest), tl.zeros_like(largest)
+    for n in tl.static_range(len(parts)):
+        total += tl.exp(_lse(parts[n], place) - largest)
+    return largest, total
+
+
+@triton.jit
+def _weight(lse: tl.tensor, largest: tl.tensor, total: tl.tensor) -> tl.tensor:
+    return tl.exp(lse - largest) / tl.where(total == 0, 1.0, total)
+
+
+@triton.jit
+def merge_kernel(whole: Part, parts: tl.tuple, positions: tl.tensor, heads: tl.tensor, BLOCK: tl.constexpr) -> None:
+    place, out = _own_place(positions, heads, BLOCK), zero_tile(whole.out, BLOCK)
+    largest, total = _statistics(parts, place)
+    for n in tl.static_range(len(parts)):
+        lse = _lse(parts[n], place)
+        out += _weight(lse, largest, total)[:, None] * _out(parts[n], place, lse)
+    store_tile(whole.out, _at(whole.out, place), out, place.valid)
+    lse = largest + tl.log(tl.where(total == 0, 1.0, total))
+    tl.store(_at(whole.lse, place), tl.where(total == 0, -INF, lse), place.valid)
+
+
+@triton.jit
+def merge_gradients_kernel(
+    gradients: tl.tuple, incoming: Part, parts: tl.tuple, positions: tl.tensor, heads: tl.tensor, BLOCK: tl.constexpr
+) -> None:
+    """The weights are a softmax of the LSEs, so this is attention's backward pass with a part for each key."""
+    place = _own_place(positions, heads, BLOCK)
+    largest, total = _statistics(parts, place)
+    d_out = load_tile(incoming.out, _at(incoming.out, place), place.valid).to(tl.float32)
+    d_lse, delta = tl.load(_at(incoming.lse, place), place.valid, 0.0), tl.zeros_like(total)
+    for n in tl.static_range(len(parts)):
+        lse = _lse(parts[n], place)
+        delta += _weight(lse, largest, total) * tl.sum(d_out * _out(parts[n], place, lse), 1)
+    for n in tl.static_range(len(parts)):
+        lse = _lse(parts[n], place)
+        weight, d_weight = _weight(lse, largest, total), tl.sum(d_out * _out(parts[n], place, lse), 1)
+        store_tile(gradients[n].out, _at(gradients[n].out, place), weight[:, None] * d_out, place.valid)
+        tl.store(_at(gradients[n].lse, place), weight * (d_weight - delta + d_lse), place.valid)
