@@ -31,5 +31,9 @@ workloads:
   # - model: openai-community/gpt2
   #   batch: [8, 32]
 
+  # A serving engine's step over pages: count x queries:keys of each kind of sequence.
+  # - model: openai-community/gpt2
+  #   step: 1 x 512:1024 + 63 x 1:1024
+
 tune:
   budget: 5m                    # stop then; the next run goes on where this one ended

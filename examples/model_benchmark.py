@@ -1,4 +1,4 @@
-"""Time transformers models with flashtune, sdpa and eager attention: a training step, and `generate`.
+"""Time transformers models with flashtune, sdpa and eager attention: a training step, `generate` and `generate_batch`.
 
 Weights are random. Padded batches have lengths spread evenly from a quarter to the whole.
 """
@@ -7,10 +7,20 @@ import argparse
 import statistics
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
-from transformers import AutoModel, AutoModelForCausalLM, BertConfig, GPT2Config, LlamaConfig, MistralConfig
+from transformers import (
+    AutoModel,
+    AutoModelForCausalLM,
+    BertConfig,
+    ContinuousBatchingConfig,
+    GenerationConfig,
+    GPT2Config,
+    LlamaConfig,
+    MistralConfig,
+)
 
 import flashtune.hf  # noqa: F401  (registers "ftune")
 
@@ -72,14 +82,30 @@ def time_generation(batch: int, prompt: int, new: int, rounds: int) -> None:
     )
 
 
+def time_batching(requests: int, prompt: int, new: int, rounds: int) -> None:
+    with torch.device(DEVICE):
+        model = AutoModelForCausalLM.from_config(MODELS["llama"][0], dtype=torch.bfloat16).eval()
+    prompts = [torch.randint(1000, (int(n),)).tolist() for n in torch.linspace(prompt / 4, prompt, requests)]
+    settings = GenerationConfig(max_new_tokens=new, do_sample=False, eos_token_id=-1, pad_token_id=0)
+    limits = ContinuousBatchingConfig(max_batch_tokens=prompt, num_blocks=requests * ((prompt + new) // 256 + 2))
+    limits.auto_switch_to_flash = False  # or "sdpa" would become flash-attn, where that is installed
+    work = partial(model.generate_batch, prompts, settings, limits, progress_bar=False)
+    times = race(model, work, ["ftune", "sdpa"], rounds)
+    rates = (f"{kind} {requests * new / t:.0f} tokens/s" for kind, t in times.items())
+    print(f"generate_batch, llama, {requests} prompts of up to {prompt}", *rates, sep="  ")
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=[*MODELS, "generate"], default=[*MODELS, "generate"])
+    names = [*MODELS, "generate", "generate_batch"]
+    parser.add_argument("--only", nargs="+", choices=names, default=names)
     parser.add_argument("--shrink", type=int, default=1, help="divide batch sizes and lengths by this")
     parser.add_argument("--rounds", type=int, default=5)
     given = parser.parse_args()
     for chosen in given.only:
         if chosen == "generate":
             time_generation(8, 2048 // given.shrink, max(64 // given.shrink, 2), given.rounds)
+        elif chosen == "generate_batch":
+            time_batching(max(64 // given.shrink, 2), 2048 // given.shrink, max(64 // given.shrink, 2), given.rounds)
         else:
             time_training(chosen, given.shrink, given.rounds)

@@ -6,8 +6,10 @@ from dataclasses import replace
 
 from support import problem
 
+from flashtune.compiler.executable import compile_plan
 from flashtune.core.call import View
 from flashtune.hardware.cards import CARDS
+from flashtune.kernels.portable.merge import plan_merge
 from flashtune.runtime.describe import call_of, decode_call, input_layouts
 from flashtune.runtime.dispatch import select, select_append
 from flashtune.runtime.request import Options
@@ -57,6 +59,18 @@ def compile_append(wanted, device):
     print("append")
 
 
+def compile_merge(device):
+    names = [
+        f"{prefix}{name}{suffix}" for prefix in ("", "d_") for name in ("out", "lse") for suffix in ("", "_0", "_1")
+    ]
+    views = {
+        n: View.dense(n, *(("bfloat16", (2, 9, 4, 80)) if "out" in n else ("float32", (2, 9, 4, 1)))) for n in names
+    }
+    for given in (views, {name: views[name] for name in names[:6]}):
+        compile_plan(plan_merge(given, 2), device)
+    print("merge")
+
+
 def main(card, group):
     """Prints each choice. Selection compiles it, and checks it against the card's shared memory."""
     warnings.simplefilter("error", UserWarning)
@@ -72,7 +86,9 @@ def main(card, group):
             print(chosen.choice.kernel)
             if rest := decode_call(call):
                 print(select(rest, device).choice.kernel)
-        if wanted.pass_ == "decode" and not wanted.score_mod:
+        if wanted.draft:
+            compile_merge(device)
+        elif wanted.pass_ == "decode" and not wanted.score_mod:
             compile_append(wanted, device)
 
 

@@ -27,6 +27,7 @@ def flash_attn_func(package, q, k, v, *, causal, window_size, softcap, determini
 
 def flash_attn_varlen_func(package, q, k, v, *, window_size, **options):
     """FA4's fourth argument is not `cu_seqlens_q`, so the rest must come by name."""
+    assert options["cu_seqlens_k"] is not None
     window = [-1 if size is None else size for size in window_size]
     return _attend(package, flashtune.flash_attn_varlen_func, q, k, v, window_size=window, **options)
 
@@ -34,6 +35,9 @@ def flash_attn_varlen_func(package, q, k, v, *, window_size, **options):
 def flash_attn_with_kvcache(package, q, k, v, **options):
     assert ("page_table" if package == "fa2" else "block_table") not in options
     options.setdefault("block_table", options.pop("page_table", None))
+    if "cu_seqlens_q" in options:
+        options |= {"seqused_k": options.pop("cache_seqlens"), "cu_seqlens_k": None, "max_seqlen_k": 0}
+        return _attend(package, flashtune.flash_attn_varlen_func, q, k, v, **options)
     return _attend(package, flashtune.flash_attn_with_kvcache, q, k, v, **options)
 
 
@@ -50,7 +54,11 @@ def flash_mla_with_kvcache(package, q, cache, table, lengths, v_dim, schedule, s
 def _fwd(q, k, v, *, is_causal, window_size_left, window_size_right, seqused_k=None, page_table=None, **options):
     options.pop("num_splits", None)
     options |= {"causal": is_causal, "window_size": (window_size_left, window_size_right)}
-    if seqused_k is not None:
+    if seqused_k is not None and "cu_seqlens_q" in options:
+        assert options["cu_seqlens_k"] is None
+        function, options = flashtune.flash_attn_varlen_func, options | {"seqused_k": seqused_k}
+        options["block_table"] = page_table
+    elif seqused_k is not None:
         function, options = flashtune.flash_attn_with_kvcache, options | {"cache_seqlens": seqused_k}
         options["block_table"] = page_table
     else:

@@ -234,3 +234,11 @@ def test_an_unknown_hub_name_says_what_to_check(tmp_path):
         result = tune_from_hub(address, "https://huggingface.co/org/absent", tmp_path)
     assert result.returncode == 1
     assert "404" in result.stderr and "check the name" in result.stderr
+
+
+def test_a_step_takes_the_models_heads(load, no_transformers):
+    problems = load(GPT2, "step: 1 x 512:512 + 7 x 1:900").problems
+    assert [(one.pass_, one.batch, one.heads, one.causal) for one in problems] == [
+        ("forward", 8, 12, True),
+        ("decode", 7, 12, True),
+    ]

@@ -29,6 +29,7 @@ CASES = {
     "packed forward": {"pass_": "forward", "varlen": True},
     "softcap": {"pass_": "forward", "softcap": 2.0},
     "paged": {"pass_": "decode", "queries": 1, "keys": 40, "page_size": 16, "lengths": [40, 7]},
+    "step": {"pass_": "forward", "causal": True, "varlen": True, "page_size": 4, "step": ((1, 20, 20), (1, 1, 9))},
 }
 
 
@@ -81,7 +82,7 @@ def test_a_package_brings_its_own_peers_and_no_others(install, package, found):
     [
         ("fa2", "flash-attn-2", ()),
         ("fa3", "fa3", ()),
-        ("fa4", "fa4", ("paged",)),
+        ("fa4", "fa4", ("paged", "step")),
         ("xformers", "fa3", ("softcap",)),
         ("sglang", "fa3", ("backward", "deterministic", "packed")),
     ],

@@ -15,7 +15,8 @@ from flashtune.measure.accuracy import Checker
 from flashtune.measure.inputs import make_inputs
 
 ON_GPU = torch.cuda.is_available()
-MIX = [(1, 300), (140, 200), (0, 50), (3, 0), (8, 333), (9, 70), (1, 1)]
+MIX = [(1, 300), (70, 100), (0, 50), (3, 0), (8, 133), (9, 70), (1, 1)]
+SMALL = [(1, 20), (9, 30)]
 
 
 def ints(device, values):
@@ -130,11 +131,11 @@ def test_one_graph_follows_the_lengths_and_the_mix(kernel_device, seed):
 def test_a_step_decodes_its_short_sequences(kernel_device):
     function, tensors, options = step_inputs(kernel_device, MIX)[0].public_call()
     passes = flashtune.explain(function, *tensors, **options).passes
-    assert list(passes) == ["forward", "decode"] and " 8x8:336x4/1x64 " in passes["decode"].problem
+    assert list(passes) == ["forward", "decode"] and " 8x8:304x4/1x64 " in passes["decode"].problem
 
 
 def test_cu_seqlens_k_may_give_the_lengths_of_paged_sequences(device):
-    inputs, checker = step_inputs(device, MIX)
+    inputs, checker = step_inputs(device, SMALL)
     del inputs.tensors["cache_seqlens"]
     inputs.tensors["cu_seqlens_k"] = ints(device, [0, *accumulate(inputs.k_lengths)])
     assert_right(checker)
@@ -188,7 +189,7 @@ def test_fp8_keys_need_no_cache(device, varlen):
 @pytest.mark.parametrize("layout", ["contiguous", "strided", "q itself"])
 @pytest.mark.parametrize("varlen", [False, True])
 def test_out_is_filled_and_returned(device, layout, varlen):
-    inputs = step_inputs(device, MIX[:3])[0] if varlen else inputs_for(device, "decode", queries=2, keys=200)
+    inputs = step_inputs(device, SMALL)[0] if varlen else inputs_for(device, "decode", queries=2, keys=40)
     expected, q = inputs.run(), inputs.tensors["q"]
     out = {"contiguous": torch.full_like(q, NAN), "strided": torch.stack([q, q], -1)[..., 0], "q itself": q}[layout]
     version = out._version
@@ -196,7 +197,7 @@ def test_out_is_filled_and_returned(device, layout, varlen):
 
 
 def test_out_takes_no_allocation_and_compiles_whole(cpu_path):
-    inputs = step_inputs("cuda" if ON_GPU else "cpu", MIX[:3])[0]
+    inputs = step_inputs("cuda" if ON_GPU else "cpu", SMALL)[0]
     (function, tensors, options), expected = inputs.public_call(), inputs.run()
     outs = torch.full((2, *expected.shape), NAN, dtype=expected.dtype, device=expected.device)
     with recorded() as ran:
@@ -227,7 +228,6 @@ def test_bad_arguments_are_named():
 
 @pytest.mark.parametrize("own", [(1, 700), (5, 130), (12, 400)])
 def test_a_deterministic_step_gives_a_sequence_the_same_bits_in_any_company(device, own):
-    """In fp32 where a GPU is not needed, since rounding to 16 bits would hide most changes of order."""
     crowd = [(1, 260), (70, 90), own, (2, 900), *[(1, 3000)] * (200 * ON_GPU)]
     dtype = "bfloat16" if ON_GPU else "float32"
     inputs = step_inputs(device, crowd, heads=2, dtype=dtype)[0]

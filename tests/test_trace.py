@@ -107,6 +107,24 @@ def test_flex_attention_is_recorded_with_its_functions_and_its_density(tmp_path)
     assert set(map(str, problems)) == {shape["case"] for shape in known}
 
 
+SERVER = """
+import torch, flashtune
+where = "cuda" if torch.cuda.is_available() else "cpu"
+q, cache = (torch.randn(*rows, 2, 16, device=where, dtype=torch.bfloat16) for rows in ([43], [8, 16]))
+cu, table = torch.tensor([0, 40, 41, 42, 43], device=where).int(), torch.arange(8, device=where).int().expand(4, 8)
+for n in range(3):
+    used = torch.tensor([50, 90, 100, 110], device=where).int() + n
+    flashtune.flash_attn_varlen_func(q, cache, cache, cu, None, 40, 128, causal=True, block_table=table, seqused_k=used)
+"""
+
+
+def test_a_servers_typical_step_is_recorded(tmp_path):
+    done = trace("--json", "--", sys.executable, "-c", SERVER, cwd=tmp_path)
+    assert [shape["calls"] for shape in json.loads(done.stdout)["shapes"]] == [3], done.stderr
+    forward, decode = read_workloads(tmp_path / "flashtune-trace.yaml").problems
+    assert (forward.step, decode.step) == (((1, 40, 51), (3, 1, 101)), ((3, 1, 101),))
+
+
 def test_output_status_and_the_users_own_sitecustomize_pass_through(tmp_path):
     (tmp_path / "sitecustomize.py").write_text("print('site')")
     done = trace(

@@ -210,6 +210,40 @@ def test_durations():
     assert [duration(text) for text in ("90", "90s", "1.5 min", "1h30m")] == [90, 90, 90, 5400]
 
 
+STEP = "workloads:\n  - heads: 32\n    kv_heads: 8\n    head_dim: 128\n    causal: true\n    step: {}\n"
+
+
+@pytest.mark.parametrize("text", ["1 x 2048:4096 + 63 x 1:4096", "2k:4K+63×1:4k", "1 * 2_048:4096  +  63X1:4096"])
+def test_a_mixed_step_is_a_forward_and_a_decode_problem(read, text):
+    shape = {"keys": 4096, "heads": 32, "kv_heads": 8, "dim": 128, "causal": True, "varlen": True, "page_size": 16}
+    forward, decode = problems = list(read(STEP.format(text)).problems)
+    assert forward == problem("forward", 64, 2048, step=((1, 2048, 4096), (63, 1, 4096)), **shape)
+    assert decode == problem("decode", 63, 8, step=((63, 1, 4096),), **shape)
+    assert forward.flops == pytest.approx(4 * 32 * 128 * (2048 * 3072 + 63 * 4096), rel=1e-3)
+    assert list(read(workload_text("w", problems)).problems) == problems
+
+
+def test_a_step_of_short_sequences_only_decodes(read):
+    assert [one.pass_ for one in read(STEP.format("[32 x 4:4k, 8 x 1:32k]")).problems] == ["decode"] * 2
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("63 x 4096", "expected count x queries:keys"),
+        ("1 x 9:9, 63 x 1:9", "expected count x queries:keys"),
+        ("0 x 1:9", "expected a whole number"),
+        ("2M x 1:9", "past the limit"),
+        ("4 x 1:9\n    batch: 5", "must number batch"),
+        ("4 x 1:9\n    page_size: none", "a step needs varlen and a page_size"),
+        ("4 x 1:9\n    draft: true", "a draft is for decode"),
+    ],
+)
+def test_a_bad_step_is_named(read, text, words):
+    with pytest.raises(FlashtuneError, match=words):
+        read(STEP.format(text))
+
+
 FUNCTIONS = CLEAN.replace("    causal: true\n", "    mask_mod: [none, (query>=key)&(key<9)]\n    density: 25%\n")
 
 

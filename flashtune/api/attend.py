@@ -16,6 +16,7 @@ from ..runtime.request import APPENDED, Options, Tensors, caller_name, check_out
 from .subclasses import CAUSAL_BIAS, DISTRIBUTED, kind_of, without_causal_bias
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+_is_alias_of = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 
 def public(function: Function) -> Function:
@@ -92,7 +93,7 @@ def attend_into(out: Tensor, tensors: Tensors, options: Options) -> tuple[Tensor
         kind_of(caller_name(name, tensors, options), tensor)
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in given.values()):
         raise ValueError("a call with out= has no gradient, but an input requires one; call it under torch.no_grad()")
-    if plain and out.is_contiguous() and not any(torch._C._is_alias_of(out, tensor) for tensor in tensors.values()):
+    if plain and out.is_contiguous() and not any(_is_alias_of(out, tensor) for tensor in tensors.values()):
         results = attend(given, options)
         torch.autograd.graph.increment_version(out)
         return results

@@ -71,8 +71,9 @@ def flex_attention(
 
 @torch._disable_dynamo  # where Dynamo has given the caller up, it would still compile the frames below
 def _trace_and_attend(score_mod: Mod | None, mask_mod: Mod | None, tensors: Tensors, settings: Any) -> list[Tensor]:
-    pairs = ("score_mod", score_mod), ("mask_mod", mask_mod)
-    return attend_traced(*(_traced(role, mod, tensors["q"].device) for role, mod in pairs), tensors, settings)  # type: ignore[call-arg]
+    where = tensors["q"].device
+    score, mask = _traced("score_mod", score_mod, where), _traced("mask_mod", mask_mod, where)
+    return attend_traced(score, mask, tensors, settings)
 
 
 def _traced(role: str, function: Mod | None, device: torch.device) -> Traced | None:

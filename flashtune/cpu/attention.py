@@ -119,7 +119,8 @@ def _scores(
     """A block of scores, and their derivative with respect to `dots`."""
     problem, (_, _, rows, keys) = call.problem, at
     distance = torch.arange(keys.start, keys.stop) - (torch.arange(rows.start, rows.stop)[:, None] + shift)
-    scores, derivative = dots * call.scale, call.scale
+    scores = dots * call.scale
+    derivative: Tensor | float = call.scale
     for term in problem.score_terms:
         value = term.block_of(tensors[term.argument], at) if term.axes else getattr(problem, term.name)
         if term.axes and value.is_floating_point():

@@ -55,19 +55,17 @@ class Inputs:
 
         if "kv_indices" not in self.tensors:
             return None
-        lists, problem = (self.tensors[name] for name in BLOCK_LISTS), self.problem
-        lengths = problem.queries, problem.keys
-        return BlockMask.from_kv_blocks(*lists, problem.block_size, self.mods[1], lengths, by_keys_too)
+        problem = self.problem
+        named: dict[str, Any] = {name: self.tensors[name] for name in BLOCK_LISTS}
+        named |= {"BLOCK_SIZE": problem.block_size, "seq_lengths": (problem.queries, problem.keys)}
+        return BlockMask.from_kv_blocks(**named, mask_mod=self.mods[1], compute_q_blocks=by_keys_too)
 
     def public_call(self) -> tuple[Callable[..., Any], list[Tensor], dict[str, Any]]:
         problem, named = self.problem, {n: tensor for n, tensor in self.tensors.items() if n not in FUNCTION_INPUTS}
         positional = [named.pop(name) for name in "qkv"]
         if self.functions.score_mod or "kv_indices" in self.tensors:
-            return (
-                _flex_attention,
-                positional,
-                {"score_mod": self.mods[0], "block_mask": self.block_mask()} | self.extra,
-            )
+            functions = {"score_mod": self.mods[0], "block_mask": self.block_mask()}
+            return _flex_attention, positional, functions | self.extra
         if self.functions.mask_mod:
             named |= {"mask_mod": self.mods[1], "dropout_p": problem.dropout, "softcap": problem.softcap}  # type: ignore[dict-item]
             return attend_under_mask, positional, named | {"deterministic": problem.deterministic} | self.extra
@@ -89,8 +87,8 @@ class Inputs:
 
 def _flex_attention(q: Tensor, k: Tensor, v: Tensor, softmax_scale: float | None = None, **keywords: Any) -> Any:
     """With flash-attn's axes."""
-    heads_first = (tensor.transpose(1, 2) for tensor in (q, k, v))
-    found = flex_attention(*heads_first, scale=softmax_scale, enable_gqa=True, **keywords)  # type: ignore[misc]
+    q, k, v = (tensor.transpose(1, 2) for tensor in (q, k, v))
+    found = flex_attention(q, k, v, scale=softmax_scale, enable_gqa=True, **keywords)
     return (found[0].transpose(1, 2), found[1]) if isinstance(found, tuple) else found.transpose(1, 2)
 
 

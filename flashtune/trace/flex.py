@@ -7,7 +7,7 @@ kernel of it that no dispatcher sees, so a graph pass puts an operator before an
 import functools
 import importlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
@@ -41,7 +41,7 @@ class _Replay(fx.Interpreter):
         name, like = target.__name__.partition(".")[0], self.tracer.arguments()[0]
         if name in ("full", "scalar_tensor", "tensor", "ones", "zeros"):
             value = {"ones": 1, "zeros": 0}.get(name, args[-1])
-            return torch.full_like(like, value, dtype=kwargs.get("dtype") or type(value))  # type: ignore[call-overload]
+            return torch.full_like(like, value, dtype=kwargs.get("dtype") or type(value))  # type: ignore[arg-type]
         if name in ("convert_element_type", "_to_copy"):
             return self.call_method("to", args, kwargs)
         return self.tracer.create_proxy("call_function", target, args, kwargs)
@@ -50,7 +50,7 @@ class _Replay(fx.Interpreter):
         return self.tracer.create_proxy("call_method", target, args, kwargs)
 
 
-def _formula(role: str, function: Any, captured: list[Any], device: torch.device) -> str:
+def _formula(role: str, function: Any, captured: Sequence[Any], device: torch.device) -> str:
     tracer = Tracer(role, device)
     run = _Replay(function, tracer).run if isinstance(function, fx.GraphModule) else function
     try:

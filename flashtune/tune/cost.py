@@ -1,5 +1,7 @@
 """A roofline model of a config's time. It orders candidates, and ranks them for a card that is not present."""
 
+from dataclasses import replace
+
 from ..core.kernel import Footprint
 from ..core.plan import ceil_div
 from ..core.problem import Problem
@@ -53,6 +55,10 @@ def _stream_us(problem: Problem, footprint: Footprint, card: Card) -> float:
 def estimate_us(problem: Problem, footprint: Footprint, card: Card, spill_bytes: int = 0) -> float:
     if problem.pass_ == "decode":
         busy_us = _stream_us(problem, footprint, card)
+    elif problem.step:
+        kinds = (replace(problem, batch=count, queries=q, keys=k, step=()) for count, q, k in problem.step)
+        prefills = sum(_sweep_us(kind, footprint, card) for kind in kinds if kind.queries > problem.decoded_queries)
+        busy_us = prefills + problem.bytes_moved / (1e3 * card.bandwidth_gbs)
     else:
         busy_us = max(_sweep_us(problem, footprint, card), problem.bytes_moved / (1e3 * card.bandwidth_gbs))
     return _LAUNCH_US + busy_us * (1 + max(spill_bytes - 64, 0) / 1000)

@@ -311,7 +311,7 @@ def next_query_step(
     """The next head, and after the last head the next block."""
     wraps = step.head + 1 == first_head + heads
     if len(blocks) == LIST:
-        following = _list_step(blocks, step.place + wraps, tl.where(wraps, first_head, step.head + 1))
+        following = _list_step(blocks, step.place + wraps, tl.where(wraps, first_head, step.head + 1))  # type: ignore[attr-defined]
     else:
         block = step.block - wraps
         if batch.window_left is not None and batch.window_right is not None:

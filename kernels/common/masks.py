@@ -15,7 +15,7 @@ from .variant import ScoreIndex, read_mask, with_mask
 def _is_visible(attention: Attention, at: ScoreIndex) -> tl.tensor:
     """By the `mask_mod`. It has no say in a `BlockMask`'s full and empty blocks, which a larger block may hold."""
     visible = run_function(attention.variant.mask_mod, 0.0, at.sequence.number, at.head, at.query, at.key)[0]
-    if attention.lists.cells is not None:
+    if attention.lists is not None and attention.lists.cells is not None:
         cells, sequence = attention.lists.cells, at.sequence
         row = tl.minimum(at.query, sequence.q.length - 1) // cells.cell_q
         column = tl.minimum(at.key, sequence.k.length - 1) // cells.cell_k
@@ -79,7 +79,8 @@ def mask_step(
     if attention.lists is None:
         at_edge = is_partial(blocks, step.block)
     else:
-        at_edge = (step.entry & EDGE) != 0
-        if step.entry & MASKED:
+        entry = step.entry  # type: ignore[attr-defined]
+        at_edge = (entry & EDGE) != 0
+        if entry & MASKED:
             scores = _apply_mask(attention, scores, at, staged)
     return scores, at_edge

@@ -26,7 +26,7 @@ def plan_prefill_tiles(plan: Plan, call: Call, device: Device, batch: Batch, sch
     listed = Pointer(plan.scratch("int32", 1 + 2 * slots))
     schedule = schedule._replace(tiles=slots * schedule.heads, slots=slots, listed=listed)
     programs = ceil_div(problem.batch + 2, OWN.value)
-    plan.add(prefill_tiles_kernel, programs, schedule, batch, problem.decoded_queries, Constant(pdl), pdl=pdl)
+    plan.add(prefill_tiles_kernel, programs, listed, schedule, batch, problem.decoded_queries, Constant(pdl), pdl=pdl)
     return schedule
 
 
@@ -41,7 +41,9 @@ def _tiles_and_keys(
 
 
 @triton.jit
-def prefill_tiles_kernel(schedule: Schedule, batch: Batch, decoded: tl.tensor, PDL: tl.constexpr) -> None:
+def prefill_tiles_kernel(
+    listed: tl.tensor, schedule: Schedule, batch: Batch, decoded: tl.tensor, PDL: tl.constexpr
+) -> None:
     """The sequences with the most keys come first, and each one's last tile first."""
     wait_for_earlier_kernels(PDL)
     own = tl.program_id(0) * OWN + tl.arange(0, OWN) - 1
@@ -54,10 +56,10 @@ def prefill_tiles_kernel(schedule: Schedule, batch: Batch, decoded: tl.tensor, P
         before += tl.sum(tl.where((keys[None, :] > own_keys[:, None]) | ties, tiles.to(tl.int64)[None, :], 0), 1)
         total += tl.sum(tiles.to(tl.int64))
     if tl.program_id(0) == 0:  # offsets that decrease can ask for more than there is room for
-        tl.store(schedule.listed, tl.minimum(total, schedule.slots).to(tl.int32) * schedule.heads)
+        tl.store(listed, tl.minimum(total, schedule.slots).to(tl.int32) * schedule.heads)
     for first in range(0, tl.max(own_tiles), OWN):
         n = first + tl.arange(0, OWN)[None, :]
         slot = before[:, None] + n
         wanted = (n < own_tiles[:, None]) & (slot < schedule.slots)
-        tl.store(schedule.listed + 1 + 2 * slot, own[:, None], wanted)
-        tl.store(schedule.listed + 2 + 2 * slot, own_tiles[:, None] - 1 - n, wanted)
+        tl.store(listed + 1 + 2 * slot, own[:, None], wanted)
+        tl.store(listed + 2 + 2 * slot, own_tiles[:, None] - 1 - n, wanted)

@@ -151,9 +151,9 @@ def read_mask(variant: Variant, scores: tl.tensor, at: ScoreIndex, PARTIAL: tl.c
 
 
 @triton.jit
-def read_draft(variant: Variant, scores: tl.tensor, at: ScoreIndex) -> tl.tensor:
+def read_draft(draft: Rows, scores: tl.tensor, at: ScoreIndex) -> tl.tensor:
     """Apply the draft mask, whose keys begin at the sequence's `shift`."""
-    draft, queries, token = variant.draft, at.sequence.q.length, at.key - at.sequence.shift
+    queries, token = at.sequence.q.length, at.key - at.sequence.shift
     place = draft.base + at.sequence.number.to(tl.int64) * draft.batch + token.to(tl.int64) * draft.column
     place += tl.minimum(at.query, queries - 1).to(tl.int64) * draft.row
     return with_mask(scores, tl.load(place, (token >= 0) & (token < queries), 1))

@@ -88,8 +88,8 @@ def attend(
     qk = multiply(attention.products, q.tile, tl.trans(k), None)
     qk = descale(kv.k_descale, sequence.number, q.kv_head, qk)
     scores = read_mask(variant, modify_scores(variant, qk, at)[0], at, PARTIAL)
-    if DRAFT:
-        scores = read_draft(variant, scores, at)
+    if DRAFT and variant.draft is not None:
+        scores = read_draft(variant.draft, scores, at)
     if PARTIAL:
         scores = apply_mask_mod(attention, scores, at, entry)
         scores = mask_block(attention.batch, sequence, scores, queries, first_key, columns)

@@ -22,7 +22,8 @@ def flex(inputs: Inputs, backend: str | None = None) -> Attend:
     is_bias = mask is not None and mask.is_floating_point()
 
     def mask_at(*at: Tensor) -> Tensor:
-        return tensors["attn_mask"][tuple(index if size > 1 else 0 for index, size in zip(at, mask.shape, strict=True))]
+        whole = tensors["attn_mask"]
+        return whole[tuple(index if size > 1 else 0 for index, size in zip(at, whole.shape, strict=True))]
 
     if problem.varlen:
         if inputs.q_lengths != inputs.k_lengths:
@@ -50,13 +51,13 @@ def flex(inputs: Inputs, backend: str | None = None) -> Attend:
     if problem.softcap or problem.alibi or is_bias:
         options["score_mod"] = score_mod
     if (left, right) != (-1, -1) or problem.varlen or (mask is not None and not is_bias):
-        leading = (None, None) if mask is None or is_bias else mask.shape[:2]
-        options["block_mask"] = create_block_mask(mask_mod, *leading, q.shape[2], k.shape[2], device=q.device)
+        batch, heads = (None, None) if mask is None or is_bias else mask.shape[:2]
+        options["block_mask"] = create_block_mask(mask_mod, batch, heads, q.shape[2], k.shape[2], device=q.device)
     if inputs.functions.score_mod:
         options["score_mod"] = inputs.mods[0]
-    if inputs.functions.mask_mod:
+    if given := inputs.mods[1]:
         sizes = problem.batch, problem.heads, problem.queries, problem.keys
-        options["block_mask"] = inputs.block_mask(True) or create_block_mask(inputs.mods[1], *sizes, device=q.device)
+        options["block_mask"] = inputs.block_mask(True) or create_block_mask(given, *sizes, device=q.device)
     if backend:
         options["kernel_options"] = {"BACKEND": backend}
     torch._functorch.config.donated_buffer = False  # the backward pass is timed again and again on one graph

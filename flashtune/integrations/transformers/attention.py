@@ -84,7 +84,7 @@ def attention(
     leaks = q.shape[1] > 1 and "flashtune_padding_leaks" in getattr(module, "__dict__", ())
     if pattern.function:
         found = attend_under_mask(q, k, v, pattern.function, dropout, return_lse=leaks, **options)
-        return _average_empty_rows(*found, v) if leaks else found, None
+        return _average_empty_rows(found[0], found[1], v) if leaks else found, None
     options |= {"causal": pattern.causal, "window_size": pattern.window}
 
     offsets = [more.get(name) for name in ("cu_seq_lens_q", "cu_seq_lens_k")]

@@ -152,8 +152,8 @@ class Backward(Kernel):
         plan_head_sums(plan, call, split, pdl=True)
         if with_lists.lists is None and _hides_keys(call):  # after the sums, which take in whatever lay at those keys
             schedule = schedule_argument(call, device, "k", MMA_ROWS.value, problem.kv_heads)
-            hidden = *rows_arguments(call, "d_k", "d_v"), attention.batch, schedule, None
-            plan.add(row_kernels.clear_hidden_kernel, schedule.tiles, *hidden, pdl=True)
+            unseen = *rows_arguments(call, "d_k", "d_v"), attention.batch, schedule, None
+            plan.add(row_kernels.clear_hidden_kernel, schedule.tiles, *unseen, pdl=True)
         plan_mask_gradient(plan, call, attention)
         plan_captured_gradients(plan, call, attention, device)
         return plan

@@ -195,7 +195,7 @@ def _attend(
         kq = gl.fma(kq, factor[None, :], gl.zeros_like(kq))
     scores = read_mask(variant, modify_scores(variant, kq, at)[0], at)
     if variant.draft is not None and first_key + tiling.block_k > at.sequence.shift:
-        scores = read_draft(variant, scores, at)
+        scores = read_draft(variant.draft, scores, at)
     begin, end = visible_keys(attention.batch, at.sequence, at.query)
     scores = gl.where((at.key >= begin) & (at.key < end), scores, -INF)
 

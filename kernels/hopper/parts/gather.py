@@ -36,7 +36,13 @@ def _places(tensor: TmaTensor, layout: KVLayout, span: Span, first_key: gl.tenso
 
 @gluon.jit
 def gather_block(
-    pipeline: Pipeline, tensor: TmaTensor, layout: KVLayout, span: Span, head: gl.tensor, first_key: gl.tensor
+    pipeline: Pipeline,
+    tensor: TmaTensor,
+    source: Rows,
+    layout: KVLayout,
+    span: Span,
+    head: gl.tensor,
+    first_key: gl.tensor,
 ) -> None:
     """For one warp. Rows past the sequence's end and columns past the head dim become zeros, as with TMA."""
     PIECES: gl.constexpr = pipeline.buffers.shape[4] // ROWS
@@ -46,16 +52,14 @@ def gather_block(
     places = ()
     for piece in gl.static_range(PIECES):  # before the wait, so the table's latency is paid once and early
         places += (_places(tensor, layout, span, first_key + piece * ROWS),)  # type: ignore[assignment]
-    source, columns = tensor.rows, gl.arange(0, PANEL, gl.SliceLayout(0, _BY_LINE))[None, :]
+    columns = gl.arange(0, PANEL, gl.SliceLayout(0, _BY_LINE))[None, :]
     first_row = source.base + head.to(gl.int64) * source.head + columns
     pipeline.acquire()
     for piece in gl.static_range(PIECES):
         rows = gl.convert_layout(places[piece], gl.SliceLayout(1, _BY_LINE))[:, None]
         at = first_row + rows.to(gl.uint32).to(gl.int64) * source.row.to(gl.uint32).to(gl.int64)
         for panel in gl.static_range(PANELS):
-            wanted = rows >= 0
-            if source.dim < (panel + 1) * PANEL:
-                wanted &= columns < source.dim - panel * PANEL
+            wanted = (rows >= 0) & (columns < source.dim - panel * PANEL)
             target = pieces.index((pipeline.slot() * PANELS + panel) * PIECES + piece)
             start_copy(target, gl.max_contiguous(gl.multiple_of(at + panel * PANEL, [16, 16]), [1, 8]), wanted)
     async_copy.mbarrier_arrive(pipeline.full_barrier())  # each lane holds the phase open until its copies have landed

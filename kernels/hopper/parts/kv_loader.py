@@ -61,7 +61,7 @@ def load_kv_block(
     if layout.block_table is None:
         pipeline.load(tensor, span, head, first_key)
     elif tensor.rows is not None:
-        gather_block(pipeline, tensor, layout, span, head, first_key)
+        gather_block(pipeline, tensor, tensor.rows, layout, span, head, first_key)
     else:
         ROWS: gl.constexpr = tensor.descriptor.block_shape[3]
         PAGES: gl.constexpr = pipeline.buffers.shape[4] // ROWS
