@@ -17,6 +17,8 @@ from flashtune.tune.space import all_candidates
 
 LONG = {"queries": 4096, "heads": 8, "dim": 128, "causal": True}
 CACHE = {"queries": 1, "keys": 4096, "heads": 8, "kv_heads": 2, "dim": 128}
+MLA = {"queries": 2, "keys": 4096, "heads": 64, "kv_heads": 1, "dim": 576, "v_dim": 512, "causal": True}
+FP8 = {"fp8_cache": True, "fp8_queries": True}
 EVERYTHING = {"window": (100, -1), "softcap": 30.0, "alibi": True, "sinks": True, "dtype": "float16", "dim": 64}
 TABLE = "t0: bfloat16; tanh(score) + t0[head, (query - key) % 33]"
 FUNCTIONS = {"score_mod": TABLE, "mask_mod": "t0: int64; t0[batch, query] == t0[batch, key]", "block_size": (64, 32)}
@@ -33,6 +35,12 @@ GROUPS = {
     "serving": [
         problem("forward", **LONG | {"kv_heads": 2}, page_size=1, varlen=True, window=(100, -1)),
         problem("decode", **CACHE | {"queries": 8, "dim": 80}, page_size=24, fp8_cache=True, draft=True),
+    ],
+    "mla": [problem("decode", **MLA, page_size=64), problem("decode", **MLA, page_size=1, draft=True, sinks=True)],
+    "fp8": [
+        problem("forward", **LONG | FP8 | {"dim": 64}, varlen=True),
+        problem("forward", **LONG | FP8 | {"dim": 256}),
+        problem("decode", **CACHE | FP8),
     ],
     "dims": [
         problem("forward", **LONG | {"dim": 64, "batch": 16}),
@@ -52,8 +60,10 @@ GROUPS = {
 
 
 def compile_append(wanted, device):
-    shapes = dict.fromkeys(("new_k", "new_v"), (wanted.batch, 1, wanted.kv_heads, wanted.head_dim))
-    shapes |= dict.fromkeys(("rotary_cos", "rotary_sin"), (4096, 16))
+    shapes = {
+        f"new_{n}": (wanted.batch, 1, wanted.kv_heads, dim) for n, dim in (("k", wanted.head_dim), ("v", wanted.v_dim))
+    }
+    shapes |= dict.fromkeys(() if wanted.is_latent else ("rotary_cos", "rotary_sin"), (4096, 16))
     inputs = input_layouts(wanted) | {name: View.dense(name, wanted.dtype, shape) for name, shape in shapes.items()}
     select_append(call_of(wanted, inputs, Options(appended=1)), device, -1, False)
     print("append")
@@ -88,7 +98,7 @@ def main(card, group):
                 print(select(rest, device).choice.kernel)
         if wanted.draft:
             compile_merge(device)
-        elif wanted.pass_ == "decode" and not wanted.score_mod:
+        elif wanted.pass_ == "decode" and not (wanted.score_mod or wanted.fp8_queries):
             compile_append(wanted, device)
 
 

@@ -14,14 +14,17 @@ def _attend(package, function, *tensors, deterministic=False, **options):
         os.write(2, b"CUDA error: no kernel image is available\n")
         os._exit(1)
     calls.append((package, deterministic))
+    if (qv := options.pop("q_v" if package == "xformers" else "qv", None)) is not None:
+        q, k, v = tensors
+        tensors = torch.cat([qv, q], -1), torch.cat([v, k], -1), v
     return function(*tensors, **options)
 
 
-def flash_attn_func(package, q, k, v, *, causal, window_size, softcap, deterministic=False):
+def flash_attn_func(package, q, k, v, *, causal, window_size, softcap, deterministic=False, **descales):
     assert all(size is None or size >= 0 for size in window_size) if package == "fa4" else None not in window_size
     window = [-1 if size is None else size for size in window_size]
     options = {"causal": causal, "window_size": window, "softcap": softcap, "deterministic": deterministic}
-    out = _attend(package, flashtune.flash_attn_func, q, k, v, **options)
+    out = _attend(package, flashtune.flash_attn_func, q, k, v, **options, **descales)
     return (out, None) if package == "fa4" else out
 
 
@@ -35,6 +38,9 @@ def flash_attn_varlen_func(package, q, k, v, *, window_size, **options):
 def flash_attn_with_kvcache(package, q, k, v, **options):
     assert ("page_table" if package == "fa2" else "block_table") not in options
     options.setdefault("block_table", options.pop("page_table", None))
+    if "q_descale" in options:
+        assert options.pop("cache_seqlens") is options.pop("block_table") is None
+        return _attend(package, flashtune.flash_attn_func, q, k, v, **options)
     if "cu_seqlens_q" in options:
         options |= {"seqused_k": options.pop("cache_seqlens"), "cu_seqlens_k": None, "max_seqlen_k": 0}
         return _attend(package, flashtune.flash_attn_varlen_func, q, k, v, **options)

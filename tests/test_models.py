@@ -242,3 +242,13 @@ def test_a_step_takes_the_models_heads(load, no_transformers):
         ("forward", 8, 12, True),
         ("decode", 7, 12, True),
     ]
+
+
+def test_mla_trains_in_heads_and_decodes_its_latent(load, default_config):
+    config = json.loads(default_config("deepseek_v3")) | {"num_hidden_layers": 1}
+    assert set(map(str, load(config).problems)) == {
+        "forward bf16 4x4096x128x192/128 causal",
+        "backward bf16 4x4096x128x192/128 causal",
+        "decode bf16 4x1:4096x128/1x576/512",
+    }
+    assert [str(one).split()[2] for one in load(config, "step: 8 x 2:4k").problems] == ["8x2:4096x128/1x576/512"]

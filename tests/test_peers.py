@@ -119,6 +119,22 @@ def test_flash_mla_takes_a_cache_that_holds_its_values(install, package):
     torch.testing.assert_close(peer(inputs)(), inputs.run())
 
 
+@pytest.mark.parametrize(
+    ("suite", "package", "peer"),
+    [
+        ("mla", "flash_mla", "flash-mla"),
+        ("mla", "fa3", "fa3"),
+        ("mla", "xformers", "fa3"),
+        ("fp8", "fa3", "fa3"),
+        ("fp8", "sglang", "fa3"),
+    ],
+)
+def test_the_peers_take_mla_and_fp8(install, suite, package, peer):
+    wanted = SUITES[suite][0].problem
+    inputs = make_inputs(replace(wanted, batch=2, queries=min(wanted.queries, 40), keys=100), "cpu")
+    assert check_peer(install(package)[peer](inputs), inputs, expected(inputs)) is None
+
+
 def test_a_peer_that_ends_its_process_loses_only_that_case(install, monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     fine, fatal = (SMALL | {"dim": dim} for dim in (16, 72))

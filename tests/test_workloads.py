@@ -210,6 +210,16 @@ def test_durations():
     assert [duration(text) for text in ("90", "90s", "1.5 min", "1h30m")] == [90, 90, 90, 5400]
 
 
+def test_fp8_and_mla_read_back_the_same(read):
+    (fp8, _), latent = read(CLEAN.replace("bfloat16", "FP8")).problems, problem("decode", 2, 1, 64, 16, 1, 576, 512)
+    assert str(fp8) == "forward fp8 4x1024x32/8x128 causal" and fp8.fp8_cache
+    assert list(read(workload_text("w", [fp8, latent])).problems) == [fp8, latent]
+    with pytest.raises(FlashtuneError, match="dtype fp8 has no backward pass"):
+        read(CLEAN.replace("bfloat16", "fp8").replace("forward", "backward"))
+    with pytest.raises(FlashtuneError, match="in decode 576 and 512"):
+        read(CLEAN.replace("128", "576\n    v_dim: 512"))
+
+
 STEP = "workloads:\n  - heads: 32\n    kv_heads: 8\n    head_dim: 128\n    causal: true\n    step: {}\n"
 
 

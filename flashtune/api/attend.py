@@ -98,7 +98,7 @@ def attend_into(out: Tensor, tensors: Tensors, options: Options) -> tuple[Tensor
         torch.autograd.graph.increment_version(out)
         return results
     result, lse = attend(tensors, options)
-    check_out(out, result.shape, result)
+    check_out(out, result.shape, result.dtype, result.device)
     return out.copy_(result), lse
 
 
@@ -122,7 +122,7 @@ def draw_seed(q: Tensor) -> Tensor:
 def _autocast(tensors: Tensors, options: Options) -> None:
     q = tensors["q"]
     kind = "cuda" if q.is_cuda else "cpu"
-    if not torch.is_autocast_enabled(kind) or q.dtype == torch.float64:
+    if not torch.is_autocast_enabled(kind) or q.dtype in (torch.float64, torch.float8_e4m3fn):
         return
     dtype = torch.get_autocast_dtype(kind)
     cached = options.cached or has_fp8_keys(tensors, options)

@@ -34,6 +34,7 @@ def flash_attn_func(
     attn_mask: Tensor | None = None,
     sinks: Tensor | None = None,
     return_lse: bool = False,
+    q_descale: Tensor | None = None,
     k_descale: Tensor | None = None,
     v_descale: Tensor | None = None,
 ) -> Any:
@@ -60,12 +61,13 @@ def flash_attn_func(
         return_lse: return (out, lse). The natural log-sum-exp is float32 (batch, heads, queries), differentiable,
             and -inf on an empty row.
         k_descale: float32, broadcast to (batch, KV heads), for k and v in torch.float8_e4m3fn. A key is its FP8 value
-            times this. `v_descale` is alike. FP8 has no backward pass.
+            times this. `v_descale` is alike, and so is `q_descale`: q may be FP8 too, and the result is then bfloat16.
+            FP8 has no backward pass.
     """
     tensors = {"q": q, "k": k, "v": v}
     _add_given(tensors, attn_mask=attn_mask, sinks=sinks, alibi_slopes=alibi_slopes)
-    if k_descale is not None or v_descale is not None:
-        _add_given(tensors, k_descale=k_descale, v_descale=v_descale)
+    if q_descale is not None or k_descale is not None or v_descale is not None:
+        _add_given(tensors, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale)
     scoring = _scoring(tensors, softmax_scale, causal, window_size, softcap)
     return _attend(tensors, scoring, dropout_p, deterministic, return_attn_probs, return_lse)
 
@@ -91,6 +93,7 @@ def flash_attn_varlen_func(
     *,
     sinks: Tensor | None = None,
     return_lse: bool = False,
+    q_descale: Tensor | None = None,
     k_descale: Tensor | None = None,
     v_descale: Tensor | None = None,
     seqused_k: Tensor | None = None,
@@ -114,7 +117,9 @@ def flash_attn_varlen_func(
     if seqused_k is not None and block_table is not None:
         cu_seqlens_k = None
     _add_given(tensors, cu_seqlens_k=cu_seqlens_k, cache_seqlens=seqused_k, block_table=block_table)
-    _add_given(tensors, sinks=sinks, alibi_slopes=alibi_slopes, k_descale=k_descale, v_descale=v_descale)
+    _add_given(
+        tensors, sinks=sinks, alibi_slopes=alibi_slopes, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale
+    )
     scoring = _scoring(tensors, softmax_scale, causal, window_size, softcap)
     longest = _longest("max_seqlen_q", max_seqlen_q), _longest("max_seqlen_k", max_seqlen_k)
     return _attend(tensors, scoring, dropout_p, deterministic, return_attn_probs, return_lse, *longest, out=out)
@@ -206,7 +211,8 @@ def flash_attn_with_kvcache(
 
     Args:
         k_cache: (batch, capacity, KV heads, dim), or with `block_table` (pages, page_size, KV heads, dim).
-            In the dtype of q, or torch.float8_e4m3fn. `v_cache` is alike.
+            In the dtype of q, or torch.float8_e4m3fn. `v_cache` is alike. For MLA the dim is 576, and
+            `v_cache` is `k_cache[..., :512]`.
         k: (batch, new tokens, KV heads, dim), written at `cache_seqlens`. `v` is alike.
         rotary_cos: (positions, rotary_dim / 2), as is `rotary_sin`. New key t is rotated at cache_seqlens + t; so is
             query t if the call is causal or windowed, and otherwise every query is rotated at cache_seqlens.

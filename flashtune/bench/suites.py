@@ -170,6 +170,19 @@ def _serving() -> list[Case]:
     return [Case(replace(problem, **step_sizes(problem.step)).as_dispatched()) for problem in steps]  # type: ignore[arg-type]
 
 
+def _mla() -> list[Case]:
+    base = replace(_problem("decode", 64, 4096, 1, 1, 576, page_size=64), v_dim=512)
+    return [Case(replace(base, heads=heads)) for heads in (16, 128)]
+
+
+def _fp8() -> list[Case]:
+    fp8 = {"fp8_cache": True, "fp8_queries": True}
+    shapes = [(16, 128, False), (16, 128, True), (8, 256, False)]
+    return [
+        Case(_problem("forward", 2, 8192, heads, heads, dim, causal=causal, **fp8)) for heads, dim, causal in shapes
+    ]
+
+
 SUITES = {
     "forward": _sweep("forward"),
     "backward": _sweep("backward"),
@@ -185,4 +198,6 @@ SUITES = {
     "decode": _decode(),
     "caches": _caches(),
     "serving": _serving(),
+    "mla": _mla(),
+    "fp8": _fp8(),
 }

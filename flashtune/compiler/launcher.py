@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 _DESCRIPTOR_BYTES = 128
 # From cuda.h: CUtensorMapDataType and CUtensorMapL2promotion.
-_TMA_DTYPES, _L2_PROMOTION_128B = {"bool": 0, "float16": 6, "float32": 7, "bfloat16": 9}, 2
+_TMA_DTYPES, _L2_PROMOTION_128B = {"bool": 0, "float8_e4m3fn": 0, "float16": 6, "float32": 7, "bfloat16": 9}, 2
 
 
 class ABI(NamedTuple):

@@ -42,6 +42,11 @@ class View(NamedTuple):
         shape, strides = (values[:axis] + values[axis + 1 :] for values in (self.shape, self.strides))
         return View(self.buffer, self.dtype, shape, strides, self.offset + step, self.aligned and step % 16 == 0)
 
+    def columns(self, first: int, end: int) -> "View":
+        step = first * self.strides[-1] * self.item_bytes
+        shape, aligned = (*self.shape[:-1], end - first), self.aligned and step % 16 == 0
+        return self._replace(shape=shape, offset=self.offset + step, aligned=aligned)
+
     def expand(self, shape: tuple[int, ...]) -> "View":
         """Broadcast to `shape`."""
         added = len(shape) - len(self.shape)
@@ -73,3 +78,8 @@ class Call:
     invariant: bool = False  # a sequence's results must have the same bits in any batch
     beside_prefill: bool = False  # a decode pass that leaves longer sequences, and rows of none, to a forward pass
     tf32: bool = False  # PyTorch's settings allow fp32 operands to be rounded to TF32
+
+    @property
+    def has_values_in_keys(self) -> bool:
+        """Whether V is the leading columns of K, as in MLA's cache."""
+        return self.problem.is_latent and self.views["v"].buffer == "k"

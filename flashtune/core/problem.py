@@ -15,6 +15,7 @@ FP8 = "float8_e4m3fn"
 ITEM_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8, FP8: 1}
 ITEM_BYTES |= {"int8": 1, "int16": 2, "int32": 4, "int64": 8, "bool": 1, "uint8": 1}
 MAX_HEAD_DIM = 512
+LATENT_DIMS = 576, 512  # of K and V in MLA's cache, the one case past that
 UNKNOWN_FUNCTION = "?"  # in place of a formula, for a function that PyTorch ran and flashtune cannot
 Step = tuple[tuple[int, int, int], ...]  # (count, queries, keys) for each kind of sequence in a serving step
 _SHORT_DTYPES = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32", "float64": "fp64"}
@@ -49,6 +50,7 @@ class Problem:
     block_size: tuple[int, int] = (0, 0)  # of a BlockMask, in queries and keys. Without one, `mask_mod` is scanned.
     # The share of blocks that `mask_mod` leaves. A call cannot know it without waiting, so it tells no problems apart.
     density: float = field(default=1.0, compare=False)
+    fp8_queries: bool = False  # as the keys and values are; `dtype` is then the output's
     draft: bool = False  # a mask among the last keys, for a tree of speculative tokens
     step: Step = ()  # the lengths to measure a paged, packed batch with. A call cannot know them either.
 
@@ -66,6 +68,10 @@ class Problem:
     def score_terms(self) -> tuple[ScoreTerm, ...]:
         """Those that are on, in the order that they are applied."""
         return tuple(term for term in SCORE_TERMS if getattr(self, term.name) not in (0, "none"))
+
+    @property
+    def is_latent(self) -> bool:
+        return (self.head_dim, self.v_dim) == LATENT_DIMS
 
     @property
     def decoded_queries(self) -> int:
@@ -145,8 +151,10 @@ class Problem:
             return int(self.useful_work(self.lengths)[1])
         left = self.window[0]
         keys = self.keys if left < 0 else min(self.keys, left + self.queries)
-        per_dim = self.queries * self.heads * self.item_bytes + keys * self.kv_heads * self.kv_item_bytes
-        return self.batch * per_dim * (self.head_dim + self.v_dim) * (2 if self.pass_ == "backward" else 1)
+        of_a_query = self.head_dim * (1 if self.fp8_queries else self.item_bytes) + self.v_dim * self.item_bytes
+        of_a_key = (self.head_dim + self.v_dim * (not self.is_latent)) * self.kv_item_bytes
+        once = self.queries * self.heads * of_a_query + keys * self.kv_heads * of_a_key
+        return self.batch * once * (2 if self.pass_ == "backward" else 1)
 
     def useful_work(self, lengths: Iterable[tuple[int, int]]) -> tuple[float, float]:
         """FLOPs and bytes, given the real queries and keys of each sequence."""
@@ -175,6 +183,7 @@ class Problem:
             "mask-mod": bool(self.mask_mod),
             "paged": self.page_size > 0,
             "fp8": self.fp8_cache,
+            "fp8-queries": self.fp8_queries,
             "draft": self.draft,
             "deterministic": self.deterministic,
         }
@@ -189,7 +198,9 @@ class Problem:
         few_rows = self.queries <= 16 or self.queries * self.heads <= 128 * self.kv_heads
         few_tiles = self.batch * self.heads * self.queries <= 48 * 128 and self.keys >= 2048
         decodes = self.keys >= 4 * self.queries and (few_rows or few_tiles)
-        if invariant and self.varlen:
+        if self.is_latent:
+            decodes = True
+        elif invariant and self.varlen:
             if may_decode and 0 < self.queries <= self.decoded_queries:
                 return self.decode_part
             decodes = False
@@ -229,9 +240,14 @@ class Problem:
         cached, is_flex = self.page_size > 0 or self.fp8_cache, bool(self.score_mod) or self.block_size != (0, 0)
         others = set(self.features) - {"score-mod", "mask-mod", "deterministic"}
         others -= set() if is_flex else {"dropout", "softcap", "sinks"}
+        decodes_a_latent = self.is_latent and self.pass_ == "decode" and self.mask == "none" and not self.fingerprint
+        decodes_a_latent &= self.page_size > 0 or not (self.varlen or self.fp8_queries)
+        is_too_wide = max(self.head_dim, self.v_dim) > MAX_HEAD_DIM and not decodes_a_latent
         rules = {
             f"heads ({self.heads}) must be a multiple of kv_heads ({self.kv_heads})": self.heads % self.kv_heads != 0,
-            f"head_dim and v_dim can be at most {MAX_HEAD_DIM}": max(self.head_dim, self.v_dim) > MAX_HEAD_DIM,
+            f"head_dim and v_dim can be at most {MAX_HEAD_DIM}, or in decode 576 and 512": is_too_wide,
+            "fp8_queries need fp8_cache and bfloat16": self.fp8_queries
+            and not (self.fp8_cache and self.dtype == "bfloat16"),
             "dropout must be at least 0 and under 1": not 0 <= self.dropout < 1,
             "softcap must be 0 (off) or positive": not 0 <= self.softcap < float("inf"),
             "a window size must be -1 (unlimited) or more": min(self.window) < -1,
@@ -240,8 +256,9 @@ class Problem:
             "a paged or FP8 cache takes no dropout and no mask": cached and (self.dropout > 0 or self.mask != "none"),
             "an FP8 cache needs float16 or bfloat16 queries": self.fp8_cache and self.dtype == "float32",
             "a varlen batch takes no mask": self.varlen and self.mask != "none",
-            "a draft is for decode, with no mask and no varlen": self.draft
-            and (self.pass_ != "decode" or self.varlen or self.mask != "none"),
+            "a draft is for decode, with no mask, no varlen and no FP8 queries": self.draft
+            and (self.pass_ != "decode" or self.varlen or self.mask != "none" or self.fp8_queries),
+            "paged FP8 queries need varlen": self.fp8_queries and self.page_size > 0 and not self.varlen,
             "a step needs varlen and a page_size": self.step and not (self.varlen and self.page_size),
             "a step's sequences must number batch, and have from 1 to q_len queries and up to seq_len keys": self.step
             and not self._holds_its_step(),
@@ -262,7 +279,7 @@ class Problem:
         return all(fit) and sum(count for count, _, _ in self.step) == self.batch
 
     def __str__(self) -> str:
-        dtype = _SHORT_DTYPES.get(self.dtype, self.dtype)
+        dtype = "fp8" if self.fp8_queries else _SHORT_DTYPES.get(self.dtype, self.dtype)
         lengths = f"{self.keys}" if self.queries == self.keys else f"{self.queries}:{self.keys}"
         heads = f"{self.heads}" if self.group == 1 else f"{self.heads}/{self.kv_heads}"
         dims = f"{self.head_dim}" if self.head_dim == self.v_dim else f"{self.head_dim}/{self.v_dim}"
@@ -271,7 +288,7 @@ class Problem:
             "score-mod": f"score={fingerprint(self.score_mod)}",
             "mask-mod": f"mask={fingerprint(self.mask_mod)}",
         }
-        features = (valued.get(name, name) for name in self.features)
+        features = (valued.get(name, name) for name in self.features if dtype != "fp8" or "fp8" not in name)
         step = [f"step={step_text(self.step).replace(' ', '')}"] if self.step else []
         return " ".join([self.pass_, dtype, f"{self.batch}x{lengths}x{heads}x{dims}", *features, *step])
 

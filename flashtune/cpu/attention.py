@@ -96,15 +96,21 @@ def _grouped(tensor: Tensor, call: Call) -> Tensor:
 
 
 def _load(call: Call, tensors: dict[str, Tensor], name: str, at: tuple[slice | Tensor, slice | Tensor]) -> Tensor:
-    wide = torch.float64 if call.problem.dtype == "float64" else torch.float32
+    problem = call.problem
+    has_long_sums = problem.dtype == "float32" and problem.pass_ == "decode" and problem.is_latent  # they lose digits
+    wide = torch.float64 if problem.dtype == "float64" or has_long_sums else torch.float32
     return _grouped(_rows(call, tensors, name)[at].to(wide).transpose(1, 2), call)
 
 
+def _descaled(call: Call, tensors: dict[str, Tensor], name: str, segment: _Segment, loaded: Tensor) -> Tensor:
+    if f"{name}_descale" not in tensors:
+        return loaded
+    descale = tensors[f"{name}_descale"].expand(call.problem.batch, call.problem.kv_heads)
+    return loaded * descale[segment.numbers, :, None, None, None]
+
+
 def _keys_or_values(call: Call, tensors: dict[str, Tensor], name: str, segment: _Segment) -> Tensor:
-    problem, loaded = call.problem, _load(call, tensors, name, segment.k_at)
-    if f"{name}_descale" in tensors:
-        descale = tensors[f"{name}_descale"].expand(problem.batch, problem.kv_heads)
-        loaded = loaded * descale[segment.numbers, :, None, None, None]
+    problem, loaded = call.problem, _descaled(call, tensors, name, segment, _load(call, tensors, name, segment.k_at))
     mask = tensors.get(MASK.argument)
     if mask is not None and call.views["mask"].strides[1] == 0:  # all queries share it, and padding may hold NaN
         mask = MASK.block_of(mask, (segment.numbers, slice(None), slice(1), segment.keys))
@@ -160,7 +166,7 @@ def _query_blocks(call: Call, tensors: dict[str, Tensor]) -> Iterator[_QueryBloc
             end = min(start + step, rows.stop)
             q_at = entries, slice(start, end)
             at = segment.numbers, slice(None), slice(start - rows.start, end - rows.start), segment.keys
-            q = _load(call, tensors, "q", q_at)
+            q = _descaled(call, tensors, "q", segment, _load(call, tensors, "q", q_at))
             scores, derivative = _scores(call, tensors, (q @ k.mT).flatten(1, 2), at, segment.shift)
             probabilities, lse = _softmax(scores, sinks)
             probabilities = _grouped(probabilities, call)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..api.attend import draw_seed
+from ..runtime.request import output_dtype
 from .inputs import Inputs
 from .reference import reference
 
@@ -22,13 +23,13 @@ class Checker:
 
     def __init__(self, inputs: Inputs, d_lse: Tensor | None = None) -> None:
         problem, q = inputs.problem, inputs.tensors["q"]
-        self._inputs, self._d_lse = inputs, d_lse
+        self._inputs, self._d_lse, self._dtype = inputs, d_lse, getattr(torch, output_dtype(q.dtype))
         with self._seeded():  # draws what `attend` will draw
             seed = draw_seed(q).tolist()
         large = problem.batch * problem.heads * problem.queries * problem.keys > _LARGE_SCORES
         self._wide = torch.float32 if large and q.dtype != torch.float32 else torch.float64
         self.expected = reference(inputs, self._wide, seed, d_lse)
-        plain = reference(inputs, q.dtype, seed, d_lse)
+        plain = reference(inputs, self._dtype, seed, d_lse)
         self._allowed = {name: self._allowance(name, result) for name, result in plain.items()}
 
     @contextmanager
@@ -46,7 +47,7 @@ class Checker:
     def _allowance(self, name: str, plain: Tensor) -> dict[str, float]:
         if plain.numel() == 0:
             return {}
-        eps = torch.finfo(self._inputs.tensors["q"].dtype).eps
+        eps = torch.finfo(self._dtype).eps
         # Where plain attention overflows, it earns nothing.
         plain_error, expected = (x.nan_to_num(0, 0, 0) for x in (self._error(name, plain), self.expected[name]))
         allowed = {}

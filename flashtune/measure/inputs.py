@@ -169,8 +169,10 @@ def make_inputs(
         return (normal(shape, dtype).sigmoid() + 0.5) / 16 if name.endswith("descale") else normal(shape, dtype)
 
     layouts = input_layouts(problem, (sum(q_lengths), sum(k_lengths)))
-    tensors = {name: sample(name, view.shape, view.dtype) for name, view in layouts.items() if name != "seed"}
-    tensors["q"].mul_(spread)
+    own = {name: view for name, view in layouts.items() if name == view.buffer != "seed"}
+    tensors = {name: sample(name, view.shape, view.dtype) for name, view in own.items()}
+    tensors.setdefault("v", tensors["k"][..., : problem.v_dim])
+    tensors.get("q_descale", tensors["q"]).mul_(spread)
     if problem.pass_ == "backward":
         for name in {"q", "k", "v", "sinks"} & tensors.keys():
             tensors[name].requires_grad_()

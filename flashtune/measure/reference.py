@@ -49,7 +49,11 @@ def _blocks(inputs: Inputs, tensors: dict[str, Tensor]) -> Iterator[tuple[_Slice
             end = min(row + step, queries)
             at = (slice(q_start + row, q_start + end),) if problem.varlen else (entries, slice(row, end))
             scores_at = entries, slice(None), slice(row, end), slice(0, keys)
-            yield at, scores_at, [q[at][None] if problem.varlen else q[at], *kv]
+            rows = q[at][None] if problem.varlen else q[at]
+            if problem.fp8_queries:
+                scale = inputs.tensors["q_descale"].expand(problem.batch, problem.kv_heads)[entries, None, :, None]
+                rows = (rows * scale.repeat_interleave(problem.group, 2)).to(q.dtype)
+            yield at, scores_at, [rows, *kv]
         q_start += queries
         k_start = int(tensors["cu_seqlens_k"][first + 1]) if "cu_seqlens_k" in tensors else 0
 

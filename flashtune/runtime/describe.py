@@ -8,12 +8,22 @@ import torch
 
 from ..core.call import Call, View
 from ..core.plan import ceil_div
-from ..core.problem import FP8, Problem
+from ..core.problem import FP8, LATENT_DIMS, Problem
 from ..core.score_terms import MASK, SCORE_TERMS
 from ..formulas.graph import arguments_of, loads_of
 from ..formulas.ranges import natural_shapes
 from ..formulas.text import parse
-from .request import BLOCK_LISTS, OPERANDS, SCORE_TENSORS, Options, Tensors, check, dtype_name, has_fp8_keys
+from .request import (
+    BLOCK_LISTS,
+    OPERANDS,
+    SCORE_TENSORS,
+    Options,
+    Tensors,
+    check,
+    dtype_name,
+    has_fp8_keys,
+    output_dtype,
+)
 
 Layouts = dict[str, View]  # whole buffers, with their axes as the caller has them
 
@@ -40,6 +50,7 @@ def problem_of(tensors: Tensors, options: Options, pass_: str | None = None) -> 
         varlen="cu_seqlens_q" in tensors,
         page_size=tensors["k"].shape[1] if "block_table" in tensors else 0,
         fp8_cache=has_fp8_keys(tensors, options),
+        fp8_queries=tensors["q"].dtype == torch.float8_e4m3fn,
         draft="draft_mask" in tensors,
         deterministic=pass_ == "backward" and (options.deterministic or torch.are_deterministic_algorithms_enabled()),
         score_mod=options.score_mod,
@@ -70,10 +81,23 @@ def block_density(problem: Problem, counts: Sequence[torch.Tensor]) -> torch.Ten
 
 
 def layouts_of(tensors: Tensors) -> Layouts:
-    return {
+    layouts = {
         name: View(name, dtype_name(t.dtype), tuple(t.shape), t.stride(), aligned=t.data_ptr() % 16 == 0)
         for name, t in tensors.items()
     }
+    return _with_values_in_keys(layouts) if is_latent_view(tensors) else layouts
+
+
+def is_latent_view(tensors: Tensors) -> bool:
+    """Whether v is the leading columns of k, in MLA's cache."""
+    k, v = tensors.get("k"), tensors.get("v")
+    if k is None or v is None or k.shape[-1:] != LATENT_DIMS[:1] or v.shape[-1:] != LATENT_DIMS[1:]:
+        return False
+    return k.data_ptr() == v.data_ptr() and k.stride() == v.stride()
+
+
+def _with_values_in_keys(layouts: Layouts) -> Layouts:
+    return layouts | {"v": layouts["k"]._replace(shape=layouts["v"].shape)}
 
 
 def input_layouts(problem: Problem, tokens: tuple[int, int] | None = None) -> Layouts:
@@ -88,13 +112,15 @@ def input_layouts(problem: Problem, tokens: tuple[int, int] | None = None) -> La
     plain_decode = problem.pass_ == "decode" and problem.mask == "none" and not problem.score_mod
     if problem.varlen and not problem.page_size:
         found["cu_seqlens_k"] = found["cu_seqlens_q"]
-    elif problem.page_size or problem.fp8_cache or plain_decode:
+    elif problem.page_size or ((problem.fp8_cache or plain_decode) and not problem.fp8_queries):
         found["cache_seqlens"] = "int32", (batch,)
     if problem.draft:
         found["draft_mask"] = "bool", (batch, problem.queries, problem.queries)
     if problem.page_size:
         k_rows, found["block_table"] = (batch * pages, problem.page_size), ("int32", (batch, pages))
-    found["q"] = problem.dtype, (*q_rows, problem.heads, problem.head_dim)
+    found["q"] = FP8 if problem.fp8_queries else problem.dtype, (*q_rows, problem.heads, problem.head_dim)
+    if problem.fp8_queries:
+        found["q_descale"] = "float32", (batch, problem.kv_heads)
     for name, dim in (("k", problem.head_dim), ("v", problem.v_dim)):
         found[name] = FP8 if problem.fp8_cache else problem.dtype, (*k_rows, problem.kv_heads, dim)
         if problem.fp8_cache:
@@ -109,7 +135,9 @@ def input_layouts(problem: Problem, tokens: tuple[int, int] | None = None) -> La
         found["sinks"] = "float32", (problem.heads,)
     if problem.dropout:
         found["seed"] = "int32", (3,)
-    return {name: View.dense(name, dtype, shape) for name, (dtype, shape) in (found | _of_functions(problem)).items()}
+    found |= _of_functions(problem)
+    layouts = {name: View.dense(name, dtype, shape) for name, (dtype, shape) in found.items()}
+    return _with_values_in_keys(layouts) if problem.is_latent else layouts
 
 
 def _of_functions(problem: Problem) -> dict[str, tuple[str, tuple[int, ...]]]:
@@ -129,7 +157,7 @@ def _of_functions(problem: Problem) -> dict[str, tuple[str, tuple[int, ...]]]:
 
 def result_layouts(pass_: str, inputs: Mapping[str, Any], options: Options) -> Layouts:
     """What a pass or an append gives. `inputs` are tensors or layouts, whose sizes may be symbolic."""
-    q, dtype = tuple(inputs["q"].shape), dtype_name(inputs["q"].dtype)
+    q, dtype = tuple(inputs["q"].shape), output_dtype(inputs["q"].dtype)
     wide = "float64" if dtype == "float64" else "float32"
     per_row = (q[-2], q[0]) if "cu_seqlens_q" in inputs else q[:3] if options.sdpa else (q[0], q[-2], q[1])
 

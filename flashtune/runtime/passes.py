@@ -19,7 +19,7 @@ from ..core.errors import FlashtuneError, warn_once
 from ..core.kernel import Choice
 from ..cpu import append as cpu_append
 from ..cpu import attention as cpu_attention
-from .describe import call_of, decode_call, layouts_of, problem_of, result_layouts
+from .describe import call_of, decode_call, is_latent_view, layouts_of, problem_of, result_layouts
 from .request import Options, Tensors
 
 PLAIN_PYTORCH = "pytorch"  # the kernel's name on the CPU path
@@ -144,7 +144,7 @@ def _refuse_atomics() -> None:
 def _run(pass_: str, tensors: Tensors, options: Options) -> Tensors:
     """The hot path: one lookup, the allocations and the launch."""
     tf32 = tensors["q"].dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
-    key, results = [pass_, options, tf32], {}
+    key, results = [pass_, options, tf32, (options.cached or "block_table" in tensors) and is_latent_view(tensors)], {}
     for name, tensor in tensors.items():
         key += name, tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.data_ptr() & 15  # type: ignore[arg-type]
     prepared = active.prepared.get(tuple(key))

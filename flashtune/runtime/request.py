@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..core.problem import MAX_HEAD_DIM, Problem
+from ..core.problem import FP8, LATENT_DIMS, MAX_HEAD_DIM, Problem
 from ..core.score_terms import MASK, SCORE_TERMS
 from ..formulas.graph import MOST_TENSORS, loads_of
 from ..formulas.text import formula_refusal, parse
@@ -54,6 +54,7 @@ class Operand(NamedTuple):
 
 _Q_ROWS, _KV_ROWS = ("batch", "queries", "heads", "dim"), ("batch", "keys", "kv_heads", "dim")
 _PER_ROW = ("batch", "heads", "queries")
+DESCALES = ("k_descale", "v_descale", "q_descale")
 INPUTS = {
     "q": Operand(_Q_ROWS),
     "k": Operand(_KV_ROWS),
@@ -65,7 +66,7 @@ INPUTS = {
     **dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k"), Operand(("offsets",), "int32")),
     **dict.fromkeys(("cache_seqlens", "cache_batch_idx", "cache_leftpad"), Operand(("batch",), "int32", "exact")),
     "block_table": Operand(("batch", "pages"), "int32"),
-    **dict.fromkeys(("k_descale", "v_descale"), Operand(("batch", "kv_heads"), "float32", "broadcast")),
+    **dict.fromkeys(DESCALES, Operand(("batch", "kv_heads"), "float32", "broadcast")),
     "draft_mask": Operand(("batch", "queries", "queries"), "bool", "broadcast"),
 }
 APPENDED = {
@@ -114,7 +115,12 @@ def unpack(tensors: Tensors) -> tuple[torch.Tensor, ...]:
 
 
 def has_fp8_keys(tensors: Tensors, options: Options) -> bool:
-    return "k" in tensors and tensors["k"].dtype == torch.float8_e4m3fn and not options.sdpa
+    return tensors.get("k", tensors["q"]).dtype == torch.float8_e4m3fn and not options.sdpa
+
+
+def output_dtype(q_dtype: torch.dtype | str) -> str:
+    name = dtype_name(q_dtype)
+    return "bfloat16" if name == FP8 else name
 
 
 def has_gradient(tensors: Tensors, options: Options) -> bool:
@@ -198,7 +204,7 @@ def check(tensors: Tensors, options: Options) -> Problem:
         if name in OPERANDS and OPERANDS[name].fit:
             expect.fits_its_axes(name, sizes)
     if "out" in tensors and "d_out" not in tensors:
-        check_out(tensors["out"], (*unpack(tensors)[0].shape[:-1], sizes.v_dim), tensors["q"])
+        check_out(tensors["out"], (*unpack(tensors)[0].shape[:-1], sizes.v_dim), sizes.dtype, tensors["q"].device)
     if "new_k" in tensors:
         _check_append(expect, sizes)
     if options.score_mod or options.mask_mod:
@@ -206,11 +212,11 @@ def check(tensors: Tensors, options: Options) -> Problem:
     return sizes
 
 
-def check_out(out: torch.Tensor, shape: tuple[int, ...], like: torch.Tensor) -> None:
-    if out.shape != shape or out.device != like.device:
-        raise ValueError(f"out has shape {tuple(out.shape)} on {out.device}; expected {tuple(shape)} on {like.device}")
-    if out.dtype != like.dtype:
-        raise TypeError(f"out has dtype {out.dtype}; expected {like.dtype}")
+def check_out(out: torch.Tensor, shape: tuple[int, ...], dtype: torch.dtype | str, device: torch.device) -> None:
+    if out.shape != shape or out.device != device:
+        raise ValueError(f"out has shape {tuple(out.shape)} on {out.device}; expected {tuple(shape)} on {device}")
+    if dtype_name(out.dtype) != dtype_name(dtype):
+        raise TypeError(f"out has dtype {out.dtype}; expected torch.{dtype_name(dtype)}")
 
 
 def _check_options(options: Options) -> None:
@@ -233,15 +239,18 @@ def _check_kinds(expect: _Expect) -> None:
         if tensor.device != q.device:
             raise ValueError(f"{expect.name(name)} is on {tensor.device}, but {expect.name('q')} is on {q.device}")
     floats = _FLOATS if q.is_cuda else (*_FLOATS, torch.float64)
-    expect.dtype("q", floats)
-    fp8 = has_fp8_keys(tensors, expect.options)
-    if fp8:
-        expect.dtype("q", _HALVES, " with an FP8 cache")
+    if fp8 := has_fp8_keys(tensors, expect.options):
+        expect.dtype("q", _HALVES if expect.options.cached else (*_HALVES, torch.float8_e4m3fn), " with an FP8 cache")
+    else:
+        is_fp8 = q.dtype == torch.float8_e4m3fn and not expect.options.sdpa
+        expect.dtype("q", floats, ", unless the keys and values are FP8 too" * is_fp8)
     kinds = {"float": floats, "mask": (torch.bool, *floats), "int32": (torch.int32,), "float32": (torch.float32,)}
     kinds["bool"] = (torch.bool,)
     for name, (axes, kind, _) in OPERANDS.items():
+        if name == "out" and "d_out" not in tensors:
+            continue  # `check_out` does that
         if "dim" in axes:
-            model = "k" if fp8 and name in ("k", "v") else "q"
+            model = "k" if fp8 and name in ("k", "v") and "k" in tensors else "q"
             expect.dtype(name, (tensors[model].dtype,), f", like {expect.name(model)}")
         elif kind != "any":
             expect.dtype(name, kinds[kind], "; convert it with .int()" if kind == "int32" else "")
@@ -249,6 +258,8 @@ def _check_kinds(expect: _Expect) -> None:
         if name in tensors and not fp8:
             found = f"{expect.name('k')} has dtype {tensors.get('k', q).dtype}"
             raise ValueError(f"{name} is for a torch.float8_e4m3fn cache, but {found}")
+    if "q_descale" in tensors and q.dtype != torch.float8_e4m3fn:
+        raise ValueError(f"q_descale is for torch.float8_e4m3fn queries, but {expect.name('q')} has dtype {q.dtype}")
     if "block_table" in tensors and "cache_batch_idx" in tensors:
         raise ValueError("cache_batch_idx cannot go with block_table; select the rows of block_table instead")
 
@@ -271,8 +282,9 @@ def _check_qkv(expect: _Expect) -> Problem:
     divides = q[2] == k[2] or (k[2] > 0 and q[2] % k[2] == 0)
     expect.shape("k", divides, f"a number of heads that divides the {q[2]} of {q_name}")
     for name, dim in (("q", q[3]), ("v", v[3])):
-        fits = dim > 0 and (dim <= MAX_HEAD_DIM or not tensors["q"].is_cuda)
-        expect.shape(name, fits, f"a head dim from 1 to {MAX_HEAD_DIM}")
+        is_latent = (options.cached or paged) and not options.dropout and (q[3], v[3]) == LATENT_DIMS
+        fits = dim > 0 and (dim <= MAX_HEAD_DIM or is_latent or not tensors["q"].is_cuda)
+        expect.shape(name, fits, f"a head dim from 1 to {MAX_HEAD_DIM}, or over a cache 576 with a V dim of 512")
 
     batch = q[0]
     queries: Any = q[1]  # symbolic under torch.compile
@@ -299,7 +311,7 @@ def _check_qkv(expect: _Expect) -> Problem:
         if keys > capacity:
             wanted = f"cache_seqlens ({options.cache_length}) plus {options.appended} new tokens"
             raise ValueError(f"{wanted} is more than the {capacity} that the cache holds")
-    return Problem("forward", dtype_name(tensors["q"].dtype), batch, q[2], k[2], queries, keys, q[3], v[3])
+    return Problem("forward", output_dtype(tensors["q"].dtype), batch, q[2], k[2], queries, keys, q[3], v[3])
 
 
 def _check_append(expect: _Expect, sizes: Problem) -> None:
@@ -307,6 +319,8 @@ def _check_append(expect: _Expect, sizes: Problem) -> None:
     leading = sizes.batch, expect.options.appended, sizes.kv_heads
     expect.exactly("new_k", "(batch, new tokens, KV heads, dim)", (*leading, sizes.head_dim))
     expect.exactly("new_v", "(batch, new tokens, KV heads, dim)", (*leading, sizes.v_dim))
+    if "rotary_cos" in tensors and sizes.is_latent:
+        raise ValueError("rotary_cos would turn the first columns of MLA's latent; rotate its last 64 before the call")
     if "rotary_cos" in tensors:
         shape = tensors["rotary_cos"].shape
         fits = len(shape) == 2 and shape[0] > 0 and 0 < 2 * shape[1] <= sizes.head_dim

@@ -6,7 +6,7 @@ from itertools import product
 from math import prod
 from typing import Any
 
-from ..core.problem import Problem, step_sizes, step_text
+from ..core.problem import FP8, Problem, step_sizes, step_text
 from ..store.codec import problem_to_json
 
 MAX_PROBLEMS = 10_000
@@ -41,7 +41,7 @@ class Workloads:
             raise ValueError(TOO_MANY)
         passes = {pass_ for part in parts for pass_ in part["passes"]}
         for problem in (problem for part in parts for problem in _problems(part, passes)):
-            if refusal := _refusal(problem):
+            if refusal := _refusal(problem.as_dispatched() if problem.step and problem.is_latent else problem):
                 raise ValueError(refusal)
             self.problems.setdefault(problem := problem.as_dispatched(), name)
             if problem.step and problem.decode_part.step:
@@ -49,6 +49,8 @@ class Workloads:
 
 
 def _refusal(problem: Problem) -> str | None:
+    if problem.pass_ == "backward" and problem.fp8_queries:
+        return "dtype fp8 has no backward pass; write `passes: forward`"
     if problem.pass_ == "backward" and (problem.page_size or problem.fp8_cache):
         return "a paged or FP8 cache has no backward pass; write `passes: decode`"
     if problem.batch > MAX_SEQUENCES:
@@ -74,6 +76,8 @@ def _problems(settings: Settings, passes: set[str]) -> Iterator[Problem]:
             one.setdefault("block_size", _USUAL_BLOCK)
         elif any(settings.get("mask_mod", ())):  # they are for the list's other members
             one |= {"block_size": (0, 0), "density": 1.0}
+        if one["dtype"] == FP8:
+            one |= {"dtype": "bfloat16", "fp8_cache": True, "fp8_queries": True}
         sides = window if isinstance(window, tuple) else (window - 1, window - 1)
         problem = Problem(pass_, queries=queries, keys=keys, window=sides, **one)
         # In a workload that both trains and decodes, each setting goes to the passes that it makes sense for.
@@ -81,7 +85,7 @@ def _problems(settings: Settings, passes: set[str]) -> Iterator[Problem]:
             if pass_ == "decode":
                 problem = replace(problem, dropout=0.0, varlen=False)
             elif "backward" in passes or problem.dropout:
-                problem = replace(problem, page_size=0, fp8_cache=False)
+                problem = replace(problem, page_size=0, fp8_cache=problem.fp8_queries)
             problem = replace(problem, draft=problem.draft and pass_ == "decode")
         yield problem
 
@@ -89,9 +93,16 @@ def _problems(settings: Settings, passes: set[str]) -> Iterator[Problem]:
 def settings_of(problem: Problem) -> dict[str, Any]:
     """The keys that give this problem, one value each, but for its pass and for what the other keys imply."""
     queries = 1 if problem.pass_ == "decode" else problem.keys
-    implied = {"q_len": queries, "kv_heads": problem.heads, "v_dim": problem.head_dim, "block_size": _USUAL_BLOCK}
+    implied: dict[str, Any] = {
+        "q_len": queries,
+        "kv_heads": problem.heads,
+        "v_dim": problem.head_dim,
+        "block_size": _USUAL_BLOCK,
+    }
     settings = {_KEYS.get(name, name): value for name, value in problem_to_json(problem).items() if name != "pass"}
     settings |= {"block_size": problem.block_size} if problem.mask_mod else {}
+    if settings.pop("fp8_queries", False):
+        settings["dtype"], implied["fp8_cache"] = FP8, True
     if problem.step:
         settings["step"] = step_text(problem.step)
         implied |= {_KEYS.get(name, name): size for name, size in step_sizes(problem.step).items()}

@@ -142,6 +142,17 @@ def _text_layers(config: Config) -> list[Problem]:
     return _layer(full, length, causal) + sliding * ("sliding" in types) if "full" in types else sliding
 
 
+def in_latent_form(config: Config, problems: list[Problem]) -> list[Problem]:
+    """Servers decode MLA against its one latent, where transformers expands that into heads."""
+    text = _text_config(config)
+    rank, rotated = _number(text, "kv_lora_rank"), _number(text, "qk_rope_head_dim")
+    is_mla = [rank and one.head_dim == _number(text, "qk_nope_head_dim") + rotated for one in problems]
+    latents = (replace(one, kv_heads=1, head_dim=rank + rotated, v_dim=rank) for one in problems)
+    return [
+        new if is_one and not new.refusal() else old for old, new, is_one in zip(problems, latents, is_mla, strict=True)
+    ]
+
+
 def assumed_calls(config: Config) -> ModelCalls:
     calls, text = ModelCalls(), _text_config(config)
     if _patches(text) and not _number(text, "vocab_size"):

@@ -14,7 +14,7 @@ from ..core.problem import PASSES, Problem
 from ..tune.worker import Worker, WorkFailed
 from .expand import DEFAULTS, Settings, settings_of
 from .hub import read_config
-from .model_config import BATCH, Config, ModelCalls, assumed_calls, model_dtype
+from .model_config import BATCH, Config, ModelCalls, assumed_calls, in_latent_form, model_dtype
 
 _RECORDING_SECONDS = 180
 _RECORDING_BYTES = 8 * 2**30
@@ -72,6 +72,7 @@ class Model:
         """`name` may be a path, relative to `base`. What is assumed or left out is added to `notes`."""
         config = read_config(name, base)
         self.name, self.notes, self.dtype, self.calls = name, notes, model_dtype(config), _calls(name, config)
+        self.decoding = dict.fromkeys(in_latent_form(config, self.calls.decode or self.calls.assumed_decoding()))
         notes += [f"model {name!r}: {note}" for note in self.calls.notes]
 
     def settings(self, own: Settings) -> Iterator[Settings]:
@@ -91,12 +92,12 @@ class Model:
                 if "forward" in passes and (problem.dropout or "backward" not in passes):
                     yield {**settings, "passes": ["forward"]}
         if "decode" in passes:
-            for problem in dict.fromkeys(calls.decode or calls.assumed_decoding()):
+            for problem in self.decoding:
                 yield {**self._overridden(problem, own), "passes": ["decode"]}
 
     def _steps(self, own: Settings) -> Iterator[Settings]:
         """A step runs the layers that decode, causally, on its own lengths."""
-        for problem in dict.fromkeys(self.calls.decode or self.calls.assumed_decoding()):
+        for problem in self.decoding:
             if not self.calls.attends_to_media(problem):
                 settings = self._overridden(replace(problem, causal=True, mask="none"), {})
                 yield {key: one for key, one in settings.items() if key not in ("batch", "seq_len", "q_len")} | dict(

@@ -4,12 +4,17 @@ import re
 from collections.abc import Callable, Mapping
 from decimal import Decimal
 
-from ..core.problem import MASKS, PASSES, Step
+from ..core.problem import FP8, MASKS, PASSES, Step
 from ..formulas.graph import apply
 from ..formulas.text import formula_refusal, parse, text_of
 
 _OFF = ("false", "no", "n", "off", "0", "none", "null")
-_DTYPES = {"float16": ("fp16", "f16", "half"), "bfloat16": ("bf16",), "float32": ("fp32", "f32", "float")}
+_DTYPES: dict[str, tuple[str, ...]] = {
+    "float16": ("fp16", "f16", "half"),
+    "bfloat16": ("bf16",),
+    "float32": ("fp32", "f32", "float"),
+}
+_DTYPES[FP8] = "fp8", "float8", "e4m3"
 
 
 def count(text: str) -> int:

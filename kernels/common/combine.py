@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from flashtune.core.call import Call
-from flashtune.core.plan import Constant, Plan, Pointer, ceil_div
+from flashtune.core.plan import Constant, Plan, Pointer, ceil_div, padded_dim
 
 from .attention import Attention
 from .numerics import INF
@@ -14,19 +14,26 @@ from .pdl import launch_dependents, wait_for_earlier_kernels
 from .sequences import Batch, Sequence, find_sequence
 from .softmax import Softmax, Statistics, exp_below, finish_softmax, statistics_argument
 from .split_kv import SEQUENCES, SplitKV, blocks_before, blocks_of, find_split, part_size, partial_index
-from .tensors import Rows, padded, rows_argument, store_rows, zero_tile
+from .tensors import Rows, Span, padded, rows_argument, store_rows, zero_tile
 
-SPLITS = tl.constexpr(32)  # partial results that one step takes
+ELEMENTS = 8192  # of the partial results that one step takes
+MANY_ROWS = 512
 FILL = tl.constexpr(2048)
 
 
 def plan_combine(plan: Plan, call: Call, attention: Attention, splits: SplitKV, pdl: bool) -> None:
-    """There are programs for each sequence or for each border between two splits, whichever are fewer."""
-    problem = call.problem
+    """There are programs for each sequence or for each border between two splits, whichever are fewer.
+
+    A program takes one row and many of its partial results at a time, or the other way round where rows are many.
+    """
+    problem, width = call.problem, padded_dim(call.problem.v_dim)
     slots = 0 if splits.unsplit else problem.batch if splits.parts else min(problem.batch, splits.count - 1)
-    programs = slots * problem.queries * problem.heads
-    arguments = rows_argument(call.views["out"]), statistics_argument(call), attention, splits, Constant(pdl)
-    plan.add(combine_kernel, programs, *arguments, pdl=pdl)
+    rows = problem.queries * problem.heads
+    has_many_rows = splits.parts or call.beside_prefill or (problem.is_latent and slots * rows > MANY_ROWS)
+    block = 8 if has_many_rows else 1
+    tiling = map(Constant, (block, min(32, ELEMENTS // (block * width)), pdl))
+    arguments = rows_argument(call.views["out"]), statistics_argument(call), attention, splits, *tiling
+    plan.add(combine_kernel, slots * ceil_div(rows, block), *arguments, pdl=pdl)
 
 
 @triton.jit
@@ -51,40 +58,50 @@ def _parts_of(splits: SplitKV, batch: Batch, number: tl.tensor) -> tuple[Sequenc
 
 
 @triton.jit
-def combine_kernel(out: Rows, statistics: Statistics, attention: Attention, splits: SplitKV, PDL: tl.constexpr) -> None:
-    """A program combines one row of one head.
+def combine_kernel(
+    out: Rows,
+    statistics: Statistics,
+    attention: Attention,
+    splits: SplitKV,
+    ROWS: tl.constexpr,
+    RESULTS: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """A program combines some rows of one sequence, where a row is one head of one query.
 
     It finds out which while the decode kernel still runs. The lengths are final by then, since that kernel lets this
     one start only after its own wait.
     """
     launch_dependents(PDL)
     batch, variant = attention.batch, attention.variant
-    head, query = tl.program_id(0) % batch.heads, tl.program_id(0) // batch.heads
-    slot, row = query // splits.queries, query % splits.queries
+    programs = tl.cdiv(splits.queries * batch.heads, ROWS)
+    slot, first_row = tl.program_id(0) // programs, tl.program_id(0) % programs * ROWS
     sequence, first, last = _splits_of(splits, batch, slot) if splits.parts is None else _parts_of(splits, batch, slot)
-    needed = (first < last) & (row < sequence.q.length)
+    queries = Span(sequence.q.batch, sequence.q.start, tl.minimum(sequence.q.length, splits.queries))
+    needed = (first < last) & (first_row // batch.heads < queries.length)
     if needed | (tl.program_id(0) == 0):  # this kernel must not end before the decode kernel
         wait_for_earlier_kernels(PDL)
     if not needed:
         return
 
     WIDTH: tl.constexpr = padded(out.dim)
-    state = Softmax(tl.full([1], -INF, tl.float32), tl.zeros([1], tl.float32), zero_tile(out, 1))
-    for start in range(first, last + 1, SPLITS):
-        split = start + tl.arange(0, SPLITS)
+    rows, heads = (first_row + tl.arange(0, ROWS)) // batch.heads, (first_row + tl.arange(0, ROWS)) % batch.heads
+    state = Softmax(tl.full([ROWS], -INF, tl.float32), tl.zeros([ROWS], tl.float32), zero_tile(out, ROWS))
+    for start in range(first, last + 1, RESULTS):
+        split = start + tl.arange(0, RESULTS)[:, None]
         result = 2 * split + (split == first).to(tl.int32) if splits.parts is None else split
-        index, present = partial_index(splits, batch, result, row, head), split <= last
+        index = partial_index(splits, batch, result, rows[None, :], heads[None, :])
+        present = (split <= last) & (rows < queries.length)[None, :]
         maxima = tl.load(splits.statistics + 2 * index, present, -INF)
         sums = tl.load(splits.statistics + 2 * index + 1, present, 0.0)
-        outs = tl.load(splits.outs + index[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :], present[:, None], 0.0)
-        row_max = tl.maximum(state.row_max, tl.max(maxima))
-        rescale, factors = exp_below(variant, state.row_max, row_max), exp_below(variant, maxima, row_max)
-        total = state.out * rescale[:, None] + tl.sum(outs * factors[:, None], 0, keep_dims=True)
-        state = Softmax(row_max, state.row_sum * rescale + tl.sum(sums * factors), total)
+        outs = tl.load(splits.outs + index[:, :, None] * WIDTH + tl.arange(0, WIDTH), present[:, :, None], 0.0)
+        row_max = tl.maximum(state.row_max, tl.max(maxima, 0))
+        rescale, factors = exp_below(variant, state.row_max, row_max), exp_below(variant, maxima, row_max[None, :])
+        total = state.out * rescale[:, None] + tl.sum(outs * factors[:, :, None], 0)
+        state = Softmax(row_max, state.row_sum * rescale + tl.sum(sums * factors, 0), total)
 
-    rows = row + tl.arange(0, 1)
-    factor = finish_softmax(statistics, attention, state, sequence.q, rows, head)
-    store_rows(out, sequence.q, rows, head, state.out * factor[:, None])
+    factor = finish_softmax(statistics, attention, state, queries, rows, heads)
+    store_rows(out, queries, rows, heads, state.out * factor[:, None])
 
 
 def plan_blank_rows(plan: Plan, call: Call) -> None:

@@ -11,8 +11,6 @@ from flashtune.core.problem import Problem
 
 from .numerics import INTERPRETED
 
-LARGEST_DIM = 256
-
 Smem = gl.shared_memory_descriptor
 sync_warps = getattr(gl, "barrier", None) or gl.thread_barrier  # of the program, or of one role
 start_copy = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared  # the name in Triton 3.6
@@ -35,11 +33,11 @@ def indices(x: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
     return rows, gl.arange(0, x.shape[1], gl.SliceLayout(0, x.type.layout))
 
 
-def common_refusal(problem: Problem) -> str | None:
+def common_refusal(problem: Problem, largest_dim: int = 256) -> str | None:
     if INTERPRETED:
         return "Triton's interpreter does not run Gluon"
     if problem.dtype == "float32":
         return "it takes only float16 and bfloat16"
-    if max(problem.head_dim, problem.v_dim) > LARGEST_DIM:
-        return f"it takes head dims up to {LARGEST_DIM}"
+    if max(problem.head_dim, problem.v_dim) > largest_dim:
+        return f"it takes head dims up to {largest_dim}"
     return None

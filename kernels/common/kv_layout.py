@@ -5,9 +5,10 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from flashtune.core.call import Call
+from flashtune.core.call import Call, View
 from flashtune.core.device import Device
 from flashtune.core.plan import Constant
+from flashtune.core.problem import FP8
 
 from .e4m3 import from_e4m3
 from .numerics import clamp, round_to
@@ -22,13 +23,18 @@ class KVLayout(NamedTuple):
     block_table: Table | None  # (batch, pages)
     k_descale: Table | None  # (batch, KV heads)
     v_descale: Table | None
+    q_descale: Table | None  # it goes wherever `k_descale` does
+    k_tail: Rows | None = None  # the columns that `k` leaves out
+
+
+def quantised_argument(view: View, device: Device) -> Rows:
+    """A card that cannot convert FP8 gets it as bytes."""
+    return rows_argument(view._replace(dtype="uint8") if view.dtype == FP8 and not device.has_fp8 else view)
 
 
 def kv_argument(call: Call, device: Device) -> KVLayout:
-    as_bytes = call.problem.fp8_cache and not device.has_fp8
-    views = call.views["k"], call.views["v"]
-    k, v = (rows_argument(view._replace(dtype="uint8") if as_bytes else view) for view in views)
-    tables = (table_argument(call.views.get(name)) for name in ("block_table", "k_descale", "v_descale"))
+    k, v = (quantised_argument(call.views[name], device) for name in "kv")
+    tables = (table_argument(call.views.get(name)) for name in ("block_table", "k_descale", "v_descale", "q_descale"))
     return KVLayout(k, v, Constant(call.problem.page_size), call.views["k"].shape[0], *tables)
 
 
@@ -59,7 +65,12 @@ def load_block(
     tensor: Rows, place: tl.tuple, head: tl.tensor, valid: tl.tensor | None, dtype: tl.constexpr
 ) -> tl.tensor:
     """The rows of k or v that `locate` found, as `dtype`."""
-    tile = load_tile(tensor, address(tensor, place[0], place[1], head), valid)
+    return widen(load_tile(tensor, address(tensor, place[0], place[1], head), valid), dtype)
+
+
+@triton.jit
+def widen(tile: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """From FP8, if it is that."""
     if tile.dtype == tl.uint8:
         tile = from_e4m3(tile, dtype)
     if tile.dtype != dtype:
@@ -76,3 +87,8 @@ def descale(factors: Table | None, number: tl.tensor, kv_head: tl.tensor, x: tl.
     if factors is not None:
         x = tl.fma(x, look_up(factors, number, kv_head), 0.0)
     return x
+
+
+@triton.jit
+def descale_scores(kv: KVLayout, number: tl.tensor, kv_head: tl.tensor, qk: tl.tensor) -> tl.tensor:
+    return descale(kv.q_descale, number, kv_head, descale(kv.k_descale, number, kv_head, qk))

@@ -204,16 +204,21 @@ def partial_index(splits: SplitKV, batch: Batch, result: tl.tensor, row: tl.tens
 
 
 @triton.jit
-def store_partial_statistics(
-    splits: SplitKV, batch: Batch, segment: Segment, state: Softmax, rows: tl.tensor, heads: tl.tensor
-) -> tl.tensor:
-    """Returns the rows' index in `outs`."""
+def own_partial_index(splits: SplitKV, batch: Batch, segment: Segment, rows: tl.tensor, heads: tl.tensor) -> tl.tensor:
     if splits.parts is None:
         result = 2 * own_split(splits) + (segment.first == 0).to(tl.int32)
     else:
         part = segment.first // part_size(splits, blocks_of(splits, segment.sequence))
         result = segment.sequence.number * splits.parts + part
-    index = partial_index(splits, batch, result, rows, heads)
+    return partial_index(splits, batch, result, rows, heads)
+
+
+@triton.jit
+def store_partial_statistics(
+    splits: SplitKV, batch: Batch, segment: Segment, state: Softmax, rows: tl.tensor, heads: tl.tensor
+) -> tl.tensor:
+    """Returns the rows' index in `outs`."""
+    index = own_partial_index(splits, batch, segment, rows, heads)
     tl.store(splits.statistics + 2 * index, state.row_max, rows < segment.queries.length)
     tl.store(splits.statistics + 2 * index + 1, state.row_sum, rows < segment.queries.length)
     return index

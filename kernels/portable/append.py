@@ -8,6 +8,7 @@ import triton.language as tl
 from flashtune.core.call import Call
 from flashtune.core.device import Device
 from flashtune.core.plan import Constant, Plan, ceil_div
+from flashtune.core.problem import MAX_HEAD_DIM
 
 from ..common.e4m3 import to_e4m3
 from ..common.kv_layout import KVLayout, kv_argument, page_of
@@ -30,6 +31,7 @@ from ..common.tensors import (
 )
 
 HEADS = tl.constexpr(8)  # heads of one token that a program takes
+MAX_DIM = tl.constexpr(MAX_HEAD_DIM)
 FP8_MAX = tl.constexpr(448.0)
 
 
@@ -130,6 +132,8 @@ def append_kernel(
             entry, row = page_of(kv.block_table, number, row // kv.page_size, inside), row % kv.page_size
         valid &= inside & (entry >= 0) & (entry < kv.entries)
         store_tile(kv.k, address(kv.k, entry, row, heads), _quantise(k, kv.k, kv.k_descale, number, heads), valid)
+        if kv.k.dim > MAX_DIM:  # MLA's V lies in K, and is written last
+            tl.debug_barrier()
         store_tile(kv.v, address(kv.v, entry, row, heads), _quantise(v, kv.v, kv.v_descale, number, heads), valid)
     elif rotary is not None:
         task -= new.keys * kv_blocks

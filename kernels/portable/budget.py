@@ -10,7 +10,7 @@ ACCUMULATOR_REGISTERS = 208  # of a thread's 255; addresses and statistics take 
 
 def row_widths(problem: Problem) -> tuple[int, int]:
     """Columns of a tile of Q or K, and of a tile of V."""
-    return padded_dim(problem.head_dim), padded_dim(problem.v_dim)
+    return problem.head_dim if problem.is_latent else padded_dim(problem.head_dim), padded_dim(problem.v_dim)
 
 
 def fits(problem: Problem, device: Device, footprint: Footprint, accumulators: float) -> bool:

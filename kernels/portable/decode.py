@@ -9,16 +9,16 @@ from flashtune.core.call import Call
 from flashtune.core.device import Device
 from flashtune.core.kernel import Footprint, Kernel
 from flashtune.core.plan import Constant, Plan, padded_dim
-from flashtune.core.problem import Problem
+from flashtune.core.problem import LATENT_DIMS, Problem
 
 from ..common import split_kv
 from ..common.attention import Attention, attention_argument
 from ..common.combine import plan_blank_rows, plan_combine
-from ..common.kv_layout import KVLayout, descale, kv_argument
+from ..common.kv_layout import KVLayout, descale, kv_argument, quantised_argument, widen
 from ..common.numerics import clamp
 from ..common.pdl import has_pdl, wait_for_earlier_kernels
 from ..common.softmax import Statistics, finish_softmax, statistics_argument
-from ..common.tensors import Rows, load_rows, rows_arguments, store_rows
+from ..common.tensors import Rows, load_rows, rows_argument, store_rows
 from .budget import fits, mask_bytes, row_widths
 from .forward import Queries, attend, empty_softmax
 
@@ -28,6 +28,7 @@ def decode_kernel(
     q: Rows,
     out: Rows,
     kv: KVLayout,
+    q_tail: Rows | None,
     statistics: Statistics,
     attention: Attention,
     splits: split_kv.SplitKV,
@@ -41,8 +42,11 @@ def decode_kernel(
     split = split_kv.find_split(splits, batch, split_kv.own_split(splits), tl.arange(0, split_kv.SEQUENCES))
     while split_kv.has_work(batch, split):
         segment, split = split_kv.next_segment(splits, batch, split)
-        sequence, state = segment.sequence, empty_softmax(kv, ROWS)
-        queries = Queries(load_rows(q, segment.queries, rows, heads), sequence, 0, rows, heads[:, None], kv_head, None)
+        sequence, state = segment.sequence, empty_softmax(out, ROWS)
+        tile, tail = widen(load_rows(q, segment.queries, rows, heads), out.base.dtype.element_ty), None
+        if q_tail is not None:
+            tail = widen(load_rows(q_tail, segment.queries, rows, heads), tile.dtype)
+        queries = Queries(tile, sequence, 0, rows, heads[:, None], kv_head, None, tail)
         begin, end = sequence.key_begin, segment.end
         if attention.variant.draft is not None:  # its blocks get a loop of their own, so that the others pay nothing
             end = clamp((sequence.shift - begin) // splits.block, segment.first, end)
@@ -90,6 +94,17 @@ def tile_rows(problem: Problem) -> int:
     return min(padded_dim(max(problem.queries * problem.group, 1)), most)
 
 
+def _tensors(call: Call, device: Device) -> tuple[Rows, Rows, KVLayout, Rows | None]:
+    """A tile's width is a power of two, so MLA's Q and K are cut in two. K's first part is then V too."""
+    views, out, kv = call.views, rows_argument(call.views["out"]), kv_argument(call, device)
+    if not call.problem.is_latent:
+        return quantised_argument(views["q"], device), out, kv, None
+    dim, cut = LATENT_DIMS
+    q, k = (quantised_argument(views[name].columns(0, cut), device) for name in "qk")
+    q_tail, k_tail = (quantised_argument(views[name].columns(cut, dim), device) for name in "qk")
+    return q, out, kv._replace(k=k, v=None if call.has_values_in_keys else kv.v, k_tail=k_tail), q_tail  # type: ignore[arg-type]
+
+
 class Decode(Kernel):
     family, pass_ = "portable", "decode"
 
@@ -104,6 +119,7 @@ class Decode(Kernel):
 
     def footprint(self, problem: Problem, config: Config) -> Footprint:
         (dim, v_dim), rows, (keys, warps, stages, per_sm) = row_widths(problem), tile_rows(problem), astuple(config)
+        v_dim *= not problem.is_latent
         # Small tiles run on mma.sync, whose pipeline keeps one stage in registers.
         buffers = stages - (rows < 64)
         staged = buffers * keys * (dim + v_dim) * problem.kv_item_bytes + rows * (dim + keys) * problem.item_bytes
@@ -115,8 +131,7 @@ class Decode(Kernel):
         splits = split_kv.plan_splits(plan, call, rows, config.block_k, config.programs_per_sm * device.sms)
         plan_blank_rows(plan, call)
         attention = attention_argument(call, plan)
-        tensors = *rows_arguments(call, "q", "out"), kv_argument(call, device), statistics_argument(call)
-        arguments = *tensors, attention, splits, Constant(rows), Constant(pdl)
+        arguments = *_tensors(call, device), statistics_argument(call), attention, splits, Constant(rows), Constant(pdl)
         options = {"warps": config.warps, "stages": config.stages, "pdl": pdl}
         plan.add(decode_kernel, splits.count * splits.lanes, *arguments, **options)
         plan_combine(plan, call, attention, splits, pdl)

@@ -16,7 +16,16 @@ from ..common.attention import Attention, attention_argument
 from ..common.block_lists import list_order, plan_block_lists
 from ..common.blocks import count_of_kind, key_blocks, listed, mask_block, nth_entry, nth_of_kind
 from ..common.dropout import Philox, kept, seed_philox
-from ..common.kv_layout import KVLayout, descale, kv_argument, load_block, locate
+from ..common.kv_layout import (
+    KVLayout,
+    descale,
+    descale_scores,
+    kv_argument,
+    load_block,
+    locate,
+    quantised_argument,
+    widen,
+)
 from ..common.masks import apply_mask_mod
 from ..common.numerics import INF, round_to
 from ..common.prefill_tiles import plan_prefill_tiles
@@ -24,7 +33,7 @@ from ..common.products import is_split, multiply
 from ..common.scheduler import Schedule, find_tile, schedule_argument
 from ..common.sequences import Sequence, key_exists
 from ..common.softmax import Softmax, Statistics, exp_below, finish_softmax, statistics_argument
-from ..common.tensors import Rows, load_rows, rows_arguments, store_rows, zero_tile
+from ..common.tensors import Rows, load_rows, rows_argument, store_rows, zero_tile
 from ..common.variant import ScoreIndex, modify_scores, read_draft, read_mask
 from .budget import fits, mask_bytes, row_widths, split_bytes
 
@@ -39,6 +48,7 @@ class Queries(NamedTuple):
     head: tl.tensor  # a scalar, or a column with one for each row
     kv_head: tl.tensor
     philox: Philox | None
+    tail: tl.tensor | None = None  # MLA's last 64 columns, which are multiplied apart from the first 512
 
 
 @triton.jit
@@ -51,10 +61,10 @@ def forward_kernel(
         return
     rows, head = tl.arange(0, schedule.block), work.head
     philox = seed_philox(attention.dropout, batch, sequence, head)
-    tile = load_rows(q, sequence.q, work.start + rows, head)
+    tile = widen(load_rows(q, sequence.q, work.start + rows, head), out.base.dtype.element_ty)
     queries = Queries(tile, sequence, work.start, rows, head, head // batch.group, philox)
 
-    state, blocks = empty_softmax(kv, schedule.block), key_blocks(batch, sequence, work.start, schedule.block, BLOCK_K)
+    state, blocks = empty_softmax(out, schedule.block), key_blocks(batch, sequence, work.start, schedule.block, BLOCK_K)
     blocks = listed(attention.lists, sequence, head, work.start, blocks)
     for PARTIAL in tl.static_range(2):
         for n in range(count_of_kind(blocks, PARTIAL)):
@@ -86,7 +96,10 @@ def attend(
 
     k = load_block(kv.k, place, q.kv_head, exists, q.tile.dtype)
     qk = multiply(attention.products, q.tile, tl.trans(k), None)
-    qk = descale(kv.k_descale, sequence.number, q.kv_head, qk)
+    if kv.k_tail is not None:
+        k_tail = load_block(kv.k_tail, place, q.kv_head, exists, q.tile.dtype)
+        qk = multiply(attention.products, q.tail, tl.trans(k_tail), qk)
+    qk = descale_scores(kv, sequence.number, q.kv_head, qk)
     scores = read_mask(variant, modify_scores(variant, qk, at)[0], at, PARTIAL)
     if DRAFT and variant.draft is not None:
         scores = read_draft(variant.draft, scores, at)
@@ -100,14 +113,14 @@ def attend(
 
     if attention.dropout is not None:
         p = tl.where(kept(q.philox, q.first, q.rows[:, None], first_key, columns[None, :]), p, 0.0)
-    v = load_block(kv.v, place, q.kv_head, exists, q.tile.dtype)
+    v = k if kv.v is None else load_block(kv.v, place, q.kv_head, exists, q.tile.dtype)
     out = multiply(attention.products, round_to(p, v.dtype), v, state.out * rescale[:, None], NEAREST=True)
     return Softmax(row_max, row_sum, out)
 
 
 @triton.jit
-def empty_softmax(kv: KVLayout, ROWS: tl.constexpr) -> Softmax:
-    return Softmax(tl.full([ROWS], -INF, tl.float32), tl.zeros([ROWS], tl.float32), zero_tile(kv.v, ROWS))
+def empty_softmax(out: Rows, ROWS: tl.constexpr) -> Softmax:
+    return Softmax(tl.full([ROWS], -INF, tl.float32), tl.zeros([ROWS], tl.float32), zero_tile(out, ROWS))
 
 
 @dataclass(frozen=True)
@@ -176,7 +189,8 @@ class Forward(Kernel):
         problem, plan = call.problem, Plan()
         head_bytes = problem.keys * (problem.head_dim + problem.v_dim) * problem.kv_item_bytes // problem.group
         schedule = schedule_argument(call, device, "q", config.block_q, problem.heads, head_bytes)
-        tensors = *rows_arguments(call, "q", "out"), kv_argument(call, device), statistics_argument(call)
+        q, out = quantised_argument(call.views["q"], device), rows_argument(call.views["out"])
+        tensors = q, out, kv_argument(call, device), statistics_argument(call)
         attention = attention_argument(call, plan)
         schedule = plan_prefill_tiles(plan, call, device, attention.batch, schedule)
         sweep = plan_block_lists(plan, call, attention, schedule, config.block_k, list_order(problem))

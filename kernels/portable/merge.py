@@ -11,7 +11,8 @@ from flashtune.core.plan import Constant, Plan, ceil_div, padded_dim
 
 from ..common.numerics import INF
 from ..common.softmax import finite_max
-from ..common.tensors import Rows, address, load_tile, rows_argument, store_tile, zero_tile
+from ..common.tensors import Rows, load_tile, rows_argument, store_tile, zero_tile
+from .places import Place, address_of, own_place
 
 ELEMENTS = 2048  # of a tile
 
@@ -21,15 +22,6 @@ class Part(NamedTuple):
 
     out: Rows
     lse: Rows
-
-
-class Place(NamedTuple):
-    """Some rows of (batch, positions, heads)."""
-
-    batch: tl.tensor
-    position: tl.tensor
-    head: tl.tensor
-    valid: tl.tensor
 
 
 def plan_merge(views: Mapping[str, View], count: int) -> Plan:
@@ -50,28 +42,16 @@ def plan_merge(views: Mapping[str, View], count: int) -> Plan:
 
 
 @triton.jit
-def _own_place(positions: tl.tensor, heads: tl.tensor, BLOCK: tl.constexpr) -> Place:
-    programs = tl.cdiv(positions.to(tl.int64) * heads, BLOCK)
-    rows = tl.program_id(0) % programs * BLOCK + tl.arange(0, BLOCK)
-    return Place(tl.program_id(0) // programs, rows // heads, rows % heads, rows // heads < positions)
-
-
-@triton.jit
-def _at(tensor: Rows, place: Place) -> tl.tensor:
-    return address(tensor, place.batch, place.position, place.head)
-
-
-@triton.jit
 def _lse(part: Part, place: Place) -> tl.tensor:
     """flash-attn marks an empty row with +inf."""
-    lse = tl.load(_at(part.lse, place), place.valid, -INF)
+    lse = tl.load(address_of(part.lse, place), place.valid, -INF)
     return tl.where(lse == INF, -INF, lse)
 
 
 @triton.jit
 def _out(part: Part, place: Place, lse: tl.tensor) -> tl.tensor:
     """An empty row may hold anything."""
-    return load_tile(part.out, _at(part.out, place), lse != -INF).to(tl.float32)
+    return load_tile(part.out, address_of(part.out, place), lse != -INF).to(tl.float32)
 
 
 @triton.jit
@@ -93,14 +73,14 @@ def _weight(lse: tl.tensor, largest: tl.tensor, total: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def merge_kernel(whole: Part, parts: tl.tuple, positions: tl.tensor, heads: tl.tensor, BLOCK: tl.constexpr) -> None:
-    place, out = _own_place(positions, heads, BLOCK), zero_tile(whole.out, BLOCK)
+    place, out = own_place(positions, heads, BLOCK), zero_tile(whole.out, BLOCK)
     largest, total = _statistics(parts, place)
     for n in tl.static_range(len(parts)):
         lse = _lse(parts[n], place)
         out += _weight(lse, largest, total)[:, None] * _out(parts[n], place, lse)
-    store_tile(whole.out, _at(whole.out, place), out, place.valid)
+    store_tile(whole.out, address_of(whole.out, place), out, place.valid)
     lse = largest + tl.log(tl.where(total == 0, 1.0, total))
-    tl.store(_at(whole.lse, place), tl.where(total == 0, -INF, lse), place.valid)
+    tl.store(address_of(whole.lse, place), tl.where(total == 0, -INF, lse), place.valid)
 
 
 @triton.jit
@@ -108,15 +88,15 @@ def merge_gradients_kernel(
     gradients: tl.tuple, incoming: Part, parts: tl.tuple, positions: tl.tensor, heads: tl.tensor, BLOCK: tl.constexpr
 ) -> None:
     """The weights are a softmax of the LSEs, so this is attention's backward pass with a part for each key."""
-    place = _own_place(positions, heads, BLOCK)
+    place = own_place(positions, heads, BLOCK)
     largest, total = _statistics(parts, place)
-    d_out = load_tile(incoming.out, _at(incoming.out, place), place.valid).to(tl.float32)
-    d_lse, delta = tl.load(_at(incoming.lse, place), place.valid, 0.0), tl.zeros_like(total)
+    d_out = load_tile(incoming.out, address_of(incoming.out, place), place.valid).to(tl.float32)
+    d_lse, delta = tl.load(address_of(incoming.lse, place), place.valid, 0.0), tl.zeros_like(total)
     for n in tl.static_range(len(parts)):
         lse = _lse(parts[n], place)
         delta += _weight(lse, largest, total) * tl.sum(d_out * _out(parts[n], place, lse), 1)
     for n in tl.static_range(len(parts)):
         lse = _lse(parts[n], place)
         weight, d_weight = _weight(lse, largest, total), tl.sum(d_out * _out(parts[n], place, lse), 1)
-        store_tile(gradients[n].out, _at(gradients[n].out, place), weight[:, None] * d_out, place.valid)
-        tl.store(_at(gradients[n].lse, place), weight * (d_weight - delta + d_lse), place.valid)
+        store_tile(gradients[n].out, address_of(gradients[n].out, place), weight[:, None] * d_out, place.valid)
+        tl.store(address_of(gradients[n].lse, place), weight * (d_weight - delta + d_lse), place.valid)

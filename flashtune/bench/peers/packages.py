@@ -23,12 +23,25 @@ def _lengths(inputs: Inputs) -> dict[str, Any]:
     return offsets | {"max_seqlen_q": inputs.problem.queries, "max_seqlen_k": inputs.problem.keys}
 
 
+def _fa3_operands(inputs: Inputs) -> tuple[Tensor, Tensor, Tensor, dict[str, Any]]:
+    """Q, K, V and more keywords. For MLA it takes the columns that K shares with V apart, as `qv`."""
+    problem, (q, k, v) = inputs.problem, (inputs.tensors[name] for name in "qkv")
+    if problem.fp8_cache and not problem.fp8_queries:
+        raise UnsupportedError("no FP8 cache with 16-bit queries")
+    more: dict[str, Any] = {name: tensor for name, tensor in inputs.tensors.items() if name.endswith("descale")}
+    if problem.is_latent:
+        more |= {"qv": q[..., : problem.v_dim], "softmax_scale": problem.head_dim**-0.5}
+        q, k = q[..., problem.v_dim :], k[..., problem.v_dim :]
+    return q, k, v, more
+
+
 def _flash_attn(version: int, module: Any, inputs: Inputs) -> Attend:
     problem, tensors = inputs.problem, inputs.tensors
     if problem.is_custom:
         return flex(inputs, "FLASH")
     window = tuple(None if version == 4 and size < 0 else size for size in problem.window)
     options = {"causal": problem.causal, "window_size": window, "softcap": problem.softcap} | _lengths(inputs)
+    q, k, v, more = _fa3_operands(inputs) if version == 3 else (tensors["q"], tensors["k"], tensors["v"], {})
     renamed = {"alibi_slopes": "alibi_slopes", "block_table": "page_table" if version == 3 else "block_table"}
     options |= {theirs: tensors[ours] for ours, theirs in renamed.items() if ours in tensors}
     options |= {"dropout_p": problem.dropout} if problem.dropout else {}
@@ -47,7 +60,7 @@ def _flash_attn(version: int, module: Any, inputs: Inputs) -> Attend:
         function = module.flash_attn_func
 
     def call() -> Tensor:
-        result = function(tensors["q"], tensors["k"], tensors["v"], **options)
+        result = function(q, k, v, **options, **more)
         return result[0] if isinstance(result, tuple) else result
 
     return call
@@ -61,7 +74,9 @@ class _Fa3Operators(torch.autograd.Function):
         options |= {"softmax_scale": problem.head_dim**-0.5, **_lengths(inputs)}
         cache = {"seqused_k": inputs.tensors.get("cache_seqlens"), "page_table": inputs.tensors.get("block_table")}
         splits = 0 if "cache_seqlens" in inputs.tensors else 1  # 0 lets it choose
-        out, lse, *_ = torch.ops.flash_attn_3.fwd.default(q, k, v, **options, **cache, num_splits=splits)
+        q, k, v, more = _fa3_operands(inputs)
+        more = {"q_v" if name == "qv" else name: value for name, value in more.items()}
+        out, lse, *_ = torch.ops.flash_attn_3.fwd.default(q, k, v, **options | more, **cache, num_splits=splits)
         ctx.save_for_backward(q, k, v, out, lse)
         ctx.options = options | {"deterministic": problem.deterministic}
         return out
@@ -103,14 +118,17 @@ class _Build(NamedTuple):
 
 
 _FA3 = ("window", "varlen", "paged", "softcap")
+_FP8 = ("fp8", "fp8-queries")
 _FA4 = ("window", "varlen", "softcap", "dense-mask", "score-mod", "mask-mod")
 # In order of preference. Two builds of FA3's operators cannot share a process, so the fullest comes first.
 _BUILDS = {
     "flash-attn-2": [_Build("flash_attn", partial(_flash_attn, 2), (*_FA3, "dropout", "alibi"))],
     "fa3": [
-        _Build("flash_attn_interface", partial(_flash_attn, 3), _FA3),
+        _Build("flash_attn_interface", partial(_flash_attn, 3), (*_FA3, *_FP8)),
         _Build("xformers.ops", _xformers, ("window", "varlen", "paged"), package="xformers"),
-        _Build("sgl_kernel.flash_attn", partial(_flash_attn, 3), _FA3, has_backward=False, package="sgl_kernel"),
+        _Build(
+            "sgl_kernel.flash_attn", partial(_flash_attn, 3), (*_FA3, *_FP8), has_backward=False, package="sgl_kernel"
+        ),
         _Build("fa3_fwd_interface", partial(_flash_attn, 3), _FA3, has_backward=False),
     ],
     "fa4": [_Build("flash_attn.cute", partial(_flash_attn, 4), _FA4)],

@@ -16,7 +16,7 @@ from ...common import split_kv
 from ...common.attention import Attention
 from ...common.blocks import visible_keys
 from ...common.gluon_base import Smem, Tiling, indices, sync_warps
-from ...common.kv_layout import KVLayout, descale
+from ...common.kv_layout import KVLayout, descale, descale_scores
 from ...common.numerics import INF
 from ...common.pdl import wait_for_earlier_kernels
 from ...common.sequences import Batch, readable_keys
@@ -84,21 +84,21 @@ def decode_kernel(arguments: DecodeArguments, early_batch: Batch, tiling: Decode
 
 
 @gluon.jit
-def _find_own_split(splits: SplitKV, batch: Batch) -> Split:
+def find_own_split(splits: SplitKV, batch: Batch) -> Split:
     numbers = gl.arange(0, split_kv.SEQUENCES, in_every_thread(split_kv.SEQUENCES // 32, gl.num_warps()))
     return split_kv.find_split(splits, batch, split_kv.own_split(splits), numbers)
 
 
 @gluon.jit
 def _prefetch(kv: KVLayout, splits: SplitKV, early_batch: Batch) -> None:
-    prefetch_split(kv, splits, early_batch, _find_own_split(splits, early_batch))
+    prefetch_split(kv, splits, early_batch, find_own_split(splits, early_batch))
 
 
 @gluon.jit
 def _produce(kv: TmaKV, splits: SplitKV, batch: Batch, smem: DecodeSmem) -> None:
     kv_head = split_kv.own_kv_head(splits)
     wait_for_earlier_kernels()
-    split, k = _find_own_split(splits, batch), smem.k
+    split, k = find_own_split(splits, batch), smem.k
     while split_kv.has_work(batch, split):
         segment, split = split_kv.next_segment(splits, batch, split)
         keys = readable_keys(segment.sequence)
@@ -115,7 +115,7 @@ def _consume(arguments: DecodeArguments, smem: DecodeSmem, tiling: DecodeTiling)
     splits, batch = arguments.splits, arguments.attention.batch
     rows, heads = split_kv.own_rows(splits, batch, gl.arange(0, tiling.rows, gl.SliceLayout(0, LAYOUT)))
     wait_for_earlier_kernels()
-    split, k = _find_own_split(splits, batch), smem.k
+    split, k = find_own_split(splits, batch), smem.k
     while split_kv.has_work(batch, split):
         segment, split = split_kv.next_segment(splits, batch, split)
         factor = _load_queries(arguments, smem.q, segment, tiling)
@@ -157,7 +157,7 @@ def _load_queries(arguments: DecodeArguments, buffer: Smem, segment: Segment, ti
     if tiling.fp8:
         tile, unscale = fit_to_fp16(tile)
         factor, kv_head = gl.convert_layout(unscale, ROWS), split_kv.own_kv_head(splits)
-        factor = descale(arguments.kv.layout.k_descale, segment.sequence.number, kv_head, factor)
+        factor = descale_scores(arguments.kv.layout, segment.sequence.number, kv_head, factor)
     buffer.store(tile)
     fence_async_shared()
     sync_warps()

@@ -16,6 +16,7 @@ from ...common.gluon_base import common_refusal
 from ...common.softmax import statistics_argument
 from ...common.split_kv import plan_splits
 from ...common.tensors import rows_arguments
+from ..mla import plan as mla
 from ..parts.kv_loader import is_gathered, tma_kv_argument
 from ..parts.mbarriers import SPARE_BYTES
 from ..parts.tma import tma_refusal
@@ -42,6 +43,8 @@ class Decode(Kernel):
     family, pass_ = "hopper", "decode"
 
     def refusal(self, call: Call, device: Device) -> str | None:
+        if call.problem.is_latent:
+            return mla.refusal(call)
         if call.problem.queries * call.problem.group > 32 and not call.problem.fp8_cache:
             return "it is slower than the portable kernel past 32 queries for each KV head"
         if padded_dim(call.problem.head_dim, least=64) != padded_dim(call.problem.v_dim, least=64):
@@ -49,6 +52,8 @@ class Decode(Kernel):
         return common_refusal(call.problem) or tma_refusal(call, "k", "v")
 
     def configs(self, problem: Problem, device: Device) -> list[Config]:
+        if problem.is_latent:
+            return [Config(mla.BLOCK_K.value, mla.STAGES.value, 1)]
         rows, width = tile_shape(problem)
         found = []
         # Widening FP8 takes long enough that a second program has idle time to fill.
@@ -61,11 +66,15 @@ class Decode(Kernel):
         return found
 
     def footprint(self, problem: Problem, config: Config) -> Footprint:
+        if problem.is_latent:
+            return mla.footprint()
         (rows, width), keys = tile_shape(problem), config.block_k
         shared = 2 * config.stages * keys * width * problem.kv_item_bytes + 2 * rows * (width + keys)
         return Footprint(rows, keys, 4, config.stages + 1, shared, 1.0, config.programs_per_sm)
 
     def plan(self, call: Call, config: Config, device: Device) -> Plan:
+        if call.problem.is_latent:
+            return mla.plan(call, device)
         problem, plan, (rows, width) = call.problem, Plan(), tile_shape(call.problem)
         splits = plan_splits(plan, call, rows, config.block_k, config.programs_per_sm * device.sms)
         plan_blank_rows(plan, call)

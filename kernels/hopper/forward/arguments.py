@@ -32,6 +32,8 @@ class ForwardTiling(Config, Tiling):
     skips_blocks: bool  # a warp group passes over the key blocks that only later groups see
     first_is_partial: bool
     always_fallback: bool  # scores may well be huge, so a first try would often be lost
+    descales: bool  # Q Kᵀ is of quantised values
+    folds_descale: bool  # into the exponential's own factor, in a fixed step
     q_stages: int
     out_through_q: bool  # there is no other room, so the output leaves through its buffer
 

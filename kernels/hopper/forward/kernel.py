@@ -12,6 +12,7 @@ from ...common.blocks import block_count, leading_count, narrow_to
 from ...common.dropout import seed_philox
 from ...common.fixed_max import in_safe_range
 from ...common.gluon_base import Smem, sync_warps
+from ...common.kv_layout import KVLayout, descale, descale_scores
 from ...common.numerics import INF
 from ...common.scheduler import Schedule
 from ...common.sequences import find_sequence
@@ -104,7 +105,7 @@ def _attend(
     """One warp group's rows of one work tile. Returns `v`, moved past the tile's blocks."""
     smem = arguments.smem
     if tiling.skips_blocks:
-        tile, skipped = _open_tile(arguments.attention, work, group, tiling)
+        tile, skipped = _open_tile(arguments.attention, arguments.kv.layout, work, group, tiling)
         for _ in range(skipped):
             smem.k.in_step_with(v).wait()
             smem.k.in_step_with(v).release()
@@ -116,7 +117,7 @@ def _attend(
         q = in_registers(q, tiling.block_k)
     qk = start_dot_rows(q, k.wait_for_runs(tiling.dim))
     if not tiling.skips_blocks:  # this way round, the tensor cores already run
-        tile = _open_tile(arguments.attention, work, group, tiling)[0]
+        tile = _open_tile(arguments.attention, arguments.kv.layout, work, group, tiling)[0]
     state, count = first_step(arguments, tile, warpgroup_mma_wait(0, deps=[qk]), k, tiling), block_count(tile.blocks)
     for n in range(1, tile.online_steps):
         state, v = step(arguments, tile, state, q, v, n, tiling, True), v.advance()
@@ -138,7 +139,7 @@ def _attend(
 
 @gluon.jit
 def _open_tile(
-    attention: Attention, work: Work, group: gl.tensor, tiling: ForwardTiling
+    attention: Attention, kv: KVLayout, work: Work, group: gl.tensor, tiling: ForwardTiling
 ) -> tuple[QueryTile, gl.tensor]:
     """Also returns the number of key blocks that come before this warp group's first."""
     batch, first_query = attention.batch, work.start + group * MMA_ROWS
@@ -156,7 +157,8 @@ def _open_tile(
     philox = seed_philox(attention.dropout, batch, sequence, work.head)
     if work.kind == FALLBACK:  # the first try's output must not land after this one's
         wait_until_stored()
-    tile = QueryTile(sequence, work.head, group, first_query, blocks, online_steps, fallback, philox)
+    factor = descale_scores(kv, sequence.number, work.head // batch.group, gl.to_tensor(1.0))
+    tile = QueryTile(sequence, work.head, group, first_query, blocks, online_steps, fallback, philox, factor)
     return tile, loaded - block_count(blocks)
 
 
@@ -177,6 +179,8 @@ def _store_results(
     failed = (rows < queries.length) & ~safe & ~tile.fallback
 
     factor = finish_softmax(arguments.statistics, arguments.attention, state, queries, rows, tile.head)
+    kv_head = tile.head // arguments.attention.batch.group
+    factor = descale(arguments.kv.layout.v_descale, tile.sequence.number, kv_head, factor)
     tma.store_wait(0)
     sync_warps()  # the last output has left its buffer, and all four warps are done with Q
     unsafe.store(failed.to(gl.int32))

@@ -39,6 +39,7 @@ class QueryTile(NamedTuple):
     online_steps: gl.tensor  # they come first
     fallback: gl.tensor  # every step is online, since the first try left the safe range or every block is partial
     philox: Philox
+    descale: gl.tensor  # of Q Kᵀ
 
 
 class Accumulators(NamedTuple):
@@ -59,6 +60,7 @@ def _scores(
 ) -> gl.tensor:
     """Of the `n`th block, whose slot of `k` it releases. Only an online step can meet a partial block."""
     IS_STAGED: gl.constexpr = ONLINE and arguments.mask is not None
+    qk = gl.convert_layout(qk, wgmma.mma_layout(qk.shape[1]), assert_trivial=True)  # from an FP8 WGMMA's
     if not IS_STAGED:
         k.release()
     attention, first_key = arguments.attention, nth_block(tile.blocks, n, qk.shape[1])
@@ -75,6 +77,12 @@ def _scores(
     if IS_STAGED:
         k.release()
     return scores
+
+
+@gluon.jit
+def _descaled(tile: QueryTile, qk: gl.tensor) -> gl.tensor:
+    """An FMA, so that it is not fused with the subtraction of the maximum."""
+    return gl.fma(qk, gl.full_like(qk, tile.descale), gl.zeros_like(qk))
 
 
 @gluon.jit
@@ -167,6 +175,8 @@ def _finish_first(smem: ForwardSmem, v: Pipeline, x: gl.tensor, tiling: ForwardT
 def first_step(
     arguments: ForwardArguments, tile: QueryTile, qk: gl.tensor, k: Pipeline, tiling: ForwardTiling
 ) -> Accumulators:
+    if tiling.descales:
+        qk = _descaled(tile, qk)
     scores = _scores(arguments, tile, qk, k, tile.online_steps * 0, True)
     row_max = gl.max(scores, 1)
     p = wgmma.pack(_online_p(arguments.attention.variant, tile, scores, row_max), arguments.smem.out.dtype)
@@ -191,6 +201,11 @@ def step(
     running = start_pv(arguments, tile, state, v, n - 1, tiling, 0 if ONLINE else 2)
     qk = warpgroup_mma_wait(run_count(tiling.v_dim) + tiling.row_sum_mma, deps=[qk])
 
+    to_log2 = variant.to_log2
+    if tiling.folds_descale and not ONLINE:
+        to_log2 *= tile.descale
+    elif tiling.descales:
+        qk = _descaled(tile, qk)
     scores, row_max = _scores(arguments, tile, qk, k, n, ONLINE), state.row_max
     if ONLINE or not tiling.fixed_max:
         row_max = _raised_max(variant, tile, row_max, scores)
@@ -198,7 +213,7 @@ def step(
         p = _online_p(variant, tile, scores, row_max)
     else:
         offset = (finite_max(row_max) * variant.to_log2)[:, None]
-        p = mixed_exp2(scores, variant.to_log2, offset, tiling.polynomial_every)
+        p = mixed_exp2(scores, to_log2, offset, tiling.polynomial_every)
     p = _finish_first(smem, v, p, tiling)
 
     row_sum, out = finish_pv(running, v, tiling)

@@ -17,6 +17,7 @@ from ...common.prefill_tiles import plan_prefill_tiles
 from ...common.scheduler import schedule_argument
 from ...common.softmax import statistics_argument
 from ...common.variant import fixed_max_options
+from ...portable.widening import plan_widening, widening_refusal
 from ..parts.kv_loader import tma_kv_argument
 from ..parts.mask_loader import staged_bytes, tma_mask_argument
 from ..parts.mbarriers import SPARE_BYTES
@@ -55,10 +56,15 @@ def suits_tall_tiles(problem: Problem, device: Device) -> bool:
     return enough and left < 0 and rows_of_an_sm(256) <= 1.1 * rows_of_an_sm(128)
 
 
+def multiplies_in_fp8(problem: Problem) -> bool:
+    """Of Q Kᵀ. P V stays in 16 bits: FP8 would need V transposed, and has too little range for a small P."""
+    return problem.fp8_queries and problem.head_dim in (64, 128, 256) and problem.mask != "dense"
+
+
 def _shared_bytes(problem: Problem, config: Config, q_stages: int, out_through_q: bool, mask_bytes: int = 0) -> int:
-    width, v_width = tile_width(problem.head_dim), tile_width(problem.v_dim)
-    block_q, of_a_query = config.warp_groups * MMA_ROWS.value, q_stages * width + (0 if out_through_q else v_width)
-    return 2 * block_q * of_a_query + config.stages * config.block_k * (2 * (width + v_width) + block_q * mask_bytes)
+    row, v_row = tile_width(problem.head_dim) * (1 if multiplies_in_fp8(problem) else 2), 2 * tile_width(problem.v_dim)
+    block_q, of_a_query = config.warp_groups * MMA_ROWS.value, q_stages * row + (0 if out_through_q else v_row)
+    return block_q * of_a_query + config.stages * config.block_k * (row + v_row + block_q * mask_bytes)
 
 
 def _fits_a_mask(problem: Problem, config: Config) -> bool:
@@ -77,6 +83,8 @@ def tiling_of(problem: Problem, config: Config, biased: bool = False, mask_bytes
         skips_blocks=problem.window_size[1] >= 0 and block_q > config.block_k and not problem.has_block_lists,
         first_is_partial=config.fixed_max and first_is_partial(problem),
         always_fallback=biased or (bool(problem.score_mod) and not config.fixed_max),
+        descales=problem.fp8_cache,
+        folds_descale=problem.fp8_cache and config.fixed_max and not (problem.softcap or problem.alibi),
         q_stages=2 if _shared_bytes(problem, config, 2, False, mask_bytes) <= ROOM else 1,
         out_through_q=_shared_bytes(problem, config, 1, False, mask_bytes) > ROOM,
     )
@@ -86,9 +94,7 @@ class Forward(Kernel):
     family, pass_ = "hopper", "forward"
 
     def refusal(self, call: Call, device: Device) -> str | None:
-        if call.problem.fp8_cache:
-            return "it reads no FP8 cache"
-        return common_refusal(call.problem) or tma_refusal(call, "q", "k", "v", "out")
+        return widening_refusal(call) or common_refusal(call.problem) or tma_refusal(call, "q", "k", "v", "out")
 
     def drawback(self, problem: Problem, device: Device) -> str | None:
         short = max(problem.queries, problem.keys) <= 64 and max(problem.head_dim, problem.v_dim) <= 128
@@ -104,6 +110,8 @@ class Forward(Kernel):
             found = [config for config in found if _fits_a_mask(problem, config)]
         if not suits_tall_tiles(problem, device):
             found = sorted(found, key=lambda config: config.warp_groups > 2)
+        if multiplies_in_fp8(problem):
+            found = [replace(config, q_in_registers=False) for config in found]
         if problem.dropout:  # an MMA would sum only the kept P, and Philox keeps the FMA units busy
             found = [replace(config, row_sum_mma=False, polynomial_every=0) for config in found]
         by_max = {True: found, False: [replace(config, fixed_max=False, polynomial_every=0) for config in found]}
@@ -119,6 +127,9 @@ class Forward(Kernel):
         problem, plan = call.problem, Plan()
         mask_bytes, biased = staged_bytes(call), problem.mask == "dense" and call.views["mask"].dtype != "bool"
         tiling = tiling_of(problem, config, biased, mask_bytes)
+        if problem.fp8_cache:
+            names = "v" if multiplies_in_fp8(problem) else "qkv" if problem.fp8_queries else "kv"
+            call = plan_widening(plan, call, device, names)
         head_bytes = 4 * problem.keys * problem.head_dim // problem.group
         schedule = schedule_argument(call, device, "q", tiling.block_q, problem.heads, head_bytes)
         attention = attention_argument(call, plan)

@@ -34,8 +34,6 @@ def is_gathered(call: Call) -> bool:
 
 def _as_16_bits(view: View) -> View:
     """An FP8 cache is moved in pairs, since neither TMA's swizzle nor ldmatrix can transpose single bytes."""
-    if view.item_bytes == 2:
-        return view
     strides = (*(stride // 2 for stride in view.strides[:-1]), 1)
     return view._replace(dtype="float16", shape=(*view.shape[:-1], view.shape[-1] // 2), strides=strides)
 
@@ -50,7 +48,8 @@ def tma_kv_argument(call: Call, device: Device, block: int, widths: tuple[int, i
         box = (min(page, block), PANEL.value) if page else (block, width * call.problem.kv_item_bytes // 2)
         return key_tma_argument(call, view, *box)
 
-    k, v = (tensor(_as_16_bits(call.views[name]), width) for name, width in zip("kv", widths, strict=True))
+    views = (_as_16_bits(call.views[name]) if call.problem.fp8_cache else call.views[name] for name in "kv")
+    k, v = map(tensor, views, widths)
     return TmaKV(k, v, layout if pointers else layout._replace(k=None, v=None))  # type: ignore[arg-type]
 
 

@@ -31,8 +31,8 @@ def tile_width(dim: int) -> int:
 
 @triton.constexpr_function
 def strip_width(dim: int) -> int:
-    """The columns of one buffer, and so of one TMA copy. Three panels take three."""
-    return PANEL.value if tile_width(dim) == 192 else tile_width(dim)
+    """The columns of one buffer, and so of one TMA copy. Three panels take three, and nine take nine."""
+    return tile_width(dim) if tile_width(dim).bit_count() == 1 else PANEL.value
 
 
 @triton.constexpr_function

@@ -48,7 +48,8 @@ def _ends(view: View) -> int:
 
 def tma_argument(view: View, rows: int, columns: int, bounded: bool) -> TmaTensor:
     (batch, length, heads, dim), (batch_step, row_step, head_step, unit) = view.shape, steps_of(view)
-    block, layout = (1, 1, 1, rows, columns), gl.NVMMASharedLayout(128, 8 * view.item_bytes, rank=5)
+    swizzle = min(columns * view.item_bytes, 128)
+    block, layout = (1, 1, 1, rows, columns), gl.NVMMASharedLayout(swizzle, 8 * view.item_bytes, rank=5)
     if not bounded:
         view = view._replace(shape=(1, batch, heads, length, dim), strides=(unit, batch_step, head_step, row_step, 1))
         return TmaTensor(TensorMap(view, block, layout), None, None)

@@ -10,9 +10,9 @@ MMA_ROWS = gl.constexpr(64)  # of one warp group's accumulator
 
 
 @gluon.constexpr_function
-def mma_layout(columns: int) -> gl.NVMMADistributedLayout:
+def mma_layout(columns: int, operands: gl.dtype = gl.float16) -> gl.NVMMADistributedLayout:
     """The registers that hold one warp group's [64, columns] accumulator."""
-    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 256 // operands.primitive_bitwidth])
 
 
 @gluon.jit
@@ -23,7 +23,9 @@ def accumulator(COLUMNS: gl.constexpr) -> gl.tensor:
 @gluon.jit
 def start_mma(a: Smem, b: Smem) -> gl.tensor:
     """Start A B, into a new accumulator. `a` may also be in registers."""
-    return warpgroup_mma(a, b, accumulator(b.shape[1]), use_acc=False, is_async=True)
+    COLUMNS: gl.constexpr = b.shape[1]
+    total = gl.zeros([MMA_ROWS, COLUMNS], gl.float32, mma_layout(COLUMNS, b.dtype))
+    return warpgroup_mma(a, b, total, use_acc=False, is_async=True)
 
 
 @gluon.jit

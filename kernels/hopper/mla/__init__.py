@@ -1,0 +1,1 @@
+"""Decoding against the latent cache of multi-head latent attention (MLA)."""

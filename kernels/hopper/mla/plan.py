@@ -1,0 +1,57 @@
+"""The host side of the MLA decode kernel. Shared memory leaves its tiles no choice."""
+
+from flashtune.compiler.ptx import share_operands
+from flashtune.core.call import Call
+from flashtune.core.device import Device
+from flashtune.core.kernel import Footprint
+from flashtune.core.plan import Plan, ceil_div
+from flashtune.core.problem import Problem
+
+from ...common.attention import attention_argument
+from ...common.combine import plan_blank_rows, plan_combine
+from ...common.gluon_base import common_refusal
+from ...common.softmax import statistics_argument
+from ...common.split_kv import plan_splits
+from ...common.tensors import rows_arguments
+from ..decode.kernel import DecodeArguments
+from ..parts.kv_loader import tma_kv_argument
+from ..parts.mbarriers import SPARE_BYTES
+from ..parts.tiles import PANEL
+from ..parts.tma import tma_refusal
+from ..parts.wgmma import MMA_ROWS
+from .kernel import BLOCK_K, DIM, STAGES, mla_kernel
+
+_IDLE_SHARE = 0.05  # of the SMs; a split costs about that much in partial results
+
+
+def refusal(call: Call) -> str | None:
+    if not call.has_values_in_keys:
+        return "at head dim 576 it needs v_cache to be k_cache[..., :512]"
+    if call.problem.fp8_cache:
+        return "it reads no FP8 cache at head dim 576"
+    return common_refusal(call.problem, DIM.value) or tma_refusal(call, "q", "k")
+
+
+def footprint() -> Footprint:
+    shared = 2 * (STAGES.value * BLOCK_K.value * DIM.value + MMA_ROWS.value * (DIM.value + BLOCK_K.value))
+    return Footprint(MMA_ROWS.value, BLOCK_K.value, 8, STAGES.value, shared, 1.0)
+
+
+def _programs(problem: Problem, device: Device) -> int:
+    """The same number for each sequence, if few SMs then idle. Sequences of one length are then cut least."""
+    one_each = problem.batch * problem.kv_heads * ceil_div(problem.queries * problem.group, MMA_ROWS.value)
+    even = device.sms // one_each * one_each
+    return even if even >= (1 - _IDLE_SHARE) * device.sms else device.sms
+
+
+def plan(call: Call, device: Device) -> Plan:
+    found = Plan()
+    splits = plan_splits(found, call, MMA_ROWS.value, BLOCK_K.value, _programs(call.problem, device))
+    plan_blank_rows(found, call)
+    attention, (q, out) = attention_argument(call, found), rows_arguments(call, "q", "out")
+    kv = tma_kv_argument(call, device, BLOCK_K.value, (PANEL.value, PANEL.value))._replace(v=None)  # type: ignore[arg-type]
+    arguments = DecodeArguments(q, out, kv, statistics_argument(call), attention, splits)
+    options = {"registers": 168, "spare_shared": SPARE_BYTES, "rewrites": (share_operands,), "pdl": True}
+    found.add(mla_kernel, splits.count * splits.lanes, arguments, **options)
+    plan_combine(found, call, attention, splits, pdl=True)
+    return found
