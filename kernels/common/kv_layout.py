@@ -1,6 +1,6 @@
 """The KV layout: how K and V are stored. It hides their dims, their paging and their quantisation from main loops."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -34,8 +34,9 @@ def quantised_argument(view: View, device: Device) -> Rows:
 
 def kv_argument(call: Call, device: Device) -> KVLayout:
     k, v = (quantised_argument(call.views[name], device) for name in "kv")
-    tables = (table_argument(call.views.get(name)) for name in ("block_table", "k_descale", "v_descale", "q_descale"))
-    return KVLayout(k, v, Constant(call.problem.page_size), call.views["k"].shape[0], *tables)
+    names = "block_table", "k_descale", "v_descale", "q_descale"
+    tables: dict[str, Any] = {name: table_argument(call.views.get(name)) for name in names}
+    return KVLayout(k, v, Constant(call.problem.page_size), call.views["k"].shape[0], **tables)
 
 
 @triton.jit
