@@ -1,4 +1,4 @@
-"""Exact, fused attention for NVIDIA GPUs. `hf.enable` and the names in `__all__` are the whole public interface."""
+"""Exact, fused attention for NVIDIA GPUs. `hf.enable`, `distributed` and `__all__` are the whole public interface."""
 
 import importlib
 import sys
@@ -20,10 +20,13 @@ if TYPE_CHECKING:
     from .api.flex import flex_attention
     from .api.merge import merge_attention
     from .api.sdpa import scaled_dot_product_attention
+    from .integrations.switch import disable, enable
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "disable",
+    "enable",
     "explain",
     "flash_attn_func",
     "flash_attn_kvpacked_func",
@@ -36,22 +39,23 @@ __all__ = [
     "merge_attention",
     "scaled_dot_product_attention",
 ]
-_MODULES = {
-    "explain": "explain",
-    "flex_attention": "flex",
-    "merge_attention": "merge",
-    "scaled_dot_product_attention": "sdpa",
+_HOMES = {
+    **dict.fromkeys(__all__, "api.flash_attn"),
+    **dict.fromkeys(("disable", "enable"), "integrations.switch"),
+    "explain": "api.explain",
+    "flex_attention": "api.flex",
+    "merge_attention": "api.merge",
+    "scaled_dot_product_attention": "api.sdpa",
 }
 
 
 def __getattr__(name: str) -> Any:
     """Resolve public names on first use, so that the command line starts without torch."""
-    if name == "hf":  # not in __all__, since it needs transformers
-        return importlib.import_module(".hf", __name__)
+    if name in ("hf", "distributed"):  # not in __all__, since they need transformers and torch.distributed
+        return importlib.import_module(f".{name}", __name__)
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    module = _MODULES.get(name, "flash_attn")
-    value = globals()[name] = getattr(importlib.import_module(f".api.{module}", __name__), name)
+    value = globals()[name] = getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)
     return value
 
 
@@ -66,4 +70,14 @@ def _register_operators() -> None:
         importlib.import_module(".ops", __name__)
 
 
+def _register_provider() -> None:
+    """For `torch.nn.attention.activate_flash_attention_impl("flashtune")`."""
+
+    def activate() -> Any:
+        return importlib.import_module(".integrations.switch.flash_operators", __name__).provide()
+
+    sys.modules["torch.nn.attention._registry"].register_flash_attention_impl("flashtune", register_fn=activate)
+
+
 _importing.when_imported("torch", _register_operators)
+_importing.when_imported("torch.nn.attention._registry", _register_provider)

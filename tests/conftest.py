@@ -123,6 +123,23 @@ def older_card(request, monkeypatch):
 
 
 @pytest.fixture
+def switched(monkeypatch):
+    """Turns the switch on, for calls of any size. Gives the keywords for tensors that it takes."""
+    import flashtune
+    from flashtune.integrations.switch import tally, verdict
+
+    if HAS_GPU and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("on this card the switch passes every call on")
+    monkeypatch.setattr(verdict, "_FEWEST_ELEMENTS", 0)
+    monkeypatch.setattr(verdict, "_FEWEST_US", 0)
+    monkeypatch.setattr(verdict, "_verdicts", type(verdict._verdicts)())
+    tally.counts.clear()
+    flashtune.enable()
+    yield {"device": "cuda", "dtype": torch.float16} if HAS_GPU else {"device": "cpu", "dtype": torch.float32}
+    flashtune.disable()
+
+
+@pytest.fixture
 def cpu_path(monkeypatch):
     """CPU tensors take the plain PyTorch path, which is much quicker than Triton's interpreter."""
     monkeypatch.setattr("flashtune.runtime.passes.uses_kernels", lambda q: q.is_cuda)

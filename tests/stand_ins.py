@@ -45,6 +45,9 @@ class Scripted:
             raise RuntimeError("illegal instruction")
         return 50.0 if fate == "hang once" else fate
 
+    def speedup(self, problem, choice):
+        return 1.5
+
     def final(self, problem, choices):
         fates = {choice: self.fate(choice) for choice in choices}
         return {c: Timing(50.0 if fate == "hang once" else fate, self.noise) for c, fate in fates.items()}, []

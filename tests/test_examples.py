@@ -3,8 +3,10 @@
 import importlib.util
 import math
 import runpy
+import sys
 
 import pytest
+import torch
 from support import ROOT, python
 
 EXAMPLES = ROOT / "examples"
@@ -29,6 +31,12 @@ def test_training_follows_standard_attention_and_takes_64k_tokens():
 def test_paged_generation():
     done = python(EXAMPLES / "paged_generation.py")
     assert done.stdout.count("equals one causal forward pass") == 2, done.stderr
+
+
+def test_the_readmes_first_command():
+    done = python("-m", "flashtune", "run", "--", sys.executable, EXAMPLES / "unchanged.py")
+    assert done.returncode == 0 and done.stdout.count("loss") == 3, done.stderr
+    assert f"flashtune ran {6 * torch.cuda.is_available()} attention calls" in done.stderr
 
 
 def test_shared_prefix():

@@ -38,7 +38,7 @@ def test_a_bad_candidate_costs_only_itself(tune):
     fates = 100.0, "abort", "hang", "bad memory", "raise", "wrong: out", 80.0, 90.0
     _, tried = tune(fates, exhaustive=True, trial_seconds=2)
     (best,) = stored()
-    assert (best.time_us, best.untuned_us) == (80, 100) and tried[6].endswith(str(best.choice))
+    assert (best.time_us, best.untuned_us, best.pytorch_us) == (80, 100, 120) and tried[6].endswith(str(best.choice))
     reasons = "crashed: Abort", "hung", "crashed: Segmentation", "illegal instruction", "wrong: out"
     assert all(reason in line for reason, line in zip(reasons, best.rejected, strict=True))
 

@@ -9,8 +9,11 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 from torch.distributed.tensor.experimental import context_parallel
 from torch.testing import assert_close
 
+import flashtune
 from flashtune import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
 from flashtune import scaled_dot_product_attention as sdpa
+from flashtune.integrations.switch import verdict
+from flashtune.integrations.switch.sdpa import sdpa_refusal
 
 WHOLE = Replicate()
 
@@ -63,12 +66,24 @@ def check_context_parallel(mesh):
     assert_close(sdpa(x, x, x), torch.nn.functional.scaled_dot_product_attention(x, x, x))
 
 
+def check_the_switch_leaves_dtensors_alone(mesh):
+    x = torch.randn(1, 2, 16, 8)
+    flashtune.enable()
+    verdict.INTERPRETED = True  # so that it would take CPU tensors
+    with context_parallel(mesh, buffers=[x], buffer_seq_dims=[2]):
+        assert "context_parallel" in verdict.early_refusal(x, x)
+    shards = [distribute_tensor(x, mesh, [Shard(1)])] * 3
+    assert "subclass" in sdpa_refusal(shards, {})
+    flashtune.disable()
+
+
 def main(rank, rendezvous):
     distributed.init_process_group("gloo", init_method=f"file://{rendezvous}", rank=rank, world_size=2)
     torch.manual_seed(0)
     mesh = init_device_mesh("cpu", (2,))
     check_dtensors(mesh)
     check_context_parallel(mesh)
+    check_the_switch_leaves_dtensors_alone(mesh)
     distributed.destroy_process_group()
     print("passed", flush=True)
 

@@ -63,7 +63,7 @@ def attend(tensors: Tensors, options: Options) -> tuple[Tensor, Any]:
     plain = passes.is_plain(tensors)
     kinds = () if plain else [kind_of(caller_name(name, tensors, options), t) for name, t in tensors.items()]
     if kinds or torch._C._is_any_autocast_enabled():
-        _autocast(tensors, options)
+        autocast(tensors, options)
     if options.dropout > 0 and "seed" not in tensors:
         tensors["seed"] = draw_seed(tensors["q"])
     if kinds:
@@ -119,7 +119,7 @@ def draw_seed(q: Tensor) -> Tensor:
     return torch.randint(-(2**31), 2**31 - 1, (3,), dtype=torch.int32, device=q.device)
 
 
-def _autocast(tensors: Tensors, options: Options) -> None:
+def autocast(tensors: Tensors, options: Options) -> None:
     q = tensors["q"]
     kind = "cuda" if q.is_cuda else "cpu"
     if not torch.is_autocast_enabled(kind) or q.dtype in (torch.float64, torch.float8_e4m3fn):

@@ -13,6 +13,7 @@ from ..runtime import passes
 from ..runtime.describe import call_of, decode_call, layouts_of, problem_of
 from ..runtime.request import SCORE_TENSORS, Options, Tensors, has_gradient
 from .flash_attn import flash_attn_func
+from .sdpa import scaled_dot_product_attention
 
 
 @dataclass(frozen=True)
@@ -54,13 +55,20 @@ def explain(*args: Any, **kwargs: Any) -> Explanation:
 
     Takes the arguments of `flash_attn_func`, or another flashtune function followed by its arguments. Nothing is
     launched, written or drawn from the random generator, but kernels may be compiled. Print the result.
+
+    With PyTorch's `scaled_dot_product_attention` as the function, it says what happens under the switch.
     """
     function, args = (args[0], args[1:]) if args and callable(args[0]) else (flash_attn_func, args)
-    tensors, options = request_of(function, *args, **kwargs)
+    switched = function is passes.PYTORCH_SDPA
+    tensors, options = request_of(scaled_dot_product_attention if switched else function, *args, **kwargs)
     q = tensors["q"]
-    if not passes.uses_kernels(q):
+    reasons = {} if passes.uses_kernels(q) else {"the GPU kernels": f"the tensors are on the {q.device.type}"}
+    if switched:
+        from ..integrations.switch.sdpa import sdpa_refusal
+
+        reasons = {"flashtune": refusal} if (refusal := sdpa_refusal(args, kwargs)) else {}
+    if reasons:
         problem = problem_of(tensors, options, "forward")
-        reasons = {"the GPU kernels": f"the tensors are on the {q.device.type}"}
         plain = PassExplanation(str(problem), passes.PLAIN_PYTORCH, {}, "default", None, None, False, False, reasons)
         return Explanation(q.device.type, {"forward": plain})
 

@@ -65,10 +65,10 @@ def flash_attn_func(
             FP8 has no backward pass.
     """
     tensors = {"q": q, "k": k, "v": v}
-    _add_given(tensors, attn_mask=attn_mask, sinks=sinks, alibi_slopes=alibi_slopes)
+    add_given(tensors, attn_mask=attn_mask, sinks=sinks, alibi_slopes=alibi_slopes)
     if q_descale is not None or k_descale is not None or v_descale is not None:
-        _add_given(tensors, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale)
-    scoring = _scoring(tensors, softmax_scale, causal, window_size, softcap)
+        add_given(tensors, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale)
+    scoring = read_scoring(tensors, softmax_scale, causal, window_size, softcap)
     return _attend(tensors, scoring, dropout_p, deterministic, return_attn_probs, return_lse)
 
 
@@ -116,11 +116,11 @@ def flash_attn_varlen_func(
     tensors = {"q": q, "k": k, "v": v, "cu_seqlens_q": cu_seqlens_q}
     if seqused_k is not None and block_table is not None:
         cu_seqlens_k = None
-    _add_given(tensors, cu_seqlens_k=cu_seqlens_k, cache_seqlens=seqused_k, block_table=block_table)
-    _add_given(
+    add_given(tensors, cu_seqlens_k=cu_seqlens_k, cache_seqlens=seqused_k, block_table=block_table)
+    add_given(
         tensors, sinks=sinks, alibi_slopes=alibi_slopes, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale
     )
-    scoring = _scoring(tensors, softmax_scale, causal, window_size, softcap)
+    scoring = read_scoring(tensors, softmax_scale, causal, window_size, softcap)
     longest = _longest("max_seqlen_q", max_seqlen_q), _longest("max_seqlen_k", max_seqlen_k)
     return _attend(tensors, scoring, dropout_p, deterministic, return_attn_probs, return_lse, *longest, out=out)
 
@@ -232,8 +232,8 @@ def flash_attn_with_kvcache(
         out: is filled with the result, and returned.
     """
     tensors = {"q": q, "k": k_cache, "v": v_cache}
-    _add_given(tensors, sinks=sinks, alibi_slopes=alibi_slopes, k_descale=k_descale, v_descale=v_descale)
-    _add_given(tensors, cache_batch_idx=cache_batch_idx, cache_leftpad=cache_leftpad, block_table=block_table)
+    add_given(tensors, sinks=sinks, alibi_slopes=alibi_slopes, k_descale=k_descale, v_descale=v_descale)
+    add_given(tensors, cache_batch_idx=cache_batch_idx, cache_leftpad=cache_leftpad, block_table=block_table)
     if draft_mask is not None:
         tensors["draft_mask"] = draft_mask
     length = -1
@@ -250,9 +250,9 @@ def flash_attn_with_kvcache(
             raise ValueError("k and v must be given together, and rotary_cos and rotary_sin need them")
         if cache_seqlens is None:
             raise ValueError("cache_seqlens must say where to append k and v")
-        _add_given(tensors, new_k=k, new_v=v, rotary_cos=rotary_cos, rotary_sin=rotary_sin)
+        add_given(tensors, new_k=k, new_v=v, rotary_cos=rotary_cos, rotary_sin=rotary_sin)
     options = Options(
-        *_scoring(tensors, softmax_scale, causal, window_size, softcap),
+        *read_scoring(tensors, softmax_scale, causal, window_size, softcap),
         wants_lse=bool(return_softmax_lse or return_lse),
         cached=True,
         cache_length=length,
@@ -261,16 +261,16 @@ def flash_attn_with_kvcache(
         interleaved=bool(rotary_interleaved),
     )
     out, lse = attend(tensors, options) if out is None else attend_into(out, tensors, options)
-    return (out, lse) if return_lse else (out, _flash_attn_lse(lse)) if return_softmax_lse else out
+    return (out, lse) if return_lse else (out, flash_attn_lse(lse)) if return_softmax_lse else out
 
 
-def _add_given(tensors: Tensors, **optional: Tensor | None) -> None:
+def add_given(tensors: Tensors, **optional: Tensor | None) -> None:
     for name, tensor in optional.items():
         if tensor is not None:
             tensors[name] = tensor
 
 
-def _flash_attn_lse(lse: Tensor) -> Tensor:
+def flash_attn_lse(lse: Tensor) -> Tensor:
     """flash-attn marks an empty row with +inf."""
     return torch.where(lse == float("-inf"), float("inf"), lse)
 
@@ -293,11 +293,11 @@ def _attend(
     options = Options(*scoring, dropout, bool(deterministic), bool(probs or wants_lse), *longest)
     out, lse = attend(tensors, options) if out is None else attend_into(out, tensors, options)
     if probs:
-        return out, _flash_attn_lse(lse), None
+        return out, flash_attn_lse(lse), None
     return (out, lse) if wants_lse else out
 
 
-def _scoring(tensors: Tensors, scale: Any, causal: Any, window_size: Any, softcap: Any) -> _Scoring:
+def read_scoring(tensors: Tensors, scale: Any, causal: Any, window_size: Any, softcap: Any) -> _Scoring:
     """Reads these arguments in any form that flash-attn takes. A softcap of 0 or less is off."""
     if type(window_size) is not tuple:
         if hasattr(window_size, "flatten"):  # a tensor or an array

@@ -17,7 +17,7 @@ from .tracing import Traced, trace
 Mod = Callable[..., Any]
 
 _NO_FUNCTION = Traced("", {})
-_WHOLE = 2**30  # the block size of PyTorch's mask for "no mask", whose lengths mean nothing
+WHOLE = 2**30  # the block size of PyTorch's mask for "no mask", whose lengths mean nothing
 _SHARPNESS = 2.0**30  # the LSE of scores that are multiplied by so much is their maximum
 
 
@@ -50,7 +50,7 @@ def flex_attention(
     """
     if return_lse and return_aux is not None:
         raise ValueError("return_lse and return_aux both return the log-sum-exp; pass only one")
-    tensors = _qkv(query, key, value, enable_gqa)
+    tensors = read_qkv(query, key, value, enable_gqa)
     block_size = (0, 0) if block_mask is None else _add_block_lists(tensors, block_mask)
     mask_mod = None if block_mask is None else block_mask.mask_mod
     scale = None if scale is None else number("scale", scale, tensors)
@@ -88,23 +88,27 @@ def _traced(role: str, function: Mod | None, device: torch.device) -> Traced | N
         raise
 
 
-def attend_traced(score: Traced | None, mask: Traced | None, tensors: Tensors, settings: Any) -> list[Tensor]:
-    """The output, and after it the LSE and the largest scores, if those are wanted."""
-    (scale, block_q, block_k, wants_lse, wants_max), strides = settings, tensors["q"].stride()
+def request_of(score: Traced | None, mask: Traced | None, tensors: Tensors, settings: Any) -> tuple[Tensors, Options]:
+    (scale, block_q, block_k, wants_lse, _), strides = settings, tensors["q"].stride()
     score, mask = score or _NO_FUNCTION, mask or _NO_FUNCTION
     options = Options(scale, wants_lse=wants_lse, sdpa=True, heads_outer=bool(strides[1] >= strides[2]))
     options = options._replace(score_mod=score.text, mask_mod=mask.text, block_q=block_q, block_k=block_k)
-    tensors = tensors | score.tensors | mask.tensors
+    return tensors | score.tensors | mask.tensors, options
+
+
+def attend_traced(score: Traced | None, mask: Traced | None, tensors: Tensors, settings: Any) -> list[Tensor]:
+    """The output, and after it the LSE and the largest scores, if those are wanted."""
+    (tensors, options), (*_, wants_lse, wants_max) = request_of(score, mask, tensors, settings), settings
     out, lse = attend(tensors.copy(), options)
     results = [out, lse] if wants_lse else [out]
     if wants_max:
-        sharp = text_of(apply("mul", parse(score.text or "score"), _SHARPNESS))[0]
+        sharp = text_of(apply("mul", parse(options.score_mod or "score"), _SHARPNESS))[0]
         detached = {name: tensor.detach() for name, tensor in tensors.items()}
         results.append(attend(detached, options._replace(score_mod=sharp, wants_lse=True))[1] / _SHARPNESS)
     return results
 
 
-def _qkv(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> Tensors:
+def read_qkv(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> Tensors:
     for name, tensor in (("query", query), ("key", key), ("value", value)):
         kind_of(name, tensor)
         if tensor.ndim != 4:
@@ -123,7 +127,7 @@ def _add_block_lists(tensors: Tensors, block_mask: Any) -> tuple[int, int]:
     size = block_mask.BLOCK_SIZE
     block_q, block_k = (size, size) if isinstance(size, int) else size
     lengths, made_for = (tensors["q"].shape[2], tensors["k"].shape[2]), tuple(block_mask.seq_lengths)
-    if block_q != _WHOLE and (made_for[0] != lengths[0] or made_for[1] != lengths[1]):
+    if block_q != WHOLE and (made_for[0] != lengths[0] or made_for[1] != lengths[1]):
         raise ValueError(f"block_mask was made for {made_for} queries and keys, but the call has {lengths}")
     for name in BLOCK_LISTS:
         if (tensor := getattr(block_mask, name)) is not None:

@@ -29,6 +29,22 @@ def scaled_dot_product_attention(
     counted from the top left, and may be combined with `attn_mask`. A query that sees no key gives zeros.
     `attn_mask` may be one of PyTorch's causal bias objects.
     """
+    tensors, options, leading = read_arguments(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+    out = attend(tensors, options)[0]
+    return out if leading is None else out.reshape(*leading, *out.shape[2:])
+
+
+def read_arguments(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> tuple[Tensors, Options, tuple[int, ...] | None]:
+    """The request; and the leading axes of the result, if the request has others."""
     tensors = {"q": query, "k": key, "v": value}
     if attn_mask is not None:
         tensors["attn_mask"] = attn_mask
@@ -42,8 +58,7 @@ def scaled_dot_product_attention(
     scale = None if scale is None else number("scale", scale, tensors)
     dropout = dropout_p if type(dropout_p) is float else number("dropout_p", dropout_p, tensors)
     options = Options(scale, bool(is_causal), dropout=dropout, sdpa=True, heads_outer=bool(strides[1] >= strides[2]))
-    out = attend(tensors, options)[0]
-    return out if leading is None else out.reshape(*leading, *out.shape[2:])
+    return tensors, options, leading
 
 
 def _is_regular(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> bool:

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import os
 import sys
 import warnings
 from typing import Annotated
@@ -10,10 +11,13 @@ import typer
 
 from .. import __version__
 from ..core.errors import FlashtuneError, UsageError, brief
+from ..integrations import switch
+from ..program import SWITCH_VARIABLE
 from . import profiles
 from .bench import bench
 from .detect import detect
 from .output import remark, warn
+from .run import run
 from .trace import trace
 from .tune import tune
 
@@ -26,7 +30,8 @@ app = typer.Typer(
 )
 for command in (detect, tune, bench):
     app.command()(command)
-app.command(context_settings={"allow_interspersed_args": False})(trace)
+for wrapper in (run, trace):
+    app.command(context_settings={"allow_interspersed_args": False})(wrapper)
 app.add_typer(profiles.app, name="profiles")
 
 
@@ -47,8 +52,10 @@ def _options(
 def main() -> None:
     arguments = sys.argv[1:]
     debug = "--debug" in arguments
-    if "trace" not in arguments[:2]:  # it may stand anywhere, but a traced command's words are its own
+    if not {"run", "trace"} & set(arguments[:2]):  # it may stand anywhere, but a program's words are its own
         arguments = [word for word in arguments if word != "--debug"]
+        if os.environ.pop(SWITCH_VARIABLE, None):  # or flashtune would be timed against itself
+            switch.disable()
     warnings.showwarning = lambda message, *_, **__: warn(str(message))
     warnings.filterwarnings("ignore", "Failed to initialize NumPy|Attempting to run cuBLAS|CUDA initialization")
     for stream in (sys.stdout, sys.stderr):

@@ -35,7 +35,8 @@ def trace(
 
     The program runs unchanged, as in `flashtune trace -- python train.py`.
     """
-    from ..trace.program import run_traced
+    from ..program import TRACE_VARIABLE
+    from ..program.run import run_program
     from ..trace.summary import summarise
 
     if not os.access(output.parent if output else ".", os.W_OK) or (output and output.is_dir()):
@@ -43,7 +44,7 @@ def trace(
             f"cannot write {output or 'in the current folder'}; pass --output with a file that can be written"
         )
     with tempfile.TemporaryDirectory(prefix="flashtune-trace-", ignore_cleanup_errors=True) as folder:
-        status = run_traced(command, Path(folder), output_to_stderr=as_json)
+        status = run_program(command, TRACE_VARIABLE, Path(folder), output_to_stderr=as_json)
         rows = summarise(Path(folder))
 
     problems = [row.problem for row in rows if not row.problem.refusal()][:_MAX_WORKLOADS]

@@ -32,6 +32,7 @@ class Entry:
     tuned_at: str  # ISO 8601, in UTC
     exhaustive: bool = False
     rejected: tuple[str, ...] = ()  # each candidate that was dropped, and why
+    pytorch_us: float = 0.0  # of PyTorch's own attention, if that was measured
 
     def release_gap(self, triton: str) -> float:
         """Minor releases from the entry's Triton to `triton`. Of two equally far, the later counts as closer."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from itertools import pairwise
-from math import inf
+from math import inf, log, nan
 from typing import NamedTuple
 
 import torch
@@ -36,7 +36,8 @@ class _QueryBlock(NamedTuple):
     k: Tensor
     v: Tensor
     probabilities: Tensor
-    lse: Tensor
+    row_max: Tensor
+    log_sum: Tensor  # of the row's exp(score - row_max); -inf for an empty row
     derivative: Tensor | float  # of a score with respect to q·k
     dropout: Tensor | float  # 0 or the rescale factor for each probability
 
@@ -147,11 +148,12 @@ def _scores(
     return scores, derivative
 
 
-def _softmax(scores: Tensor, sinks: Tensor) -> tuple[Tensor, Tensor]:
-    """The probabilities and the LSE."""
+def _softmax(scores: Tensor, sinks: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The probabilities, `row_max` and `log_sum`."""
     logits = torch.cat([scores, sinks.to(scores.dtype)[:, None, None].expand(*scores.shape[:-1], 1)], -1)
-    lse = logits.logsumexp(-1, keepdim=True)
-    return logits.softmax(-1)[..., :-1].where(lse != -inf, 0.0), lse[..., 0]
+    row_max = logits.amax(-1, keepdim=True).nan_to_num(nan, inf, 0.0)
+    log_sum = (logits - row_max).logsumexp(-1, keepdim=True)
+    return logits.softmax(-1)[..., :-1].where(log_sum != -inf, 0.0), row_max[..., 0], log_sum[..., 0]
 
 
 def _query_blocks(call: Call, tensors: dict[str, Tensor]) -> Iterator[_QueryBlock]:
@@ -168,13 +170,13 @@ def _query_blocks(call: Call, tensors: dict[str, Tensor]) -> Iterator[_QueryBloc
             at = segment.numbers, slice(None), slice(start - rows.start, end - rows.start), segment.keys
             q = _descaled(call, tensors, "q", segment, _load(call, tensors, "q", q_at))
             scores, derivative = _scores(call, tensors, (q @ k.mT).flatten(1, 2), at, segment.shift)
-            probabilities, lse = _softmax(scores, sinks)
+            probabilities, row_max, log_sum = _softmax(scores, sinks)
             probabilities = _grouped(probabilities, call)
             dropout: Tensor | float = 1.0
             if problem.dropout:
                 kept = torch.rand(probabilities.shape, generator=generator, dtype=torch.float32) >= problem.dropout
                 dropout = kept.to(q.dtype) * (1 / (1 - problem.dropout) if problem.dropout < 1 else 0.0)
-            yield _QueryBlock(q_at, segment.k_at, at, q, k, v, probabilities, lse, derivative, dropout)
+            yield _QueryBlock(q_at, segment.k_at, at, q, k, v, probabilities, row_max, log_sum, derivative, dropout)
 
 
 def _per_row(tensor: Tensor, block: _QueryBlock) -> Tensor:
@@ -185,21 +187,26 @@ def _per_row(tensor: Tensor, block: _QueryBlock) -> Tensor:
 @torch.no_grad()
 @torch.autocast("cpu", enabled=False)
 def forward(call: Call, tensors: dict[str, Tensor]) -> None:
-    """The statistics are not needed here: the backward pass takes the softmax again."""
+    """The statistics are as the kernels', but the row maxima are in nats."""
     out = _rows(call, tensors, "out").zero_()
     if "statistics" in tensors:
-        tensors["statistics"].zero_()
+        tensors["statistics"][0], tensors["statistics"][1] = 0.0, inf
     if "lse" in tensors:
         tensors["lse"].copy_(tensors["sinks"][:, None] if "sinks" in tensors else torch.tensor(-inf))
     for block in _query_blocks(call, tensors):
         out[block.q_at] = ((block.probabilities * block.dropout) @ block.v).flatten(1, 2).transpose(1, 2)
         if "lse" in tensors:
-            _per_row(tensors["lse"], block).copy_(block.lse)
+            _per_row(tensors["lse"], block).copy_(block.row_max + block.log_sum)
+        if "statistics" in tensors:
+            row_max, log2_sum = (_per_row(part, block) for part in tensors["statistics"])
+            row_max.copy_(block.row_max)
+            log2_sum.copy_(block.log_sum.abs() / log(2))  # it is never negative, but for an empty row's -inf
 
 
 @torch.no_grad()
 @torch.autocast("cpu", enabled=False)
-def backward(call: Call, tensors: dict[str, Tensor]) -> None:
+def backward(call: Call, some_keys: bool, tensors: dict[str, Tensor]) -> None:
+    """It takes the softmax again. Only with `some_keys` does it need the output and the statistics."""
     delta = tensors["delta"].copy_(-tensors["d_lse"]) if "d_lse" in tensors else tensors["delta"].zero_()
     d_q, d_k, d_v = (delta.new_zeros(call.views[name].shape) for name in "qkv")
     d_mask = delta.new_zeros(tensors["d_attn_mask"].shape) if "d_attn_mask" in tensors else None
@@ -207,8 +214,14 @@ def backward(call: Call, tensors: dict[str, Tensor]) -> None:
     for block in _query_blocks(call, tensors):
         d_out = _load(call, tensors, "d_out", block.q_at)
         d_probabilities = d_out @ block.v.mT * block.dropout
-        row_delta = _per_row(delta, block).add_((block.probabilities * d_probabilities).sum(-1).flatten(1, 2))
-        d_scores = (block.probabilities * (d_probabilities - _grouped(row_delta, call)[..., None])).flatten(1, 2)
+        probabilities, terms = block.probabilities, block.probabilities * d_probabilities
+        if some_keys:
+            row_max, log2_sum = (_per_row(part, block) for part in tensors["statistics"])
+            share = (block.row_max - row_max + (block.log_sum - log2_sum * log(2))).exp()
+            probabilities = probabilities * _grouped(share, call)[..., None]
+            terms = d_out * _load(call, tensors, "out", block.q_at)
+        row_delta = _per_row(delta, block).add_(terms.sum(-1).flatten(1, 2))
+        d_scores = (probabilities * (d_probabilities - _grouped(row_delta, call)[..., None])).flatten(1, 2)
         if d_mask is not None:
             total = MASK.block_of(d_mask, block.scores_at)
             total += d_scores.sum_to_size(total.shape)
@@ -218,7 +231,7 @@ def backward(call: Call, tensors: dict[str, Tensor]) -> None:
         d_dots = _grouped(d_scores * block.derivative, call)
         d_q[block.q_at] = (d_dots @ block.k).flatten(1, 2).transpose(1, 2)
         d_k[block.k_at] += (d_dots.mT @ block.q).sum(2).transpose(1, 2)
-        d_v[block.k_at] += ((block.probabilities * block.dropout).mT @ d_out).sum(2).transpose(1, 2)
+        d_v[block.k_at] += ((probabilities * block.dropout).mT @ d_out).sum(2).transpose(1, 2)
     for name, total in (("d_q", d_q), ("d_k", d_k), ("d_v", d_v)):
         _rows(call, tensors, name).copy_(total)
     if d_mask is not None:

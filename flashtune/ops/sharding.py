@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from ..runtime.describe import result_layouts
+from ..runtime.parts import seed_of_part
 from ..runtime.request import Options, Tensors, axes_of, caller_name, check
 
 
@@ -69,7 +70,7 @@ class Sharding:
         shard = 0
         for index, axis in enumerate(self.split):
             shard = shard * self.mesh.size(index) + self.mesh.get_local_rank(index) if axis else shard
-        return DTensor.from_local(seed, self.mesh, placements).full_tensor() ^ (shard * 0x9E3779B1 % 2**31)
+        return seed_of_part(DTensor.from_local(seed, self.mesh, placements).full_tensor(), shard)
 
     def local_tensors(self) -> Tensors:
         sizes, local = self.sizes, {}

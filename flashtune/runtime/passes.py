@@ -106,16 +106,19 @@ def is_plain(tensors: Tensors) -> bool:
     return not tensor.is_meta
 
 
+def in_context_parallel() -> bool:
+    """`context_parallel` shards the sequence, and replaces SDPA with a function that passes K and V around."""
+    module = sys.modules.get("torch.distributed.tensor.experimental._context_parallel._attention")
+    return functional.scaled_dot_product_attention in getattr(module, "_replaced_functions", ())
+
+
 def forward(tensors: Tensors, options: Options) -> Tensors:
     """Returns out, unless `tensors` has it; lse if it is wanted; and when training, statistics."""
-    if functional.scaled_dot_product_attention is not PYTORCH_SDPA:
-        # `context_parallel` shards the sequence, and replaces that function with one that passes K and V around.
-        module = sys.modules.get("torch.distributed.tensor.experimental._context_parallel._attention")
-        if functional.scaled_dot_product_attention in getattr(module, "_replaced_functions", ()):
-            raise FlashtuneError(
-                "flashtune cannot run inside PyTorch's context_parallel: it would attend to this rank's shard alone. "
-                "Use torch.nn.functional.scaled_dot_product_attention there."
-            )
+    if functional.scaled_dot_product_attention is not PYTORCH_SDPA and in_context_parallel():
+        raise FlashtuneError(
+            "flashtune cannot run inside PyTorch's context_parallel: it would attend to this rank's shard alone. "
+            "Use flashtune.distributed, or torch.nn.functional.scaled_dot_product_attention."
+        )
     return _run("forward", tensors, options)
 
 
@@ -197,8 +200,10 @@ def _prepare(pass_: str, tensors: Tensors, options: Options, tf32: bool) -> Prep
             results["scratch"] = View.dense("scratch", "uint8", (selection.plan.scratch_bytes,))
     elif pass_ == "append":
         launch = partial(cpu_append.append, call, options.cache_length, options.interleaved)
+    elif pass_ == "backward":
+        launch = partial(cpu_attention.backward, call, options.some_keys)
     else:
-        launch = partial(cpu_attention.backward if pass_ == "backward" else cpu_attention.forward, call)
+        launch = partial(cpu_attention.forward, call)
     allocations = [(name, view.shape, view.strides, getattr(torch, view.dtype)) for name, view in results.items()]
     gpu = q.device.index if q.is_cuda and _empty_on_current_gpu else None
     return Prepared(call, kernel, launch, allocations, q.device, gpu)

@@ -41,6 +41,7 @@ class Options(NamedTuple):
     block_k: int = 0
     mask_gradient: bool = False
     captured_gradients: int = 0  # a bit for each tensor of `score_mod` that needs one
+    some_keys: bool = False  # a backward pass over some of the keys that its output and statistics are of
     training: bool = False  # keep what the backward pass needs
 
 

@@ -53,7 +53,9 @@ def entry_to_json(entry: Entry) -> dict[str, Any]:
         "untuned_us": round(entry.untuned_us, 2),
         "source": "measured" if entry.measured else "estimated",
         **{name: getattr(entry, name) for name in ("exhaustive", "torch", "triton", "source_hash", "tuned_at")},
-    } | ({"rejected": entry.rejected} if entry.rejected else {})
+        **({"rejected": entry.rejected} if entry.rejected else {}),
+        **({"pytorch_us": round(entry.pytorch_us, 2)} if entry.pytorch_us else {}),
+    }
 
 
 def dumps(profile: Profile) -> str:

@@ -16,13 +16,13 @@ import torch
 from torch import Tensor, fx
 from torch._subclasses.fake_tensor import is_fake
 
-from ..api.tracing import Tracer, Value
+from ..api.flex import WHOLE
+from ..api.replay import replay
 from ..core.problem import UNKNOWN_FUNCTION, Problem
 from ..runtime.describe import block_density
 from ..runtime.request import dtype_name
 from .recorder import Recorder, never_raises
 
-_NO_MASK = 2**30  # its block size
 # By operator: its pass, and the places among its arguments of the score_mod and of the BlockMask's tuple.
 _OPERATORS = {"flex_attention": ("forward", 3, 4), "flex_attention_backward": ("backward", 7, 9)}
 _COUNTS, _FULL_COUNTS = 2, 4  # places in that tuple, which ends in the block size and the mask_mod
@@ -30,32 +30,9 @@ _COUNTS, _FULL_COUNTS = 2, 4  # places in that tuple, which ends in the block si
 Functions = tuple[str, str, str, int, int]  # the pass, both formulas and the block size
 
 
-class _Replay(fx.Interpreter):
-    """Runs a graph of ATen's or of PyTorch's functions on flashtune's proxies. It computes nothing."""
-
-    def __init__(self, module: fx.GraphModule, tracer: Tracer) -> None:
-        super().__init__(module)
-        self.tracer = tracer
-
-    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
-        name, like = target.__name__.partition(".")[0], self.tracer.arguments()[0]
-        if name in ("full", "scalar_tensor", "tensor", "ones", "zeros"):
-            value = {"ones": 1, "zeros": 0}.get(name, args[-1])
-            return torch.full_like(like, value, dtype=kwargs.get("dtype") or type(value))  # type: ignore[arg-type]
-        if name in ("convert_element_type", "_to_copy"):
-            return self.call_method("to", args, kwargs)
-        return self.tracer.create_proxy("call_function", target, args, kwargs)
-
-    def call_method(self, target: Any, args: Any, kwargs: Any) -> Any:
-        return self.tracer.create_proxy("call_method", target, args, kwargs)
-
-
 def _formula(role: str, function: Any, captured: Sequence[Any], device: torch.device) -> str:
-    tracer = Tracer(role, device)
-    run = _Replay(function, tracer).run if isinstance(function, fx.GraphModule) else function
     try:
-        result = run(*tracer.arguments(), *captured)
-        return tracer.finish(result if isinstance(result, (Value, Tensor)) else result[0]).text
+        return replay(function, role, captured, device).text
     except Exception:
         return UNKNOWN_FUNCTION
 
@@ -65,7 +42,7 @@ def _functions(operator: str, args: Any) -> Functions:
     (*_, block_q, block_k, mask_mod), device = args[mask_at], args[0].device
     score_tensors, mask_tensors = (*args[mask_at + 3 :], (), ())[:2]
     score = _formula("score_mod", args[score_at], score_tensors, device)
-    if block_q == _NO_MASK:
+    if block_q == WHOLE:
         return pass_, score, "", 0, 0
     return pass_, score, _formula("mask_mod", mask_mod, mask_tensors, device), int(block_q), int(block_k)
 

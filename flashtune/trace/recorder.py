@@ -22,7 +22,7 @@ from ..core.device import Device
 from ..core.problem import Problem
 from ..hardware.cuda import cuda_device
 from ..hardware.emulation import planned_device
-from .program import FOLDER_VARIABLE
+from ..program import TRACE_VARIABLE
 from .steps import step_of
 
 _ALWAYS_TIMED, _THEN_EVERY = 24, 16
@@ -65,7 +65,7 @@ class _Sample(NamedTuple):
 
 class Recorder:
     def __init__(self) -> None:
-        self._folder = os.environ.get(FOLDER_VARIABLE)
+        self._folder = os.environ.get(TRACE_VARIABLE)
         self._reset()
         os.register_at_fork(after_in_child=self._reset)
         atexit.register(self._collect, wait=True)

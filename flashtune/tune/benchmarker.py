@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from ..bench.peers.contract import UnsupportedError
+from ..bench.peers.pytorch import pytorch_default
 from ..core.kernel import Choice
 from ..core.problem import Problem
 from ..hardware import nvml
@@ -13,7 +15,7 @@ from ..hardware.cuda import uuid_of
 from ..measure.accuracy import Checker
 from ..measure.inputs import Inputs, make_inputs, memory_needed, uneven_lengths
 from ..measure.timing import Timing, race
-from ..measure.work import flashtune_work, input_sets
+from ..measure.work import flashtune_work, input_sets, timed_work
 from ..runtime.passes import Policy, using
 
 _SPREADS = (1.0, 6.0)  # unit normals, and peaked scores
@@ -97,3 +99,17 @@ class Benchmarker:
         sets = _sets(problem, self.index)
         rivals = {choice: flashtune_work(sets, _policy(choice)) for choice in choices}
         return race(rivals, rounds=7, burst_ms=3.0, rest_s=0.01), nvml.disturbances(uuid_of(self.index))
+
+    def speedup(self, problem: Problem, choice: Choice) -> float:
+        """PyTorch's time over that of `choice`, taken in turn; or 0 if PyTorch cannot run the problem."""
+        torch.cuda.set_device(self.index)
+        sets = _sets(problem, self.index)
+        if problem.deterministic:  # PyTorch would be timed without it
+            return 0.0
+        try:
+            theirs = timed_work(sets, [pytorch_default(inputs) for inputs in sets])
+            rivals = {"ours": flashtune_work(sets, _policy(choice)), "theirs": theirs}
+            timings = race(rivals, rounds=3, burst_ms=2.0, rest_s=0.005)
+        except (UnsupportedError, RuntimeError, TypeError):  # as when its math back end runs out of memory
+            return 0.0
+        return timings["theirs"].microseconds / timings["ours"].microseconds

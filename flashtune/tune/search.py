@@ -1,6 +1,7 @@
 """Finds the best candidate for one problem: by measuring, or for a card that is not present by the cost model."""
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timezone
 
@@ -127,6 +128,13 @@ class Search:
             self.journal.record(problem, choice, result)
         return result
 
+    def _speedup(self, problem: Problem, best: Choice) -> float:
+        """Over PyTorch, or 0. If PyTorch crashes or hangs, that costs only this figure."""
+        if self.benchmarker is not None:
+            with suppress(WorkFailed):
+                return self.worker.call(self._deadline(problem), self.benchmarker.speedup, problem, best)
+        return 0.0
+
     def _decide(self, problem: Problem, times: dict[Choice, float], rejected: tuple[str, ...]) -> Outcome:
         default, margin, warnings = next(iter(times)), _MIN_GAIN, []
         if self.benchmarker is not None:
@@ -153,5 +161,6 @@ class Search:
             tuned_at=datetime.now(timezone.utc).isoformat(timespec="milliseconds"),
             exhaustive=self.exhaustive,
             rejected=rejected,
+            pytorch_us=times[best] * self._speedup(problem, best),
         )
         return Outcome(problem, "tuned" if entry.measured else "estimated", entry, warnings=tuple(warnings))

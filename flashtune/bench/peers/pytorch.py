@@ -100,6 +100,19 @@ def _masked_sdpa(inputs: Inputs) -> Attend:
     return _sdpa(inputs, [SDPBackend.CUDNN_ATTENTION, SDPBackend.EFFICIENT_ATTENTION], attn_mask=_dense_mask(inputs))
 
 
+def pytorch_default(inputs: Inputs) -> Attend:
+    """What a program gets without the switch: PyTorch chooses the back end."""
+    problem = inputs.problem
+    if problem.varlen:
+        return _torch_varlen(inputs)
+    supports(inputs, "dropout", "key-mask", "dense-mask")
+    if _is_causal(problem) and (problem.queries != problem.keys or problem.mask != "none"):
+        raise UnsupportedError("no call of SDPA means this")
+    more = {"attn_mask": inputs.tensors.get("attn_mask"), "is_causal": _is_causal(problem)}
+    attend = partial(torch.nn.functional.scaled_dot_product_attention, dropout_p=problem.dropout, **more)  # type: ignore[arg-type]
+    return lambda: attend(*_heads_first(inputs), enable_gqa=problem.group > 1).transpose(1, 2)
+
+
 def standard(inputs: Inputs) -> Attend:
     problem = inputs.problem
     supports(inputs, "dropout", "window", "alibi", "softcap", "key-mask", *_CUSTOM)

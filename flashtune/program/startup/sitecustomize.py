@@ -1,5 +1,6 @@
-"""Python imports this at start-up in every process that `flashtune trace` runs. It waits for torch to be imported."""
+"""Python imports this at start-up in every process under `flashtune trace` or `run`. It does not import torch."""
 
+import functools
 import importlib
 import importlib.machinery
 import importlib.util
@@ -10,17 +11,23 @@ from typing import Any
 
 _HERE = os.path.dirname(os.path.abspath(__file__))
 _PACKAGE = os.path.dirname(os.path.dirname(_HERE))
+_WATCHES = {
+    "torch": "watch_pytorch",
+    "flashtune.runtime.passes": "watch_flashtune",
+    "torch.nn.attention.flex_attention": "watch_flex_attention",
+    "torch._inductor.compile_fx": "watch_inductor",
+}
 
 
-def _hook(name: str) -> None:
+def _call(module: str, function: str) -> None:
     try:
         if "flashtune" not in sys.modules and importlib.util.find_spec("flashtune") is None:  # another environment
             spec: Any = importlib.util.spec_from_file_location("flashtune", os.path.join(_PACKAGE, "__init__.py"))
             sys.modules["flashtune"] = importlib.util.module_from_spec(spec)
             spec.loader.exec_module(sys.modules["flashtune"])
-        getattr(importlib.import_module("flashtune.trace.hooks"), name)()
+        getattr(importlib.import_module(module), function)()
     except Exception as error:
-        print(f"flashtune trace: cannot watch process {os.getpid()}: {error!r}", file=sys.stderr)
+        print(f"flashtune: cannot attach to process {os.getpid()}: {error!r}", file=sys.stderr)
 
 
 def _run_the_shadowed_sitecustomize() -> None:
@@ -33,8 +40,9 @@ if __name__ == "sitecustomize":
     # By its path, since this process may have no flashtune, or another.
     _importing: Any = types.ModuleType("_flashtune_importing")
     importlib.machinery.SourceFileLoader(_importing.__name__, f"{_PACKAGE}/_importing.py").exec_module(_importing)
-    _importing.when_imported("torch", lambda: _hook("watch_pytorch"))
-    _importing.when_imported("flashtune.runtime.passes", lambda: _hook("watch_flashtune"))
-    _importing.when_imported("torch.nn.attention.flex_attention", lambda: _hook("watch_flex_attention"))
-    _importing.when_imported("torch._inductor.compile_fx", lambda: _hook("watch_inductor"))
+    if "FLASHTUNE_TRACE_DIR" in os.environ:
+        for _module, _watch in _WATCHES.items():
+            _importing.when_imported(_module, functools.partial(_call, "flashtune.trace.hooks", _watch))
+    if "FLASHTUNE_RUN_DIR" in os.environ:
+        _call("flashtune", "enable")
     _run_the_shadowed_sitecustomize()

@@ -1,4 +1,4 @@
-"""Runs the user's program with the recorder in every Python process that it starts."""
+"""Starts the program, and passes on its signals and its exit status."""
 
 import os
 import signal
@@ -7,18 +7,17 @@ from pathlib import Path
 
 from ..core.errors import FlashtuneError
 
-FOLDER_VARIABLE = "FLASHTUNE_TRACE_DIR"
 _STARTUP = Path(__file__).resolve().parent / "startup"
 
 
-def run_traced(command: list[str], folder: Path, output_to_stderr: bool) -> int:
+def run_program(command: list[str], variable: str, folder: Path, output_to_stderr: bool = False) -> int:
     """Returns the exit status as a shell would give it. The logs are left in `folder`."""
     paths = os.pathsep.join(filter(None, [str(_STARTUP), os.environ.get("PYTHONPATH")]))
-    environment = os.environ | {"PYTHONPATH": paths, FOLDER_VARIABLE: str(folder)}
+    environment = os.environ | {"PYTHONPATH": paths, variable: str(folder)}
     try:
         program = subprocess.Popen(command, env=environment, stdout=2 if output_to_stderr else None)
     except OSError as error:
-        hint = f"; try `flashtune trace -- python {command[0]}`" if command[0].endswith(".py") else ""
+        hint = f"; try `python {command[0]}` as the command" if command[0].endswith(".py") else ""
         raise FlashtuneError(f"cannot run {command[0]}: {error.strerror}{hint}") from None
     # The terminal sends Ctrl-C to the program too. Either way its calls so far are still reported.
     before = {

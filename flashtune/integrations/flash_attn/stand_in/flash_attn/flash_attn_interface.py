@@ -1,0 +1,151 @@
+"""flashtune's functions, and the low-level passes under flash-attn's names."""
+
+from typing import Any
+
+from torch import Tensor
+
+from flashtune.api.flash_attn import (
+    add_given,
+    flash_attn_func,
+    flash_attn_kvpacked_func,
+    flash_attn_qkvpacked_func,
+    flash_attn_varlen_func,
+    flash_attn_varlen_kvpacked_func,
+    flash_attn_varlen_qkvpacked_func,
+    flash_attn_with_kvcache,
+    read_scoring,
+)
+from flashtune.integrations.flash_attn import low_level
+from flashtune.runtime.request import Options, Tensors
+
+__all__ = [
+    "flash_attn_func",
+    "flash_attn_kvpacked_func",
+    "flash_attn_qkvpacked_func",
+    "flash_attn_varlen_func",
+    "flash_attn_varlen_kvpacked_func",
+    "flash_attn_varlen_qkvpacked_func",
+    "flash_attn_with_kvcache",
+]
+_TENSORS = "q", "k", "v", "cu_seqlens_q", "cu_seqlens_k", "alibi_slopes", "block_table"
+
+
+def _request(given: dict[str, Any]) -> tuple[Tensors, Options]:
+    tensors: Tensors = {}
+    add_given(tensors, **{name: given.get(name) for name in _TENSORS})
+    window = given["window_size_left"], given["window_size_right"]
+    scoring = read_scoring(tensors, given["softmax_scale"], given["causal"], window, given["softcap"])
+    longest = int(given.get("max_seqlen_q", 0)), int(given.get("max_seqlen_k", 0))
+    return tensors, Options(*scoring, float(given["dropout_p"]), bool(given.get("deterministic")), False, *longest)
+
+
+def _forward(given: dict[str, Any]) -> tuple[Tensor, ...]:
+    low_level.refuse({name: given.get(name) for name in ("leftpad_k", "seqused_k")})
+    out, lse, state = low_level.forward(*_request(given))
+    return out, lse, out.new_empty(0), state
+
+
+def _backward(given: dict[str, Any]) -> Tensor:
+    """Writes dq, dk and dv in place, and returns delta."""
+    saved = (given[name] for name in ("dout", "out", "softmax_lse", "rng_state"))
+    results = low_level.backward(*_request(given), *saved)
+    for name in "qkv":
+        if given[f"d{name}"] is not None:
+            given[f"d{name}"].copy_(results[f"d_{name}"])
+    return results["delta"]
+
+
+def _flash_attn_forward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dropout_p: float,
+    softmax_scale: float | None,
+    causal: bool,
+    window_size_left: int,
+    window_size_right: int,
+    softcap: float,
+    alibi_slopes: Tensor | None,
+    return_softmax: bool,
+) -> tuple[Tensor, ...]:
+    return _forward(locals())
+
+
+def _flash_attn_varlen_forward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float,
+    softmax_scale: float | None,
+    causal: bool,
+    window_size_left: int = -1,
+    window_size_right: int = -1,
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    return_softmax: bool = False,
+    block_table: Tensor | None = None,
+    leftpad_k: Tensor | None = None,
+    seqused_k: Tensor | None = None,
+    zero_tensors: bool = False,
+) -> tuple[Tensor, ...]:
+    return _forward(locals())
+
+
+def _flash_attn_backward(
+    dout: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    softmax_lse: Tensor,
+    dq: Tensor | None,
+    dk: Tensor | None,
+    dv: Tensor | None,
+    dropout_p: float,
+    softmax_scale: float | None,
+    causal: bool,
+    window_size_left: int,
+    window_size_right: int,
+    softcap: float,
+    alibi_slopes: Tensor | None,
+    deterministic: bool,
+    rng_state: Tensor | None = None,
+) -> Tensor:
+    return _backward(locals())
+
+
+def _flash_attn_varlen_backward(
+    dout: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    softmax_lse: Tensor,
+    dq: Tensor | None,
+    dk: Tensor | None,
+    dv: Tensor | None,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float,
+    softmax_scale: float | None,
+    causal: bool,
+    window_size_left: int,
+    window_size_right: int,
+    softcap: float,
+    alibi_slopes: Tensor | None,
+    deterministic: bool,
+    rng_state: Tensor | None = None,
+    zero_tensors: bool = False,
+) -> Tensor:
+    return _backward(locals())
+
+
+_wrapped_flash_attn_forward, _wrapped_flash_attn_backward = _flash_attn_forward, _flash_attn_backward
+_wrapped_flash_attn_varlen_forward = _flash_attn_varlen_forward
+_wrapped_flash_attn_varlen_backward = _flash_attn_varlen_backward

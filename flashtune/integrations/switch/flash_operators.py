@@ -1,0 +1,95 @@
+"""Takes over operators whose forward and backward passes meet only in flash-attn's LSE.
+
+The switch takes those of `varlen_attn`. The provider "flashtune" takes those behind SDPA's flash back end.
+"""
+
+from contextlib import ExitStack
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...runtime import passes
+from ...runtime.request import Options, Tensors
+from ..flash_attn import low_level
+from . import verdict
+from .hooks import intercept
+
+Arguments = dict[str, Any]
+_TENSORS = {"query": "q", "key": "k", "value": "v", "alibi_slopes": "alibi_slopes"}
+_TENSORS |= {f"{stem}_seq_{side}": f"cu_seqlens_{side}" for stem in ("cu", "cum") for side in "qk"}
+_TENSORS |= {"seqused_k": "cache_seqlens", "block_table": "block_table"}
+
+
+def install(undo: ExitStack) -> None:
+    intercept(torch.ops.torch_attn._varlen_attn.default, _varlen_forward, undo)
+    intercept(torch.ops.torch_attn._varlen_attn_backward.default, _varlen_backward, undo)
+
+
+def provide() -> Any:
+    """The program has asked for flashtune by name, so no call is passed on for its speed."""
+    undo = ExitStack()
+    intercept(torch.ops.aten._flash_attention_forward.default, partial(_on_the_kernels, _flash_forward), undo)
+    intercept(torch.ops.aten._flash_attention_backward.default, partial(_on_the_kernels, _backward), undo)
+    return SimpleNamespace(remove=undo.close)
+
+
+def _request(given: Arguments) -> tuple[Tensors, Options]:
+    tensors = {ours: given[theirs] for theirs, ours in _TENSORS.items() if given.get(theirs) is not None}
+    if {"cache_seqlens", "block_table"} <= tensors.keys():
+        tensors.pop("cu_seqlens_k", None)
+    window = given.get("window_size") or (given.get("window_size_left"), given.get("window_size_right"))
+    left, right = (-1 if size is None else size for size in window)
+    longest = {"max_seqlen_q": given["max_q"], "max_seqlen_k": given["max_k"]} if "cu_seqlens_q" in tensors else {}
+    causal, dropout = given.get("is_causal", False), given.get("dropout_p", 0.0)
+    return tensors, Options(
+        given.get("scale"), causal, left, right, (), dropout, bool(given.get("num_splits")), **longest
+    )
+
+
+def _refusal(given: Arguments, training: bool) -> str | None:
+    if given.get("num_splits"):  # the verdict depends on the batch, so the bits would too
+        return "it asks for the same bits in any batch"
+    tensors, options = _request(given)
+    options = options._replace(training=training, deterministic=torch.are_deterministic_algorithms_enabled())
+    return verdict.early_refusal(tensors["q"], tensors["k"]) or verdict.refusal(tensors, options)
+
+
+def _like(model: Tensor, result: Tensor) -> Tensor:
+    """Compiled code counts on the strides that `empty_like` gives."""
+    if model.shape != result.shape or torch.empty_like(model, device="meta").stride() == result.stride():
+        return result
+    return torch.empty_like(model).copy_(result)
+
+
+def _forward(given: Arguments) -> tuple[Tensor, Tensor, Tensor]:
+    out, lse, state = low_level.forward(*_request(given))
+    return _like(given["query"], out), lse, state.view(torch.uint64)
+
+
+def _backward(given: Arguments) -> tuple[Tensor, ...]:
+    saved = given["grad_out"], given["out"], given["lse" if "lse" in given else "logsumexp"], given["rng_state"]
+    results = low_level.backward(*_request(given), *saved)
+    return tuple(_like(given[theirs], results[f"d_{theirs[0]}"]) for theirs in ("query", "key", "value"))
+
+
+def _varlen_forward(given: Arguments) -> tuple[Tensor, ...] | None:
+    return None if verdict.passed_on(_refusal(given, False), given["query"]) else _forward(given)
+
+
+def _varlen_backward(given: Arguments) -> tuple[Tensor, ...] | None:
+    return None if _refusal(given, True) else _backward(given)
+
+
+def _on_the_kernels(run: Any, given: Arguments) -> tuple[Tensor, ...] | None:
+    return run(given) if passes.uses_kernels(given["query"]) and not given["query"].is_meta else None
+
+
+def _flash_forward(given: Arguments) -> tuple[Tensor, ...]:
+    low_level.refuse({"return_debug_mask": given.get("return_debug_mask")})
+    if given.get("cum_seq_q") is None:
+        low_level.refuse({name: given.get(name) for name in ("seqused_k", "block_table")})
+    query = given["query"]
+    return *_forward(given), query.new_empty((), dtype=torch.uint64), query.new_empty(0)
