@@ -100,7 +100,7 @@ def test_a_window_is_any_pair(window):
 
 @pytest.mark.parametrize(
     "off",
-    [{"softcap": -1}, {"num_splits": -1}, {"num_splits": numpy.int64(2)}, {"window_size": (-7, 2**40)}, {"causal": 0}],
+    [{"softcap": -1}, {"num_splits": -1}, {"num_splits": numpy.int64(0)}, {"window_size": (-7, 2**40)}, {"causal": 0}],
     ids=repr,
 )
 def test_flash_attns_ways_to_say_off(off):

@@ -13,6 +13,7 @@ from ..runtime import passes
 from ..runtime.describe import result_layouts
 from ..runtime.request import (
     APPENDED,
+    DESCALES,
     FUNCTION_INPUTS,
     INPUTS,
     SCORE_TENSORS,
@@ -36,6 +37,8 @@ _FIXED_OPTIONS = (
     "SymInt splits, bool sdpa, bool heads_outer, bool training"
 ).split(", ")
 _FUNCTIONS = ["str score_mod", "str mask_mod", "int block_q", "int block_k", *(f"Tensor? {n}" for n in FUNCTION_INPUTS)]
+# PyTorch allows an operator 64 arguments, so those with functions leave out what `flex_attention` cannot be given.
+_SERVING = ("cache_seqlens", "cache_batch_idx", "cache_leftpad", "block_table", *DESCALES, "draft_mask")
 _NUMBERS = {term.argument: 0.0 for term in SCORE_TERMS if not term.axes}
 _DEFAULTS: dict[str, Any] = Options._field_defaults | _NUMBERS | dict.fromkeys(INPUTS)
 _NO_DISPATCH = Tensor.__torch_dispatch__
@@ -58,11 +61,14 @@ class Operator:
         self, name: str, pass_: str, results: Sequence[str], leading: Sequence[str] = (), trailing: Sequence[str] = ()
     ) -> None:
         self.pass_, self.results = pass_, results
-        self.inputs = (*leading, *INPUTS, *(FUNCTION_INPUTS if "str score_mod" in trailing else ()))
+        flex = "str score_mod" in trailing
+        inputs = [n for n in INPUTS if not (flex and n in _SERVING)]
+        fixed = [n for n in _FIXED_TENSORS if n in inputs]
+        self.inputs = (*leading, *inputs, *(FUNCTION_INPUTS if flex else ()))
         self.written = ("k", "v") if pass_ == "append" else ()
-        declared = [f"Tensor({n}!) {n}" if n in self.written else f"Tensor? {n}" for n in (*leading, *_FIXED_TENSORS)]
+        declared = [f"Tensor({n}!) {n}" if n in self.written else f"Tensor? {n}" for n in (*leading, *fixed)]
         declared += [*_FIXED_OPTIONS, *trailing]
-        declared += [f"Tensor? {n}=None" for n in INPUTS if n not in _FIXED_TENSORS]
+        declared += [f"Tensor? {n}=None" for n in inputs if n not in fixed]
         declared += [f"float {n}=0.0" for n in _NUMBERS if f"float {n}" not in _FIXED_OPTIONS]
         schema = f"({', '.join(declared)}) -> ({', '.join(['Tensor'] * len(results))})"
         self.overload = define(name, schema, self._kernel, self.fake)
