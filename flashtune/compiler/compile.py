@@ -1,5 +1,6 @@
 """Compiles a launch for a card. Needs neither a GPU nor torch."""
 
+import copy
 import hashlib
 import json
 import re
@@ -123,7 +124,9 @@ def _compile(launch: Launch, capability: int, runs_on: int) -> Binary:
     source_class, signature = ASTSource, signature_of(launch)
     if launch.function.is_gluon():
         from triton.experimental.gluon._runtime import GluonASTSource as source_class  # type: ignore[no-redef]
-    source, key = source_class(launch.function, *signature), cache_key(launch.function, signature)
+    named = copy.copy(launch.function)
+    named.repr = lambda _: launch.name
+    source, key = source_class(named, *signature), cache_key(launch.function, signature, launch.name)
     source.hash = lambda: key
     options = {"num_warps": launch.warps, "num_stages": launch.stages, "maxnreg": launch.registers}
     ptxas = {"enable_fp_fusion": True, "ptx_options": launch.ptxas_options}

@@ -55,6 +55,14 @@ class Launch(NamedTuple):
     pdl: bool = False  # programmatic dependent launch: the function itself waits for the kernel before it
     ptxas_options: str | None = None
     rewrites: tuple[Callable[[str], str], ...] = ()  # from compiler/ptx.py; equal ones must compare equal
+    label: str = ""  # the problem's, on the launches that hold a pass's main loop
+
+    @property
+    def name(self) -> str:
+        """As profilers show it, such as flashtune_hopper_forward_bf16_d128_causal."""
+        family = self.function.fn.__module__.partition(".kernels.")[2].partition(".")[0].removeprefix("common")
+        role = self.function.fn.__name__.removesuffix("_kernel")
+        return "_".join(filter(None, ["flashtune", family, self.label, "" if self.label.startswith(role) else role]))
 
 
 # One int32 that is 0 when a launch starts. The launch must leave it at 0.

@@ -189,6 +189,12 @@ class Problem:
         }
         return tuple(name for name, is_on in on.items() if is_on)
 
+    @property
+    def label(self) -> str:
+        """Its pass and its shape class, which is all but the sizes that are run-time arguments, as an identifier."""
+        dims = f"d{self.head_dim}" + f"v{self.v_dim}" * (self.v_dim != self.head_dim)
+        return "_".join([self.pass_, _SHORT_DTYPES.get(self.dtype, self.dtype), dims, *self.features]).replace("-", "")
+
     def routed(self, may_decode: bool, top_left: bool = False, invariant: bool = False) -> "Problem":
         """The pass that runs this shape, and the problem in the form that kernels and profiles know.
 

@@ -214,7 +214,7 @@ class Backward(Kernel):
     def plan(self, call: Call, config: Config, device: Device) -> Plan:
         problem, plan, outer, inner = call.problem, Plan(), config.block_outer, Constant(config.block_inner)
         attention, saved = attention_argument(call, plan), saved_argument(call)
-        options = {"warps": config.warps, "stages": config.stages}
+        options = {"warps": config.warps, "stages": config.stages, "label": problem.label}
         row_bytes = (problem.head_dim + problem.v_dim) * problem.item_bytes
         if config.one_sweep:
             plan_one_sweep(plan, call, device, attention, outer, config.block_inner, **options)

@@ -195,5 +195,6 @@ class Forward(Kernel):
         schedule = plan_prefill_tiles(plan, call, device, attention.batch, schedule)
         sweep = plan_block_lists(plan, call, attention, schedule, config.block_k, list_order(problem))
         arguments = *tensors, *sweep, Constant(config.block_k)
-        plan.add(forward_kernel, schedule.tiles, *arguments, warps=config.warps, stages=config.stages)
+        options = {"warps": config.warps, "stages": config.stages, "label": call.problem.label}
+        plan.add(forward_kernel, schedule.tiles, *arguments, **options)
         return plan

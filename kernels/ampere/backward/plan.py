@@ -113,7 +113,8 @@ class Backward(Kernel):
         swept = 8 * problem.queries * problem.head_dim * heads  # of Q, dO and the sums of dQ
         schedule = schedule_argument(call, device, "k", config.block_k, problem.heads // heads, swept)
         sweep = plan_block_lists(plan, call, attention, schedule, config.block_q, "backwards")
-        plan.add(backward_kernel, schedule.tiles, tensors, *sweep, tiling.argument(), warps=config.warps)
+        options = {"warps": config.warps, "label": problem.label}
+        plan.add(backward_kernel, schedule.tiles, tensors, *sweep, tiling.argument(), **options)
 
         plan.add(finish_kernel, by_queries.tiles, scratch, d_q, call.scale, attention.batch, by_queries)
         plan_head_sums(plan, call, split, pdl=False)

@@ -101,5 +101,6 @@ class Forward(Kernel):
         schedule = plan_prefill_tiles(plan, call, device, attention.batch, schedule)
         sweep = plan_block_lists(plan, call, attention, schedule, config.block_k, "by kind")
         arguments = *tensors, *sweep, tiling.argument()
-        plan.add(forward_kernel, schedule.tiles, *arguments, warps=config.warps, registers=config.registers)
+        options = {"warps": config.warps, "registers": config.registers, "label": call.problem.label}
+        plan.add(forward_kernel, schedule.tiles, *arguments, **options)
         return plan

@@ -91,6 +91,7 @@ class Decode(Kernel):
             registers=128,  # for two programs on an SM; the consumer takes over most of the producer's
             spare_shared=max(SPARE_BYTES, too_many - self.footprint(problem, config).shared_bytes),
             rewrites=() if is_gathered(call) else (evict_first,),
+            label=problem.label,
             pdl=True,
         )
         plan_combine(plan, call, attention, splits, pdl=True)

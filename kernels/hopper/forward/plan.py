@@ -151,6 +151,7 @@ class Forward(Kernel):
             registers=COMPILED_REGISTERS,
             rewrites=(*rewrites, share_operands) if config.row_sum_mma or run_count(tiling.v_dim) > 1 else rewrites,
             spare_shared=SPARE_BYTES,
+            label=problem.label,
             pdl=True,
         )
         return plan

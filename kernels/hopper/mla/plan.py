@@ -52,6 +52,6 @@ def plan(call: Call, device: Device) -> Plan:
     kv = tma_kv_argument(call, device, BLOCK_K.value, (PANEL.value, PANEL.value))._replace(v=None)  # type: ignore[arg-type]
     arguments = DecodeArguments(q, out, kv, statistics_argument(call), attention, splits)
     options = {"registers": 168, "spare_shared": SPARE_BYTES, "rewrites": (share_operands,), "pdl": True}
-    found.add(mla_kernel, splits.count * splits.lanes, arguments, **options)
+    found.add(mla_kernel, splits.count * splits.lanes, arguments, label=call.problem.label, **options)
     plan_combine(found, call, attention, splits, pdl=True)
     return found
