@@ -20,6 +20,7 @@ class Scripted:
     log: Path
     fates: tuple
     noise: float = 0.001
+    glances: float = 0.0
 
     def refusal(self, problem):
         return "it needs too much memory" if problem.batch > 1000 else None
@@ -30,6 +31,9 @@ class Scripted:
     def fate(self, choice):
         order = list(dict.fromkeys(line.partition("|")[2] for line in self.tried()))
         return self.fates[min(order.index(str(choice)), len(self.fates) - 1)]
+
+    def glance(self, problem, choice):
+        return self.glances
 
     def trial(self, problem, choice, baseline):
         with self.log.open("a") as log:

@@ -16,6 +16,7 @@ from ..program import SWITCH_VARIABLE
 from . import profiles
 from .bench import bench
 from .detect import detect
+from .explain import explain
 from .output import remark, warn
 from .run import run
 from .trace import trace
@@ -28,7 +29,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (detect, tune, bench):
+for command in (detect, tune, explain, bench):
     app.command()(command)
 for wrapper in (run, trace):
     app.command(context_settings={"allow_interspersed_args": False})(wrapper)

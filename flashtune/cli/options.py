@@ -24,6 +24,14 @@ Models = Annotated[
 ]
 
 
+def present_gpus(device: str | None) -> list[int]:
+    """For the commands that can do without one."""
+    from ..hardware.cards import CARDS
+    from ..hardware.survey import chosen_gpus
+
+    return chosen_gpus(device or "all", f"For a card that is not here, pass --target with one of {', '.join(CARDS)}.")
+
+
 def chosen_workloads(config: Path | None, models: list[str], quick: bool) -> "Workloads":
     """Also says on stderr what was assumed."""
     from ..workloads.file import choose_workloads

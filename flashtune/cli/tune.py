@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from ..core.errors import FlashtuneError, UsageError
-from .options import Config, Json, Models, Quick, chosen_workloads
+from .options import Config, Json, Models, Quick, chosen_workloads, present_gpus
 from .output import counted, figure, print_json, print_table, progress, remark, say, warn
 
 if TYPE_CHECKING:
@@ -79,13 +79,11 @@ def tune(
 
 
 def _targets(card: "Card | None", device: str | None) -> "list[Target]":
-    from ..hardware.cards import CARDS
     from ..hardware.cuda import cuda_device
     from ..hardware.emulation import VARIABLE, emulated_card
-    from ..hardware.survey import chosen_gpus, require_compiler
+    from ..hardware.survey import require_compiler
 
-    hint = f"To tune for a card that is not here, pass --target with one of {', '.join(CARDS)}."
-    indices = [] if card else chosen_gpus(device or "all", hint)
+    indices = [] if card else present_gpus(device)
     require_compiler()
     from ..tune import ranks
     from ..tune.benchmarker import Benchmarker

@@ -33,6 +33,7 @@ class Entry:
     exhaustive: bool = False
     rejected: tuple[str, ...] = ()  # each candidate that was dropped, and why
     pytorch_us: float = 0.0  # of PyTorch's own attention, if that was measured
+    trials: tuple[tuple[str, float], ...] = ()  # each candidate that was timed or ranked, the fastest first
 
     def release_gap(self, triton: str) -> float:
         """Minor releases from the entry's Triton to `triton`. Of two equally far, the later counts as closer."""

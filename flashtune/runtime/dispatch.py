@@ -108,6 +108,14 @@ def select(call: Call, device: Device, forced: Choice | None = None, use_profile
     raise FlashtuneError(f"no kernel can run {problem} on {device.name}: {reasons_text or 'no such config'}")
 
 
+def first_candidate(call: Call, device: Device) -> tuple[Kernel, Any]:
+    """What `select` takes, if it compiles and fits."""
+    able = {kernel.name: kernel for kernel in usable_kernels(call.problem, device) if not kernel.refusal(call, device)}
+    for kernel, config, _ in _candidates(call.problem, device, able, None, True):
+        return kernel, config
+    raise FlashtuneError(f"no kernel can run {call.problem} on {device.name}")
+
+
 def followed_by(first: Selection, second: Selection) -> Selection:
     """Both plans as one, under the first's name."""
 

@@ -23,14 +23,16 @@ FORMAT = 2
 
 _JSON_NAMES = {"pass_": "pass", "measured": "source"}
 _INT, _BOOL, _STR = schema.int_schema(strict=True), schema.bool_schema(strict=True), schema.str_schema()
+_FLOAT = schema.float_schema(strict=True, allow_inf_nan=False)
 _SCHEMAS: dict[Any, Any] = {
     int: _INT,
     bool: _BOOL,
     str: _STR,
-    float: schema.float_schema(strict=True, allow_inf_nan=False),
+    float: _FLOAT,
     tuple[int, int]: schema.tuple_schema([_INT, _INT]),
     Step: schema.tuple_schema([schema.tuple_schema([_INT] * 3)], variadic_item_index=0),
     tuple[str, ...]: schema.tuple_schema([_STR], variadic_item_index=0),
+    tuple[tuple[str, float], ...]: schema.tuple_schema([schema.tuple_schema([_STR, _FLOAT])], variadic_item_index=0),
 }
 
 
@@ -55,6 +57,7 @@ def entry_to_json(entry: Entry) -> dict[str, Any]:
         **{name: getattr(entry, name) for name in ("exhaustive", "torch", "triton", "source_hash", "tuned_at")},
         **({"rejected": entry.rejected} if entry.rejected else {}),
         **({"pytorch_us": round(entry.pytorch_us, 2)} if entry.pytorch_us else {}),
+        **({"trials": entry.trials} if entry.trials else {}),
     }
 
 

@@ -75,6 +75,12 @@ class Benchmarker:
         needed, free = memory_needed(problem), torch.cuda.mem_get_info()[0]
         return f"it needs {needed / 2**30:.1f} GiB, and {free / 2**30:.1f} GiB are free" if needed > free else None
 
+    def glance(self, problem: Problem, choice: Choice) -> float:
+        """Microseconds, roughly, and with no check of the results."""
+        torch.cuda.set_device(self.index)
+        work = flashtune_work(_sets(problem, self.index), _policy(choice))
+        return race({choice: work}, rounds=2, burst_ms=1.0, rest_s=0.002)[choice].microseconds
+
     def trial(self, problem: Problem, choice: Choice, baseline: Choice | None) -> float | str:
         """Microseconds, or what is wrong with the results. At full size they are compared with those of `baseline`."""
         torch.cuda.set_device(self.index)

@@ -1,17 +1,13 @@
 """Compiles candidates on all cores, each kernel once. The binaries reach the timing process through Triton's cache."""
 
 import os
-import re
-import subprocess
-import tempfile
 import threading
 from collections import defaultdict
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
-import triton
-
 from ..compiler.compile import compile_launch
+from ..compiler.resources import resources_of
 from ..compiler.signature import variant_of
 from ..core.call import Call
 from ..core.device import Device
@@ -30,13 +26,9 @@ class Build(NamedTuple):
 
 
 def _build(kernel: Kernel, call: Call, config: Any, device: Device, index: int) -> Build:
-    binary = compile_launch(kernel.plan(call, config, device).launches[index], device.capability)
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(binary.cubin)
-        file.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
-        stack = re.search(r"STACK:(\d+)", subprocess.run(command, capture_output=True, text=True).stdout)
-    return Build(binary.refusal(device), int(stack[1]) if stack else 0)
+    launch = kernel.plan(call, config, device).launches[index]
+    binary = compile_launch(launch, device.capability, device.runs_on)
+    return Build(binary.refusal(device), resources_of(launch, binary).spill_bytes)
 
 
 class Builder:
@@ -55,7 +47,7 @@ class Builder:
     def submit(self, kernel: Kernel, call: Call, config: Any, device: Device) -> list[Future[Build]]:
         futures = []
         for index, launch in enumerate(kernel.plan(call, config, device).launches):
-            key = variant_of(launch), device.capability
+            key = variant_of(launch), device.capability, device.runs_on
             with self._lock:
                 if key not in self._started:
                     self._started[key] = self._threads.submit(self._run, kernel, call, config, device, index)

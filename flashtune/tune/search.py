@@ -22,9 +22,13 @@ from .worker import Worker, WorkFailed
 
 _FINALISTS = 3
 _FINALIST_SLOWDOWN = 1.06  # at most, against the best time
+_HOPELESS = 1.15  # times the best, at a glance
 _MIN_GAIN = 0.005
 _NOISY = 0.04
 _MAX_SPILL_BYTES = 400  # beyond the default's
+_MOST_LISTED = 8  # of an entry's trials
+
+Times = dict[Choice, float]  # in microseconds
 
 
 @dataclass(frozen=True)
@@ -64,11 +68,11 @@ class Search:
         try:
             if refusal := self._refusal(problem):
                 return Outcome(problem, "skipped", reason=refusal)
-            times, rejected = self._trials(problem)
+            times, losers, rejected = self._trials(problem)
             if not times:
                 status = "skipped" if all("OutOfMemoryError" in reason for reason in rejected) else "failed"
                 return Outcome(problem, status, reason=f"no candidate works; {rejected[0]}")
-            return self._decide(problem, times, tuple(rejected))
+            return self._decide(problem, times, losers, tuple(rejected))
         except WorkFailed as error:
             return Outcome(problem, "failed", reason=str(error))
         finally:
@@ -91,10 +95,14 @@ class Search:
         """Room for fifty calls of a slow kernel."""
         return self.trial_seconds + 50 * problem.flops / 5e12
 
-    def _trials(self, problem: Problem) -> tuple[dict[Choice, float], list[str]]:
-        """The first of the times is the baseline's: that of the default, which is the first candidate that works."""
+    def _trials(self, problem: Problem) -> tuple[Times, Times, list[str]]:
+        """The times of candidates that passed the check, those of losers that were spared it, and the rejections.
+
+        The first time is the baseline's: that of the default, which is the first candidate that works.
+        """
         (chosen, reserve), rejected, spill_limit = self.prepare(problem), [], math.inf
-        times: dict[Choice, float] = {}
+        times: Times = {}
+        losers: Times = {}
         for number, candidate in enumerate([*chosen, *reserve]):
             if number >= len(chosen) and times:
                 break
@@ -106,14 +114,29 @@ class Search:
                 rejected.append(f"{candidate.choice}: compiling {error}")
                 continue
             spills = build.spill_bytes > spill_limit and f"spills {build.spill_bytes} bytes of registers"
-            result = build.refusal or spills or self._trial(problem, candidate, build, next(iter(times), None))
+            result = build.refusal or spills or self._losing_time(problem, candidate.choice, times)
+            if isinstance(result, float):
+                losers[candidate.choice] = result
+                continue
+            result = result or self._trial(problem, candidate, build, next(iter(times), None))
             if isinstance(result, str):
                 rejected.append(f"{candidate.choice}: {result}")
                 continue
             if not times and not self.exhaustive:
                 spill_limit = build.spill_bytes + _MAX_SPILL_BYTES
             times[candidate.choice] = result
-        return times, rejected
+        return times, losers, rejected
+
+    def _losing_time(self, problem: Problem, choice: Choice, times: Times) -> float | str | None:
+        """Microseconds, if a glance shows that the candidate cannot win; or how it failed."""
+        if self.benchmarker is None or self.exhaustive or not times or self.journal.result(problem, choice):
+            return None
+        try:
+            microseconds = self.worker.call(self._deadline(problem), self.benchmarker.glance, problem, choice)
+        except WorkFailed as error:
+            self.journal.record(problem, choice, str(error))
+            return str(error)
+        return microseconds if microseconds > _HOPELESS * min(times.values()) else None
 
     def _trial(self, problem: Problem, candidate: Candidate, build: Build, baseline: Choice | None) -> float | str:
         """Microseconds, or why the candidate is rejected."""
@@ -135,8 +158,8 @@ class Search:
                 return self.worker.call(self._deadline(problem), self.benchmarker.speedup, problem, best)
         return 0.0
 
-    def _decide(self, problem: Problem, times: dict[Choice, float], rejected: tuple[str, ...]) -> Outcome:
-        default, margin, warnings = next(iter(times)), _MIN_GAIN, []
+    def _decide(self, problem: Problem, times: Times, losers: Times, rejected: tuple[str, ...]) -> Outcome:
+        default, margin, warnings, tried = next(iter(times)), _MIN_GAIN, [], times | losers
         if self.benchmarker is not None:
             fastest = sorted(times, key=times.__getitem__)[:_FINALISTS]
             close = [choice for choice in fastest if times[choice] <= _FINALIST_SLOWDOWN * times[fastest[0]]]
@@ -149,6 +172,7 @@ class Search:
                 warnings.append("timings varied by several percent")
         best = min(times, key=times.__getitem__)
         best = best if times[best] < times[default] * (1 - margin) else default
+        ranked = sorted((tried | times).items(), key=lambda pair: pair[1])[:_MOST_LISTED]
         entry = Entry(
             problem,
             best,
@@ -162,5 +186,6 @@ class Search:
             exhaustive=self.exhaustive,
             rejected=rejected,
             pytorch_us=times[best] * self._speedup(problem, best),
+            trials=tuple((str(choice), round(microseconds, 2)) for choice, microseconds in ranked),
         )
         return Outcome(problem, "tuned" if entry.measured else "estimated", entry, warnings=tuple(warnings))

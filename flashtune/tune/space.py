@@ -1,5 +1,6 @@
 """The candidates for a problem, most promising first."""
 
+from itertools import islice
 from typing import Any, NamedTuple
 
 from ..core.call import Call
@@ -8,10 +9,11 @@ from ..core.kernel import Choice, Kernel
 from ..core.problem import Problem
 from ..hardware.cards import card_for
 from ..runtime.describe import call_of
-from ..runtime.dispatch import in_default_order, usable_kernels
+from ..runtime.dispatch import fitting_matches, in_default_order, usable_kernels
 from .cost import estimate_us
 
 _MAX_CANDIDATES = 7
+_NEIGHBOURS = 3
 # Of the best estimate. The model tells two kernels apart better than two configs of one.
 _WORTH_TRYING = {"same kernel": 2.0, "other kernel": 1.2}
 
@@ -38,16 +40,22 @@ def all_candidates(problem: Problem, device: Device) -> list[Candidate]:
     return [Candidate(kernel, call, config) for kernel in kernels for config in kernel.configs(call.problem, device)]
 
 
-def shortlist(candidates: list[Candidate], device: Device) -> list[Candidate]:
-    """The default, then those that the model gives a chance.
+def _proven(candidates: list[Candidate], device: Device) -> list[int]:
+    places = {candidate.choice: place for place, candidate in enumerate(candidates)}
+    nearest = (match.entry for match in islice(fitting_matches(candidates[0].call.problem, device), _NEIGHBOURS))
+    return [places[entry.choice] for entry in nearest if entry.measured and entry.choice in places]
 
-    It knows the Ampere kernels only from emulation, so there the portable default always has one.
+
+def shortlist(candidates: list[Candidate], device: Device) -> list[Candidate]:
+    """The default, the winners of the nearest measured problems, and then those that the model gives a chance.
+
+    The model knows the Ampere kernels only from emulation, so there the portable default always has one.
     """
     estimates = [candidate.estimate_us(device) for candidate in candidates]
     kinds = ["same kernel" if candidate.kernel is candidates[0].kernel else "other kernel" for candidate in candidates]
     promising = (n for n in range(1, len(candidates)) if estimates[n] <= _WORTH_TRYING[kinds[n]] * min(estimates))
     order = sorted(promising, key=lambda n: (kinds[n] == "other kernel", estimates[n]))
-    chosen = [0, *order][:_MAX_CANDIDATES]
+    chosen = list(dict.fromkeys([0, *_proven(candidates, device), *order]))[:_MAX_CANDIDATES]
     if candidates[0].kernel.family == "ampere" and "other kernel" in kinds:
         chosen.append(kinds.index("other kernel"))
     return [candidates[n] for n in dict.fromkeys(chosen)]

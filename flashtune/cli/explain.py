@@ -1,0 +1,93 @@
+"""flashtune explain"""
+
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from ..core.errors import FlashtuneError
+from .options import Config, Json, Models, Quick, chosen_workloads, present_gpus
+from .output import figure, print_json, progress, say, size
+
+if TYPE_CHECKING:
+    from ..core.device import Device
+
+
+def explain(
+    quick: Quick = False,
+    config: Config = None,
+    models: Models = None,
+    target: Annotated[
+        str | None, typer.Option(metavar="CARD", help="With no GPU: explain for a card such as a100 or rtx4090.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Say what each problem runs, what bounds it and what would help."""
+    from ..hardware.cards import known_card
+
+    card = None if target is None else known_card(target)
+    workloads = chosen_workloads(config, models or [], quick)
+    device = _device(card.device if card else None)
+
+    from ..runtime.describe import call_of
+    from ..tune.inspection import compile_ahead, inspect
+
+    with progress("compiling", len(workloads.problems)) as advance:
+        compile_ahead(list(map(call_of, workloads.problems)), device, lambda call: advance(str(call.problem)))
+    results = []
+    for problem, workload in workloads.problems.items():
+        try:
+            found = inspect(problem, device)
+        except FlashtuneError as error:
+            found = {"error": str(error)}
+        results.append({"workload": workload, "case": str(problem), **found})
+    (print_json if as_json else _show)({"device": device.name, "results": results})
+    if failed := sum("error" in result for result in results):
+        raise FlashtuneError(f"{failed} of {len(results)} problems cannot run on {device.name}")
+
+
+def _device(target: "Device | None") -> "Device":
+    from ..hardware.cuda import cuda_device
+    from ..hardware.emulation import planned_device
+    from ..hardware.survey import require_compiler
+
+    device = target or planned_device(cuda_device(present_gpus(None)[0]))
+    require_compiler()
+    return device
+
+
+def _origin(result: dict[str, Any]) -> str:
+    if result["source"] == "default":
+        return "the card's default; no stored entry fits"
+    entry = "its own entry" if result["source"] == "exact" else f"the entry for {result['tuned_for']}"
+    return ", ".join([entry, "estimated" if result["estimated"] else "measured", *["stale"] * result["stale"]])
+
+
+def _lines(result: dict[str, Any]) -> list[tuple[str, str]]:
+    if "error" in result:
+        return [("error", result["error"])]
+    lines = [("kernel", result["kernel"]), *(("", f"not {name}: {why}") for name, why in result["passed_over"].items())]
+    lines += [("config", " ".join(f"{name}={value}" for name, value in result["config"].items()))]
+    lines += [("from", _origin(result))]
+    for one in filter(lambda launch: launch["main"], result["launches"]):
+        memory = f"{one['registers']} registers, {one['spill_bytes']} bytes spilt, {size(one['shared_bytes'])} of SRAM"
+        grid = f"{one['blocks_per_sm']} to an SM; {one['tiles']:,} tiles in {one['waves']:g} waves"
+        lines += [("launch", one["name"]), ("", memory), ("", f"blocks of {one['threads']} threads, {grid}")]
+    if helpers := [launch["name"] for launch in result["launches"] if not launch["main"]]:
+        lines.append(("helpers", ", ".join(dict.fromkeys(helpers))))
+    if result["time_us"]:
+        theirs = f"; PyTorch's attention takes {figure(result['pytorch_us'], 1)} µs" if result["pytorch_us"] else ""
+        lines.append(("time", f"{figure(result['time_us'], 1)} µs{theirs}"))
+    lines += [("bound", result["bound"]), ("try", result["remedy"])]
+    if not result["time_us"] or result["stale"]:
+        lines.append(("", "`flashtune tune` on the card, since this problem has no current measurement"))
+    tried = [f"{figure(us, 1):>8} µs  {choice}" for choice, us in result["trials"].items()]
+    tried += [f"{'dropped':>11}  {reason}" for reason in result["rejected"]]
+    title = "ranked" if result["estimated"] else "tried"
+    return lines + [("" if number else title, line) for number, line in enumerate(tried)]
+
+
+def _show(report: dict[str, Any]) -> None:
+    say(report["device"], "bold")
+    for result in report["results"]:
+        say(f"\n{result['workload']}: {result['case']}", "bold")
+        say("\n".join(f"  {title:8} {text}" for title, text in _lines(result)))

@@ -1,0 +1,84 @@
+"""What each problem would run on a card, and what that takes of it. Kernels are compiled, never launched."""
+
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import wait
+from contextlib import closing, suppress
+from typing import Any
+
+from ..compiler.compile import Binary
+from ..compiler.resources import resources_of
+from ..core.call import Call
+from ..core.device import Device
+from ..core.errors import FlashtuneError
+from ..core.plan import Launch
+from ..core.problem import Problem
+from ..kernels.registry import is_stale
+from ..measure.bounds import HOST, REMEDIES, gpu_bound
+from ..runtime.describe import call_of
+from ..runtime.dispatch import first_candidate, select
+from ..store.codec import problem_to_json
+from .building import Builder
+from .space import all_candidates
+
+_LAUNCH_US = 10  # about what an eager call costs the host
+
+
+def compile_ahead(calls: Sequence[Call], device: Device, on_each: Callable[[Call], None] = lambda _: None) -> None:
+    """Fills Triton's cache on all cores with what these calls would run. A failure shows when one is selected."""
+    ended = threading.Event()
+    with closing(Builder(ended)) as builder:
+        try:
+            started: list[list[Any]] = [[] for _ in calls]
+            for call, futures in zip(calls, started, strict=True):
+                with suppress(FlashtuneError):
+                    kernel, config = first_candidate(call, device)
+                    futures += builder.submit(kernel, call, config, device)
+            for call, futures in zip(calls, started, strict=True):
+                wait(futures)
+                on_each(call)
+        finally:
+            ended.set()
+
+
+def _tiles(launch: Launch) -> int:
+    """A persistent kernel has fewer programs than tiles."""
+    return next((argument.tiles for argument in launch.arguments if hasattr(argument, "tiles")), launch.programs)
+
+
+def _describe(launch: Launch, binary: Binary, device: Device) -> dict[str, Any]:
+    resources = resources_of(launch, binary)
+    resident = resources.blocks_per_sm(device)
+    waves = round(_tiles(launch) / (device.sms * resident), 2)
+    described = {"name": binary.name, "main": bool(launch.label), **resources._asdict()}
+    return described | {"blocks_per_sm": resident, "tiles": _tiles(launch), "waves": waves}
+
+
+def inspect(problem: Problem, device: Device) -> dict[str, Any]:
+    """As JSON. Raises FlashtuneError if no kernel can run the problem."""
+    selection = select(call_of(problem), device)
+    match, compiled = selection.match, zip(selection.plan.launches, selection.binaries, strict=True)
+    launches = [_describe(launch, binary, device) for launch, binary in compiled]
+    tuned = match.entry if match and match.exact else None
+    chosen = next(one for one in all_candidates(problem, device) if one.choice == selection.choice)
+    time_us = tuned.time_us if tuned else chosen.estimate_us(device)
+    tiles = max(launch["tiles"] for launch in launches if launch["main"])
+    bound = HOST if time_us < _LAUNCH_US else gpu_bound(problem, device, tiles)
+    return {
+        "problem": problem_to_json(problem),
+        "kernel": selection.choice.kernel,
+        "config": dict(selection.choice.settings),
+        "source": "default" if match is None else "exact" if match.exact else "nearest",
+        "profile": match and str(match.path),
+        "tuned_for": match and str(match.entry.problem),
+        "estimated": match is not None and not match.entry.measured,
+        "stale": match is not None and is_stale(match.entry),
+        "passed_over": selection.passed_over,
+        "launches": launches,
+        "bound": bound,
+        "remedy": REMEDIES[bound],
+        "time_us": tuned.time_us if tuned and tuned.measured else None,
+        "pytorch_us": (tuned and tuned.pytorch_us) or None,
+        "trials": dict(tuned.trials if tuned else ()),
+        "rejected": tuned.rejected if tuned else (),
+    }
