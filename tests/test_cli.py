@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import pytest
 from support import entry, environment, problem, python
 
+from flashtune.cli import tune
 from flashtune.core.profile import Profile
 from flashtune.hardware import nvml
 from flashtune.hardware.cards import CARDS
@@ -46,6 +47,11 @@ def test_detect_explains_that_there_is_no_gpu():
         (["bench", "--suite", "sideways"], 2, "choose from forward"),
         (["profiles", "show", "absent"], 1, "no profile 'absent'"),
         (["tune", "--nonsense"], 2, "--nonsense"),
+        (["tune", "mine.yaml"], 2, "--config before a workload file"),
+        (["tune", "--quick", "--", "true"], 2, "only one"),
+        (["tune", "--", "echo", "ran"], 1, "--target"),
+        (["tune", "--target", "l4", "--", "false", "--debug"], 1, "status 1, and made no attention call"),
+        (["explain", "--quick"], 1, "--target"),
     ],
 )
 def test_failures_are_one_clear_message(arguments, status, message):
@@ -83,6 +89,52 @@ def test_two_ranks_share_the_work_and_end_with_the_same_profile(tmp_path):
     assert [log.count(": estimated") for log in logs] == [2, 1]
     first, second = (files.read(tmp_path / f"store{number}/nvidia-l4.json") for number in range(2))
     assert set(first.entries) == set(second.entries) and not any(stored.measured for stored in first.entries)
+
+
+PROGRAM = """
+import flashtune, torch
+q, cache = torch.zeros(2, 1, 4, 32).bfloat16(), torch.zeros(2, 8192, 4, 32).bfloat16()
+call = flashtune.flash_attn_with_kvcache, q, cache, cache
+if __name__ == "__main__":
+    call[0](*call[1:], return_softmax_lse=True)
+"""
+SELECT = """
+from program import call
+from flashtune.api.explain import calls_of, request_of
+from flashtune.hardware.cards import CARDS
+from flashtune.runtime.dispatch import select
+select(*calls_of(*request_of(*call, return_softmax_lse=True), None), CARDS["l4"].device)
+"""
+
+
+@pytest.mark.compiles
+def test_tuning_a_program_leaves_its_kernels_compiled_and_explain_tells_of_them(tmp_path):
+    (tmp_path / "program.py").write_text(PROGRAM)
+    options = {"cwd": tmp_path, "TRITON_CACHE_DIR": tmp_path / "cache"}
+    done = flashtune("tune", "--target", "l4", "--", sys.executable, "program.py", **options)
+    assert "In the whole run, tuning saves" in done.stdout, done.stderr
+    compiled = set(tmp_path.glob("cache/*"))
+    assert python("-c", SELECT, **options).returncode == 0 and set(tmp_path.glob("cache/*")) == compiled
+
+    (tmp_path / "flashtune.yaml").write_text(TINY.replace("[1, 2, 3, 100000]", "2"))
+    (result,) = json.loads(flashtune("explain", "--target", "l4", "--json", **options).stdout)["results"]
+    main, (stored,) = result["launches"][0], files.read(files.profile_path(CARDS["l4"].device)).entries
+    assert (result["source"], result["bound"], main["name"]) == (
+        "exact",
+        "memory",
+        "flashtune_portable_decode_bf16_d32",
+    )
+    assert len(result["trials"]) > 1 and result["trials"][str(stored.choice)] == round(stored.time_us, 2)
+    assert 16 < main["registers"] < 256 and main["waves"] == round(main["tiles"] / 58 / main["blocks_per_sm"], 2)
+    assert f"{main['registers']} registers" in flashtune("explain", "--target", "l4", **options).stdout
+
+
+def test_tunes_table_fits_100_columns(capsys):
+    case = str(problem("backward", 128, 131072, heads=128, kv_heads=8, window=(4096, 0), softcap=1.0, dropout=0.1))
+    result = {"workload": "a model with a long name " * 3, "case": case, "status": "not reached", "reason": None}
+    result |= {"time_us": 1234567.8, "untuned_us": 2345678.9}
+    tune._show({"devices": [{"name": "card", "results": [result], "profile": None}], "seconds": 1})
+    assert "2,345,678.9" in (text := capsys.readouterr().out) and max(map(len, text.splitlines())) <= 100
 
 
 def test_profiles_merge_list_show_remove(tmp_path, profile_dir):

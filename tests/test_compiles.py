@@ -61,7 +61,9 @@ def test_compiles_from_an_empty_cache(card, group, kernels, tmp_path):
     assert len(hopper) == sum(kernel.startswith("hopper") for kernel in kernels)
     for ptx in hopper:
         assert barrier_faults(ptx) == []
-        assert masked_scores(ptx) >= (4 if ".entry flashtune_hopper_decode" in ptx else 32), "a partial block is not masked"
+        assert masked_scores(ptx) >= (4 if ".entry flashtune_hopper_decode" in ptx else 32), (
+            "a partial block is not masked"
+        )
 
 
 @pytest.mark.compiles

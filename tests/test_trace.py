@@ -153,8 +153,8 @@ def test_odd_calls_harm_neither_the_program_nor_the_report(tmp_path):
 
 
 def test_a_cut_log_and_an_unwritable_workload_file_leave_the_report(tmp_path):
-    shape = json.dumps(["shape", 0, asdict(problem()), "flashtune", None])
-    script = f"""echo '{shape}\n["call", 0]\n["ca\n["call", 7]' > $FLASHTUNE_TRACE_DIR/1.jsonl; rmdir gone"""
+    shape = json.dumps(["shape", 0, asdict(problem()), {"via": "flashtune", "switched": False, "device": None}])
+    script = f"""echo '{shape}\n["call", 0, "", 0, 0]\n["ca\n["call", 7]' > $FLASHTUNE_TRACE_DIR/1.jsonl; rmdir gone"""
     (tmp_path / "gone").mkdir()
     done = trace("--json", "-o", "gone/w.yaml", "--", "sh", "-c", script, cwd=tmp_path)
     report = json.loads(done.stdout)
@@ -172,3 +172,70 @@ def test_written_workloads_read_back_the_same(tmp_path, name):
     problems = read_workloads(ROOT / "tests/data/workloads-1.yaml").problems
     (tmp_path / "w.yaml").write_text(workload_text(name, problems), encoding="utf-8")
     assert read_workloads(tmp_path / "w.yaml").problems == dict.fromkeys(problems, name)
+
+
+MODEL = """
+import torch
+layer = torch.nn.TransformerEncoderLayer(32, 2, 8, 0.0, batch_first=True)
+optimizers = [torch.optim.SGD([weight], 0.1) for weight in layer.linear1.parameters()]
+mask = torch.ones(8, 8).tril().log()
+for _ in range(3):
+    loss = layer(torch.randn(2, 8, 32), mask).sum()
+    loss.backward()
+    [optimizer.step() for optimizer in optimizers]
+"""
+
+
+def test_the_report_names_the_users_own_line_and_counts_the_steps(tmp_path):
+    (tmp_path / "[red]<b>.py").write_text(MODEL)
+    done = trace("--html", "page.html", "--", sys.executable, "[red]<b>.py", cwd=tmp_path)
+    assert "1, 2: at [red]<b>.py:7\n" in done.stdout and "1. Pass is_causal=True" in done.stdout, done.stderr
+    assert "<small>at [red]&lt;b&gt;.py:7</small>" in (tmp_path / "page.html").read_text()
+    assert json.loads(trace("--json", "--", sys.executable, "[red]<b>.py", cwd=tmp_path).stdout)["steps"] == 3
+
+
+# As flash-attn has them: a custom op for training, and a plain function for decoding.
+FLASH_ATTN = """
+import torch
+from torch import Tensor
+
+@torch.library.custom_op("flash_attn::_flash_attn_forward", mutates_args=())
+def _flash_attn_forward(q: Tensor, k: Tensor, v: Tensor, causal: bool, window_size_left: int) -> Tensor:
+    return q.clone()
+
+def flash_attn_func(q, k, v, causal=False, window_size=(-1, -1)):
+    return torch.ops.flash_attn._flash_attn_forward(q, k, v, causal, window_size[0])
+
+def flash_attn_with_kvcache(q, k_cache, v_cache, k=None, v=None, cache_seqlens=None, block_table=None):
+    return q
+"""
+OTHERS = """
+import torch
+from flash_attn import flash_attn_func, flash_attn_with_kvcache
+from torch.nn.attention.varlen import varlen_attn
+where = "cuda" if torch.cuda.is_available() else "cpu"
+if where == "cpu":
+    kernels = torch.library.Library("aten", "IMPL")
+    kernels.impl("_flash_attention_forward", lambda q, *_, **__: [q.clone() for _ in range(5)], "CPU")
+    kernels.impl("_flash_attention_backward", lambda _, *qkv, **__: [x.clone() for x in qkv[:3]], "CPU")
+q, cache = (torch.randn(*shape, 16, device=where, dtype=torch.bfloat16) for shape in ([2, 9, 4], [6, 32, 2]))
+flash_attn_func(q, q, q, True, (4, -1))
+flash_attn_with_kvcache(q[:, :1], cache, cache, block_table=torch.zeros(2, 3, device=where).int())
+rows, starts = q.flatten(0, 1).requires_grad_(), torch.tensor([0, 5, 7, 18], device=where).int()
+varlen_attn(rows, rows, rows, starts, starts, 11, 11).sum().backward()
+"""
+
+
+def test_varlen_attn_and_flash_attn_are_seen(tmp_path):
+    (tmp_path / "flash_attn").mkdir()
+    (tmp_path / "flash_attn/__init__.py").write_text("from .flash_attn_interface import *")
+    (tmp_path / "flash_attn/flash_attn_interface.py").write_text(FLASH_ATTN)
+    (tmp_path / "others.py").write_text(OTHERS)
+    done = trace("--json", "--", sys.executable, "others.py", cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert {shape["case"]: (shape["via"], *shape["call_sites"]) for shape in json.loads(done.stdout)["shapes"]} == {
+        "forward bf16 2x9x4x16 causal window=4,-1": ("flash-attn-2", "others.py:11"),
+        "decode bf16 2x1:96x4/2x16 page=32": ("flash-attn-2", "others.py:12"),
+        "forward bf16 3x11x4x16 varlen": ("torch-varlen", "others.py:14"),
+        "backward bf16 3x11x4x16 varlen": ("torch-varlen", "others.py:14"),
+    }

@@ -14,16 +14,17 @@ from stand_ins import Scripted, skip_compiling, small
 from support import ROOT, entry, environment
 
 from flashtune.hardware.cards import INTERPRETER
-from flashtune.store import files
+from flashtune.store import files, lookup
 from flashtune.tune.job import Job, Target
+from flashtune.tune.space import all_candidates, shortlist
 
 
 @pytest.fixture
 def tune(tmp_path, monkeypatch):
     skip_compiling(monkeypatch.setattr)
 
-    def tune(fates, problems=None, noise=0.001, cards=1, **options):
-        benchmarker = Scripted(tmp_path / "log", fates, noise)
+    def tune(fates, problems=None, noise=0.001, cards=1, glances=0.0, **options):
+        benchmarker = Scripted(tmp_path / "log", fates, noise, glances)
         outcomes = Job(problems or [small()], **options).run([Target(INTERPRETER, benchmarker)] * cards)[INTERPRETER]
         return outcomes, benchmarker.tried()
 
@@ -51,6 +52,20 @@ def test_nothing_is_stored_when_every_candidate_is_wrong(tune):
 def test_the_default_stays_unless_the_gain_beats_the_noise(tune):
     (outcome,), tried = tune((100.0, 97.0), noise=0.02)
     assert outcome.entry.time_us == 100 and tried[0].endswith(str(outcome.entry.choice))
+
+
+def test_a_candidate_that_loses_at_a_glance_is_listed_but_never_checked_or_chosen(tune):
+    (outcome,), tried = tune((100.0, 1.0), glances=120.0)
+    (choice, best), *others = outcome.entry.trials
+    assert len(tried) == 1 and (choice, best) == (str(outcome.entry.choice), 100) and {us for _, us in others} == {120}
+
+
+def test_the_winner_of_a_near_problem_is_tried_first():
+    candidates = all_candidates(small(), INTERPRETER)
+    unlikely = next(one for one in reversed(candidates) if one not in shortlist(candidates, INTERPRETER))
+    files.update(INTERPRETER, [replace(entry(small(2)), choice=unlikely.choice)])
+    lookup.forget()
+    assert shortlist(candidates, INTERPRETER)[:2] == [candidates[0], unlikely]
 
 
 def test_a_second_run_redoes_only_what_is_new_or_stale(tune):

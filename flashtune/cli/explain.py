@@ -76,7 +76,8 @@ def _lines(result: dict[str, Any]) -> list[tuple[str, str]]:
         lines.append(("helpers", ", ".join(dict.fromkeys(helpers))))
     if result["time_us"]:
         theirs = f"; PyTorch's attention takes {figure(result['pytorch_us'], 1)} µs" if result["pytorch_us"] else ""
-        lines.append(("time", f"{figure(result['time_us'], 1)} µs{theirs}"))
+        verdict = ", so the switch leaves it there" if 0 < (result["pytorch_us"] or 0) < result["time_us"] else ""
+        lines.append(("time", f"{figure(result['time_us'], 1)} µs{theirs}{verdict}"))
     lines += [("bound", result["bound"]), ("try", result["remedy"])]
     if not result["time_us"] or result["stale"]:
         lines.append(("", "`flashtune tune` on the card, since this problem has no current measurement"))

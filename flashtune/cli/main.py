@@ -52,9 +52,10 @@ def _options(
 
 def main() -> None:
     arguments = sys.argv[1:]
-    debug = "--debug" in arguments
+    own = (*arguments, "--").index("--")
+    debug = "--debug" in arguments[:own]
     if not {"run", "trace"} & set(arguments[:2]):  # it may stand anywhere, but a program's words are its own
-        arguments = [word for word in arguments if word != "--debug"]
+        arguments = [word for word in arguments[:own] if word != "--debug"] + arguments[own:]
         if os.environ.pop(SWITCH_VARIABLE, None):  # or flashtune would be timed against itself
             switch.disable()
     warnings.showwarning = lambda message, *_, **__: warn(str(message))

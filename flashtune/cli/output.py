@@ -45,7 +45,7 @@ def print_json(data: Any) -> None:
     print(json.dumps(data, indent=2))
 
 
-def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]], widest: int | None = None) -> None:
     """Columns of numbers are set flush right."""
     from rich import box
     from rich.table import Table
@@ -57,7 +57,7 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
         table.add_column(header, justify="right" if numeric else "left", overflow="fold", no_wrap=numeric)
     for row in cells:
         table.add_row(*row)
-    console().print(table)
+    console().print(table, width=widest)
 
 
 def figure(value: float | None, digits: int = 0, unit: str = "") -> str:

@@ -22,7 +22,7 @@ def run(
     from ..program.run import run_program
 
     with tempfile.TemporaryDirectory(prefix="flashtune-run-", ignore_cleanup_errors=True) as folder:
-        status = run_program(command, SWITCH_VARIABLE, Path(folder))
+        status = run_program(command, [SWITCH_VARIABLE], Path(folder))
         counts = read_counts(Path(folder))
     ours = counts.pop(OURS, 0)
     remark(f"flashtune ran {counted(ours, 'attention call')}, and passed on {counts.total():,}")

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from ..core.errors import FlashtuneError, UsageError
+from . import tune_program as program
 from .options import Config, Json, Models, Quick, chosen_workloads, present_gpus
 from .output import counted, figure, print_json, print_table, progress, remark, say, warn
 
@@ -17,8 +18,13 @@ if TYPE_CHECKING:
     from ..tune.search import Outcome
     from ..workloads.expand import Workloads
 
+_TABLE_WIDTH = 100
+
 
 def tune(
+    command: Annotated[
+        list[str] | None, typer.Argument(metavar="[-- COMMAND]", help="A program to trace, tune and compile for.")
+    ] = None,
     quick: Quick = False,
     config: Config = None,
     models: Models = None,
@@ -44,7 +50,15 @@ def tune(
     if target is not None and device is not None:
         raise UsageError("--target estimates for a card that is not present, so it takes no --device")
     card = None if target is None else known_card(target)
-    workloads = chosen_workloads(config, models or [], quick)
+    traced = None
+    if command:
+        program.check_usage(command, has_workloads=bool(config or models or quick))
+        if not dry_run:
+            _targets(card, device)  # it fails before the program runs, not after
+        traced, workloads = program.trace_workloads(command, as_json)
+        began = time.monotonic()
+    else:
+        workloads = chosen_workloads(config, models or [], quick)
     if dry_run:
         return _list_problems(workloads, as_json)
 
@@ -71,7 +85,8 @@ def tune(
         warn(f"{cause}, which may have spoilt {count} of the results; tune again with --force when the GPU is quiet")
     if ranks.rank() == 0:
         cards = [_card_json(device, found, workloads) for device, found in results.items()]
-        (print_json if as_json else _show)({"devices": cards, "seconds": round(time.monotonic() - began, 1)})
+        saved = {"program": program.compile_and_compare(traced, results)} if traced else {}
+        (print_json if as_json else _show)({"devices": cards, **saved, "seconds": round(time.monotonic() - began, 1)})
     if failed := sum(outcome.status == "failed" for outcome in outcomes):
         raise FlashtuneError(f"{failed} of {len(outcomes)} problems could not be tuned")
     if all(outcome.status == "skipped" for outcome in outcomes):
@@ -134,23 +149,24 @@ def _card_json(device: "Device", outcomes: "list[Outcome]", workloads: "Workload
 
 
 def _show(report: dict[str, Any]) -> None:
-    from ..core.kernel import Choice
-
     for card in report["devices"]:
+        say(card["name"], "bold")
         rows = []
         for result in card["results"]:
-            times, detail = ["", "", ""], result["reason"]
+            times = ["", "", ""]
             if "time_us" in result:
                 untuned, tuned = result["untuned_us"], result["time_us"]
                 times = [figure(untuned, 1), figure(tuned, 1), figure(untuned / max(tuned, 0.01), 2, "×")]
-                detail = str(Choice.from_dict(result["kernel"], result["config"]))
-            rows.append((result["workload"], result["case"], *times, result["status"], detail))
-        say(card["name"], "bold")
-        print_table(("workload", "problem", "untuned µs", "tuned µs", "gain", "status", "config"), rows)
+            rows.append((result["workload"], result["case"], *times, result["status"]))
+        print_table(("workload", "problem", "untuned µs", "tuned µs", "gain", "status"), rows, _TABLE_WIDTH)
         for result in card["results"]:
+            if result["reason"]:
+                say(f"{result['status']}: {result['case']}: {result['reason']}")
             for rejection in result.get("rejected", ()) if result["status"] != "kept" else ():
                 say(f"dropped for {result['case']}: {rejection}", "dim")
         if any(result.get("source") == "estimated" for result in card["results"]):
             say("Estimated times come from a cost model, not from a GPU. Tuning on the card replaces them.")
         say(f"Profile: {card['profile']}" if card["profile"] else "No profile was stored.")
-    say(f"Done in {report['seconds']} s.")
+    if "program" in report:
+        say(program.savings_text(report["program"]), "bold")
+    say(f"Done in {report['seconds']} s. `flashtune explain` shows each config.")

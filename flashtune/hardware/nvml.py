@@ -53,10 +53,19 @@ def driver_version() -> str | None:
     return _ask("SystemGetDriverVersion")
 
 
-def card_names() -> list[str]:
+def _handles() -> list[Any]:
     """Of all cards, whether CUDA shows them or not."""
-    handles = (_ask("DeviceGetHandleByIndex", index) for index in range(_ask("DeviceGetCount") or 0))
-    return [_ask("DeviceGetName", handle) or "an unnamed card" for handle in handles]
+    return [_ask("DeviceGetHandleByIndex", index) for index in range(_ask("DeviceGetCount") or 0)]
+
+
+def card_names() -> list[str]:
+    return [_ask("DeviceGetName", handle) or "an unnamed card" for handle in _handles()]
+
+
+def busy_shares() -> dict[str, float]:
+    """By UUID: the share of the last moments in which any kernel ran."""
+    answers = ((_ask("DeviceGetUUID", handle), _ask("DeviceGetUtilizationRates", handle)) for handle in _handles())
+    return {uuid.removeprefix("GPU-"): rates.gpu / 100 for uuid, rates in answers if uuid and rates is not None}
 
 
 def _handle(uuid: str) -> Any:

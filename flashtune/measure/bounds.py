@@ -17,7 +17,7 @@ _FULL_ENOUGH = 0.75  # of the SMs
 
 
 def gpu_bound(problem: Problem, device: Device, tiles: int | None = None) -> str:
-    """By the card's datasheet. Without `tiles`, they are counted for a typical kernel. Decoding splits to fill a card."""
+    """By the card's datasheet. `tiles` are by default a typical kernel's. Decoding splits keys to fill a card."""
     if tiles is None:
         rows = problem.keys if problem.pass_ == "backward" else problem.queries
         tiles = problem.batch * problem.heads * ceil_div(rows, _TYPICAL_TILE)

@@ -10,10 +10,10 @@ from ..core.errors import FlashtuneError
 _STARTUP = Path(__file__).resolve().parent / "startup"
 
 
-def run_program(command: list[str], variable: str, folder: Path, output_to_stderr: bool = False) -> int:
+def run_program(command: list[str], variables: list[str], folder: Path, output_to_stderr: bool = False) -> int:
     """Returns the exit status as a shell would give it. The logs are left in `folder`."""
     paths = os.pathsep.join(filter(None, [str(_STARTUP), os.environ.get("PYTHONPATH")]))
-    environment = os.environ | {"PYTHONPATH": paths, variable: str(folder)}
+    environment = os.environ | {"PYTHONPATH": paths} | dict.fromkeys(variables, str(folder))
     try:
         program = subprocess.Popen(command, env=environment, stdout=2 if output_to_stderr else None)
     except OSError as error:

@@ -38,6 +38,8 @@ class Prepared(NamedTuple):
     allocations: list[tuple[str, tuple[int, ...], tuple[int, ...], torch.dtype]]  # the results, and scratch
     device: torch.device
     gpu: int | None  # the device's index, if `_empty_on_current_gpu` can serve it
+    choice: str  # the kernel with its config
+    passed_over: dict[str, str]
 
 
 class PreparedCalls(OrderedDict[Any, Any]):
@@ -182,6 +184,7 @@ def _prepare(pass_: str, tensors: Tensors, options: Options, tf32: bool) -> Prep
     call, q = replace(call_of(problem, layouts_of(tensors), options), tf32=tf32), tensors["q"]
     results = result_layouts(pass_, tensors, options)
     kernel: str | None = PLAIN_PYTORCH
+    choice, passed_over = PLAIN_PYTORCH, {}
     launch: Callable[[Tensors], None]
     if pass_ != "append" and (q.numel() == 0 or problem.batch == 0):
         kernel, launch = None, partial(_fill_empty, tuple(results) if pass_ == "backward" else ("out", *results))
@@ -196,6 +199,7 @@ def _prepare(pass_: str, tensors: Tensors, options: Options, tf32: bool) -> Prep
             if rest := decode_call(call):
                 selection = dispatch.followed_by(selection, dispatch.select(rest, device, None, active.use_profiles))
         kernel, launch = selection.choice.kernel, dispatch.launcher(selection, device, q.device)
+        choice, passed_over = str(selection.choice), selection.passed_over
         if selection.plan.scratch_bytes or not q.is_cuda:  # the interpreter takes a pointer even into no scratch
             results["scratch"] = View.dense("scratch", "uint8", (selection.plan.scratch_bytes,))
     elif pass_ == "append":
@@ -206,7 +210,7 @@ def _prepare(pass_: str, tensors: Tensors, options: Options, tf32: bool) -> Prep
         launch = partial(cpu_attention.forward, call)
     allocations = [(name, view.shape, view.strides, getattr(torch, view.dtype)) for name, view in results.items()]
     gpu = q.device.index if q.is_cuda and _empty_on_current_gpu else None
-    return Prepared(call, kernel, launch, allocations, q.device, gpu)
+    return Prepared(call, kernel, launch, allocations, q.device, gpu, choice, passed_over)
 
 
 def uses_kernels(q: Tensor) -> bool:

@@ -21,7 +21,7 @@ from ..api.replay import replay
 from ..core.problem import UNKNOWN_FUNCTION, Problem
 from ..runtime.describe import block_density
 from ..runtime.request import dtype_name
-from .recorder import Recorder, never_raises
+from .recorder import Readers, Recorder, never_raises
 
 # By operator: its pass, and the places among its arguments of the score_mod and of the BlockMask's tuple.
 _OPERATORS = {"flex_attention": ("forward", 3, 4), "flex_attention_backward": ("backward", 7, 9)}
@@ -55,7 +55,7 @@ def _start(recorder: Recorder, functions: Functions, qkv: list[Tensor], counts: 
     problem = replace(problem, score_mod=score, mask_mod=mask, block_size=(block_q, block_k)).as_dispatched()
     density = functools.partial(block_density, problem, counts) if mask else None
     if q.numel() and k.numel() and not is_fake(q):
-        watch.enter_context(recorder.watching(problem, "flex", q.device, density=density))
+        watch.enter_context(recorder.watching(problem, "flex", q.device, Readers(density=density)))
     return watch
 
 

@@ -14,9 +14,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ..core.problem import Problem
-from .recorder import Lengths, Recorder, never_raises
+from . import flash_style
+from .masks import mask_reader
+from .recorder import Reader, Readers, Recorder, never_raises
 
 _FUSED = {
     "flash_attention": "fa2",
@@ -36,23 +39,25 @@ def _sdpa_problem(arguments: dict[str, Any], backward: bool) -> Problem | None:
     tensors = [arguments[name] for name in ("query", "key", "value")]
     if any(tensor.is_nested or tensor.is_meta or is_fake(tensor) or not tensor.numel() for tensor in tensors):
         return None
-    q, k, v = ((1,) * (4 - tensor.ndim) + tuple(map(int, tensor.shape)) for tensor in tensors)
-    problem = Problem(
-        "backward" if backward else "forward",
-        str(tensors[0].dtype).removeprefix("torch."),
-        max(prod(shape[:-3]) for shape in (q, k, v)),  # leading axes broadcast
-        max(q[-3], k[-3]),
-        k[-3],
-        q[-2],
-        k[-2],
-        q[-1],
-        v[-1],
-        causal=bool(arguments.get("is_causal")),
-        dropout=float(arguments.get("dropout_p", 0.0)),
-        mask=mask_kind(arguments.get("attn_mask", arguments.get("attn_bias"))),
-    )
+    shapes = tuple((1,) * (4 - tensor.ndim) + tuple(map(int, tensor.shape)) for tensor in tensors)
+    features = bool(arguments.get("is_causal")), float(arguments.get("dropout_p", 0.0)), mask_kind(_mask(arguments))
     training = backward or any(tensor.requires_grad for tensor in tensors)
+    return _routed(shapes, tensors[0].dtype, *features, backward, training)
+
+
+@functools.lru_cache(256)
+def _routed(
+    shapes: Any, dtype: torch.dtype, causal: bool, dropout: float, mask: str, backward: bool, training: bool
+) -> Problem:
+    (q, k, v), pass_ = shapes, "backward" if backward else "forward"
+    batch = max(prod(shape[:-3]) for shape in shapes)  # leading axes broadcast
+    sizes = batch, max(q[-3], k[-3]), k[-3], q[-2], k[-2], q[-1], v[-1]
+    problem = Problem(pass_, str(dtype).removeprefix("torch."), *sizes, causal=causal, dropout=dropout, mask=mask)
     return problem.routed(may_decode=not training, top_left=True)
+
+
+def _mask(arguments: dict[str, Any]) -> Tensor | None:
+    return arguments.get("attn_mask", arguments.get("attn_bias"))
 
 
 def _named(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -64,7 +69,8 @@ def _fused(operator: Any, via: str, keys: Any, *args: Any, **kwargs: Any) -> Any
     run = functools.partial(operator.redispatch, keys.remove(torch.DispatchKey.BackendSelect), *args, **kwargs)
     if (problem := _sdpa_problem(arguments, "backward" in operator.name())) is None:
         return run()
-    with _recorder.watching(problem, via, arguments["query"].device):
+    readers = Readers(mask=mask_reader(problem, _mask(arguments)))
+    with _recorder.watching(problem, via, arguments["query"].device, readers):
         return run()
 
 
@@ -75,14 +81,20 @@ def _math(operator: Any, *args: Any, **kwargs: Any) -> Any:
     if (problem := _sdpa_problem(arguments, False)) is None:
         return run()
     where = arguments["query"].device
-    with _recorder.watching(problem, "sdpa math", where):
+    with _recorder.watching(problem, "sdpa math", where, Readers(mask=mask_reader(problem, _mask(arguments)))):
         results = run()
     if results[0].requires_grad:
         results[0].register_hook(lambda _: _recorder.count(replace(problem, pass_="backward"), "sdpa math", where))
     return results
 
 
+def _count_step(optimizer: Any, *_: Any) -> None:
+    if not torch.compiler.is_compiling():
+        _recorder.write("optimizer", id(optimizer))
+
+
 def watch_pytorch() -> None:
+    register_optimizer_step_post_hook(_count_step)
     library = torch.library.Library("aten", "IMPL")
     _libraries.append(library)
     for stem, backend in _FUSED.items():
@@ -94,7 +106,7 @@ def watch_pytorch() -> None:
         library.impl("_scaled_dot_product_attention_math", functools.partial(_math, math), key)
 
 
-def _lengths(problem: Problem, tensors: dict[str, Tensor], appended: int) -> Lengths | None:
+def _lengths(problem: Problem, tensors: dict[str, Tensor], appended: int) -> Reader | None:
     def stacked(keys: Tensor) -> Tensor:
         keys = keys.clamp(0, problem.keys).expand(problem.batch)
         return torch.stack([torch.full_like(keys, problem.queries), keys])
@@ -122,11 +134,15 @@ def _watch_launch(prepared: Any, tensors: dict[str, Tensor]) -> AbstractContextM
     lengths = _lengths(call.problem, tensors, call.appended)
     counts = [tensor for name, tensor in tensors.items() if name.endswith("kv_num_blocks")]
     density = functools.partial(block_density, call.problem, counts) if counts else None
-    return _recorder.watching(call.problem, "flashtune", prepared.device, lengths, density)
+    readers = Readers(lengths, density, mask_reader(call.problem, tensors.get("attn_mask")))
+    return _recorder.watching(call.problem, "flashtune", prepared.device, readers, prepared)
 
 
 def watch_flashtune() -> None:
     sys.modules["flashtune.runtime.passes"].watchers.append(_watch_launch)
+
+
+watch_flash_style = functools.partial(flash_style.watch, _recorder)
 
 
 def watch_flex_attention() -> None:

@@ -9,10 +9,11 @@ import functools
 import json
 import os
 import threading
+import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, fields, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import torch
@@ -20,18 +21,29 @@ from torch import Tensor
 
 from ..core.device import Device
 from ..core.problem import Problem
-from ..hardware.cuda import cuda_device
+from ..hardware.cuda import cuda_device, uuid_of
 from ..hardware.emulation import planned_device
+from ..integrations import switch
 from ..program import TRACE_VARIABLE
+from .lengths import MOST_LENGTHS, kind_of, rounded_up
+from .sites import call_site
 from .steps import step_of
 
-_ALWAYS_TIMED, _THEN_EVERY = 24, 16
-_SPIN_CYCLES = 400_000  # about 0.2 ms
+_ALWAYS_TIMED = 24
+_THEN_EVERY, _MASKS_EVERY = 17, 131  # primes, so that every layer has its turn
+_SPIN_CYCLES = 400_000  # summary.SPIN_US
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
-Lengths = Callable[[], Tensor]  # gives (2, batch): the real queries and keys of each sequence
-Density = Callable[[], Tensor]  # gives a BlockMask's
+Reader = Callable[[], Tensor]
+
+
+class Readers(NamedTuple):
+    """What a sampled call's tensors can tell."""
+
+    lengths: Reader | None = None  # gives (2, batch): the real queries and keys of each sequence
+    density: Reader | None = None  # of a BlockMask
+    mask: Reader | None = None  # from masks.py
 
 
 def never_raises(function: Callable[Parameters, Result]) -> Callable[Parameters, Result | None]:
@@ -46,21 +58,36 @@ def never_raises(function: Callable[Parameters, Result]) -> Callable[Parameters,
     return guarded
 
 
-def _device_fields(index: int) -> dict[str, Any]:
-    device = planned_device(cuda_device(index))
-    return {field.name: getattr(device, field.name) for field in fields(Device)}
+def _describe(where: torch.device) -> dict[str, Any]:
+    if where.type != "cuda":
+        return {"device": None}
+    device = planned_device(cuda_device(where.index))
+    return {"device": {one.name: getattr(device, one.name) for one in fields(Device)}, "uuid": uuid_of(where.index)}
 
 
 def _is_a_step(problem: Problem) -> bool:
     return problem.varlen and problem.page_size > 0
 
 
-class _Sample(NamedTuple):
+@dataclass
+class _Shape:
+    number: int
     problem: Problem
+    where: torch.device
+    turns: list[int]  # one count, which the shapes of a group share
+    calls: int = 0
+    prepared: Any = None  # flashtune's, for the last call
+    layouts: set[Any] = field(default_factory=set)
+
+
+class _Sample(NamedTuple):
     start: Any  # None if the call is not timed
     end: Any  # None on the CPU
-    lengths: Tensor | None
-    density: Tensor | None
+    readings: dict[str, Tensor]
+    was_idle: bool | None  # whether the GPU had run out of work
+
+
+_NO_READERS = Readers()
 
 
 class Recorder:
@@ -72,88 +99,119 @@ class Recorder:
 
     def _reset(self) -> None:
         self._log_name = f"{os.getpid()}-{os.urandom(4).hex()}.jsonl"
-        self._numbers: dict[tuple[Any, ...], int] = {}
-        self._calls: Counter[tuple[Any, ...]] = Counter()
-        self._pending: deque[tuple[int, _Sample]] = deque()
+        self._shapes: dict[tuple[Any, ...], _Shape] = {}
+        self._lengths_met: Counter[tuple[Any, ...]] = Counter()
+        self._group_turns: dict[tuple[Any, ...], list[int]] = {}
+        self._pending: deque[tuple[_Shape, _Sample]] = deque()
+        self._resumed = 0.0  # when the program last had control back
         self._lock = threading.RLock()
 
-    def _write(self, *record: Any) -> None:
+    @never_raises
+    def write(self, *record: Any) -> None:
         """No descriptor is kept, since the program may close it and get its number for a file of its own."""
         if self._folder:
             with open(os.path.join(self._folder, self._log_name), "ab", buffering=0) as log:
                 log.write(b"\n" + json.dumps(record).encode())
 
-    @never_raises
-    def count(self, problem: Problem, via: str, where: torch.device, sample: _Sample | None = None) -> None:
-        with self._lock:
-            if sample is not None and sample.end is not None:  # first, or the log's write would count as GPU time
-                sample.end.record(torch.cuda.current_stream(where))
-            key = problem, via, where
-            if key not in self._numbers:
-                device = _device_fields(where.index) if where.type == "cuda" else None
-                self._write("shape", len(self._numbers), asdict(problem), via, device)
-                self._numbers[key] = len(self._numbers)
-            self._calls[key] += 1
-            self._write("call", self._numbers[key])
-            if sample is not None:
-                self._pending.append((self._numbers[key], sample))
-            if where.type != "cuda" and sample is not None:
-                self._collect()
-
     @contextmanager
     def watching(
-        self,
-        problem: Problem,
-        via: str,
-        where: torch.device,
-        lengths: Lengths | None = None,
-        density: Density | None = None,
+        self, problem: Problem, via: str, where: torch.device, readers: Readers = _NO_READERS, prepared: Any = None
     ) -> Iterator[None]:
         """A call that raises is not counted."""
-        sample = self._start_timing(problem, self._calls[problem, via, where], where, lengths, density)
+        entered = time.perf_counter()
+        shape = self._shape(problem, via, where)
+        sample = self._start_sample(shape, readers) if shape else None
+        own_seconds = time.perf_counter() - entered
         yield
-        self.count(problem, via, where, sample)
+        host_seconds = time.perf_counter() - own_seconds - self._resumed
+        if shape:
+            self._count(shape, sample, host_seconds, prepared)
+        self._resumed = time.perf_counter()
 
     @never_raises
-    def _start_timing(
-        self, problem: Problem, calls: int, where: torch.device, lengths: Lengths | None, density: Density | None
-    ) -> _Sample | None:
-        """The first call of a shape is not timed, since it may compile."""
-        on_gpu = where.type == "cuda"
-        if on_gpu and torch.cuda.is_current_stream_capturing():
+    def count(self, problem: Problem, via: str, where: torch.device) -> None:
+        if shape := self._shape(problem, via, where):
+            self._count(shape, None, 0.0, None)
+
+    @never_raises
+    def _shape(self, problem: Problem, via: str, where: torch.device) -> _Shape:
+        """Ever-changing lengths are sampled as a group, or each of their calls would be among a shape's first."""
+        with self._lock:
+            if (shape := self._shapes.get((problem, via, where))) is None:
+                self._lengths_met[kind := (kind_of(problem), via, where)] += 1
+                is_grouped = self._lengths_met[kind] > MOST_LENGTHS
+                turns = self._group_turns.setdefault((rounded_up(problem), via, where), [0]) if is_grouped else [0]
+                shape = _Shape(len(self._shapes), problem, where, turns)
+                about = {"via": via, "switched": switch.is_on(), **_describe(where)}
+                self.write("shape", shape.number, asdict(problem), about)
+                self._shapes[problem, via, where] = shape
+            return shape
+
+    @never_raises
+    def _count(self, shape: _Shape, sample: _Sample | None, host_seconds: float, prepared: Any) -> None:
+        """`host_seconds` are the program's own, since the last call."""
+        with self._lock:
+            if sample is not None and sample.end is not None:  # first, or the log's write would count as GPU time
+                sample.end.record(torch.cuda.current_stream(shape.where))
+            self.write("call", shape.number, call_site(), round(time.time(), 3), round(host_seconds, 6))
+            shape.calls += 1
+            shape.turns[0] += 1
+            if prepared is not shape.prepared:
+                shape.prepared, layout = prepared, (*prepared.call.views.values(), prepared.call.invariant)
+                if layout not in shape.layouts:
+                    shape.layouts.add(layout)
+                    self.write("layout", shape.number, asdict(prepared.call), prepared.choice, prepared.passed_over)
+            if sample is not None:
+                self._pending.append((shape, sample))
+                self._collect()
+
+    @never_raises
+    def _start_sample(self, shape: _Shape, readers: Readers) -> _Sample | None:
+        """The first call of a shape is not timed, since it may compile; nor that of a group."""
+        turn, where, on_gpu = shape.turns[0], shape.where, shape.where.type == "cuda"
+        is_turn, reads_mask = turn <= _ALWAYS_TIMED or turn % _THEN_EVERY == 0, turn < 3 or turn % _MASKS_EVERY == 0
+        if not (is_turn or reads_mask) or (on_gpu and torch.cuda.is_current_stream_capturing()):
             return None
-        if on_gpu:
-            self._collect()
-        if calls > _ALWAYS_TIMED and calls % _THEN_EVERY:
-            return None
-        share = None if density is None else density().to("cpu", non_blocking=True)
+        is_timed = on_gpu and is_turn and turn > 0
+        is_steady = is_timed and turn > _ALWAYS_TIMED  # before that, the last call's spin is still running
+        was_idle = torch.cuda.current_stream(where).query() if is_steady else None
+        wanted = {"lengths": is_timed or _is_a_step(shape.problem), "density": True, "mask": reads_mask}
+        taken = {name: reader for name, reader in readers._asdict().items() if reader and wanted[name]}
+        readings = {name: reader().to("cpu", non_blocking=True) for name, reader in taken.items()}
         start, end = (torch.cuda.Event(enable_timing=True) if on_gpu else None for _ in range(2))
-        is_timed = on_gpu and calls > 0
-        wants_lengths = is_timed or _is_a_step(problem)
-        real = lengths().to("cpu", non_blocking=True) if lengths is not None and wants_lengths else None
         if start is None or not is_timed:
-            return None if share is None and real is None else _Sample(problem, None, end, real, share)
+            return _Sample(None, end, readings, None) if readings else None
         with torch.cuda.device(where):
             torch.cuda._sleep(_SPIN_CYCLES)  # or an idle GPU would count the host's time for the launch
         start.record(torch.cuda.current_stream(where))
-        return _Sample(problem, start, end, real, share)
+        return _Sample(start, end, readings, was_idle)
 
     @never_raises
     def _collect(self, wait: bool = False) -> None:
         with self._lock:
             while self._pending:
-                number, (problem, start, end, lengths, density) = self._pending[0]
-                if end is not None:
-                    if not (wait or end.query()):
+                shape, sample = self._pending[0]
+                if sample.end is not None:
+                    if not (wait or sample.end.query()):
                         return
-                    end.synchronize()
+                    sample.end.synchronize()
                 self._pending.popleft()
-                if density is not None:
-                    problem = replace(problem, density=float(density))
-                    self._write("density", number, problem.density)
-                if lengths is not None and _is_a_step(problem):
-                    self._write("step", number, step_of(lengths.T.tolist()))
-                if start is not None:
-                    whole = problem.flops, problem.bytes_moved
-                    work = whole if lengths is None else problem.useful_work(lengths.T.tolist())
-                    self._write("time", number, 1e3 * start.elapsed_time(end), *work)
+                self._write_sample(shape.number, shape.problem, sample)
+
+    def _write_sample(self, number: int, problem: Problem, sample: _Sample) -> None:
+        readings = sample.readings
+        lengths = readings["lengths"].T.tolist() if "lengths" in readings else None
+        if "density" in readings:
+            problem = replace(problem, density=float(readings["density"]))
+            self.write("density", number, problem.density)
+        if "mask" in readings:
+            is_causal, is_padding, *tokens = readings["mask"].tolist()
+            kind = "padding" if is_padding else "causal" if is_causal else "other"
+            self.write("mask", number, kind, [count / problem.keys for count in tokens])
+        if lengths is not None and _is_a_step(problem):
+            self.write("step", number, step_of(lengths))
+        if sample.was_idle is not None:
+            self.write("idle", number, sample.was_idle)
+        if sample.start is not None:
+            work = (problem.flops, problem.bytes_moved) if lengths is None else problem.useful_work(lengths)
+            self.write("time", number, 1e3 * sample.start.elapsed_time(sample.end), *work)

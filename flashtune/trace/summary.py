@@ -1,21 +1,32 @@
 """Sums the logs of all traced processes up, shape by shape."""
 
 import json
-from collections import defaultdict
-from collections.abc import Callable
+from collections import Counter, defaultdict
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from functools import partial
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from statistics import fmean, median
-from typing import Any
+from typing import Any, NamedTuple
 
+from ..core.call import Call, View
 from ..core.device import Device
-from ..core.plan import padded_dim
 from ..core.problem import Problem, Step
+from .lengths import MOST_LENGTHS, kind_of, rounded_up
 from .steps import with_typical_step
+from .utilization import tick_of
 
-_MOST_LENGTHS = 6  # of one kind of call; more are grouped by powers of two
+OURS = "flashtune"
+SPIN_US = 200  # before each timed call
+_PAUSE_S = 0.05  # a longer wait between two calls is loading or compiling, not a loop's pace
+_MOSTLY, _FEWEST_GLANCES = 0.6, 3
+
+
+class Layout(NamedTuple):
+    """A call of flashtune's with its real strides, and what it ran."""
+
+    call: Call
+    choice: str
+    passed_over: dict[str, str]
 
 
 @dataclass
@@ -23,16 +34,34 @@ class Row:
     problem: Problem
     via: str
     device: Device | None  # None for the CPU
-    calls: int = 0
-    samples: list[list[float]] = field(default_factory=list)  # microseconds, FLOPs and bytes of each timed call
-    densities: list[float] = field(default_factory=list)
-    steps: list[Step] = field(default_factory=list)
+    switched: bool = False  # the switch was on
     grouped: bool = False  # the problem's lengths are upper bounds
+    uuids: list[str] = field(default_factory=list)
+    sites: Counter[str] = field(default_factory=Counter)  # all calls; those with no site are under ""
+    host_seconds: Counter[tuple[str, int]] = field(default_factory=Counter)  # up to its calls, by GPU and tick
+    samples: list[list[float]] = field(default_factory=list)  # microseconds, FLOPs and bytes of each timed call
+    idle: list[bool] = field(default_factory=list)  # whether sampled calls found the GPU out of work
+    densities: list[float] = field(default_factory=list)
+    masks: list[tuple[str, list[float]]] = field(default_factory=list)  # the kind, and each sequence's real share
+    steps: list[Step] = field(default_factory=list)
+    layouts: list[Layout] = field(default_factory=list)
+
+    @property
+    def calls(self) -> int:
+        return self.sites.total()
+
+    @property
+    def call_sites(self) -> list[str]:
+        return [site for site, _ in self.sites.most_common() if site]
 
     @property
     def total_us(self) -> float | None:
         """Calls that were not timed count as the typical one."""
         return median(sample[0] for sample in self.samples) * self.calls if self.samples else None
+
+    @property
+    def waits_for_the_host(self) -> bool:
+        return len(self.idle) >= _FEWEST_GLANCES and fmean(self.idle) >= _MOSTLY
 
     @property
     def coverage(self) -> str | None:
@@ -46,53 +75,85 @@ class Row:
             return "none"
         return "estimated" if not match.entry.measured else "exact" if match.exact else "nearest"
 
+    def take_in(self, other: "Row") -> None:
+        self.switched |= other.switched
+        for name in (one.name for one in fields(Row) if callable(one.default_factory)):
+            held, more = getattr(self, name), getattr(other, name)
+            (held.extend if isinstance(held, list) else held.update)(more)
 
-def _read(path: Path) -> list[Row]:
+
+class Summary(NamedTuple):
+    rows: list[Row]  # the most costly first
+    steps: int  # of optimizers, in all processes together
+
+
+def _frozen(value: Any) -> Any:
+    return tuple(map(_frozen, value)) if isinstance(value, list) else value
+
+
+def _problem(values: dict[str, Any]) -> Problem:
+    return Problem(**{name: _frozen(value) for name, value in values.items()})
+
+
+def _note(row: Row, kind: str, values: list[Any]) -> None:
+    if kind == "call":
+        site, when, host_seconds = values
+        row.sites[site] += 1
+        if row.uuids and host_seconds < _PAUSE_S:
+            row.host_seconds[row.uuids[0], tick_of(when)] += host_seconds
+    elif kind == "layout":
+        call, choice, passed_over = values
+        views = {name: View(*_frozen(view)) for name, view in call["views"].items()}
+        call = Call(**call | {"problem": _problem(call["problem"]), "views": views})
+        row.layouts.append(Layout(call, choice, passed_over))
+    else:
+        lists: dict[str, list[Any]] = {"idle": row.idle, "density": row.densities, "step": row.steps}
+        lists |= {"time": row.samples, "mask": row.masks}
+        lists[kind].append(_frozen(values[0]) if len(values) == 1 else values)
+
+
+def _read(path: Path) -> Summary:
     rows: dict[int, Row] = {}
+    steps: Counter[int] = Counter()  # by optimizer
     with path.open("rb") as log:
         for line in log:
             with suppress(ValueError):  # cut short by a kill or a full disk
-                kind, number, *rest = json.loads(line)
+                kind, number, *values = json.loads(line)
                 if kind == "shape":
-                    problem, via, device = rest
-                    problem = {name: tuple(one) if isinstance(one, list) else one for name, one in problem.items()}
-                    rows[number] = Row(Problem(**problem), via, device and Device(**device))
-                elif number in rows and kind == "call":
-                    rows[number].calls += 1
-                elif number in rows and kind == "density":
-                    rows[number].densities += rest
-                elif number in rows and kind == "step":
-                    rows[number].steps.append(tuple(map(tuple, rest[0])))
+                    problem, about = values
+                    device, uuids = about["device"] and Device(**about["device"]), [about.get("uuid", "")]
+                    rows[number] = Row(_problem(problem), about["via"], device, about["switched"], False, uuids)
+                elif kind == "optimizer":
+                    steps[number] += 1
                 elif number in rows:
-                    rows[number].samples.append(rest)
-    return list(rows.values())
+                    _note(rows[number], kind, values)
+    return Summary([row for row in rows.values() if row.calls], max(steps.values(), default=0))
 
 
-def _with_lengths(problem: Problem, change: Callable[[int], int]) -> Problem:
-    """The number of sequences in a packed batch varies as a length does."""
-    names = ("queries", "keys", "batch") if problem.varlen else ("queries", "keys")
-    lengths: dict[str, Any] = {name: change(getattr(problem, name)) for name in names}
-    return replace(problem, **lengths)
+def _inherit_from_forward(rows: list[Row]) -> None:
+    """Autograd makes the backward call, with the forward call's mask."""
+    forwards = {(row.problem, row.via, row.device): row for row in rows}
+    for row in (row for row in rows if row.problem.pass_ == "backward"):
+        first = forwards.get((row.problem.in_pass("forward"), row.via, row.device))
+        sites = dict.fromkeys(first.call_sites if first else (), 0)
+        row.sites, row.masks = Counter({"": row.calls, **sites}), first.masks if first else []
 
 
-def summarise(folder: Path) -> list[Row]:
-    """The most costly first."""
+def summarise(folder: Path) -> Summary:
+    logs = [_read(path) for path in sorted(folder.glob("*.jsonl"))]
     kinds: dict[Any, list[Row]] = defaultdict(list)
-    for row in (row for path in sorted(folder.glob("*.jsonl")) for row in _read(path)):
-        kinds[_with_lengths(row.problem, lambda _: 0), row.via, row.device].append(row)
+    for row in (row for log in logs for row in log.rows):
+        kinds[kind_of(row.problem), row.via, row.device].append(row)
     merged: dict[Any, Row] = {}
     for rows in kinds.values():
-        grouped = len({row.problem for row in rows}) > _MOST_LENGTHS
+        grouped = len({row.problem for row in rows}) > MOST_LENGTHS
         for row in rows:
-            problem = _with_lengths(row.problem, partial(padded_dim, least=1)) if grouped else row.problem
-            key = problem, row.via, row.device
-            total = merged.setdefault(key, Row(*key, grouped=grouped))
-            total.calls += row.calls
-            total.samples += row.samples
-            total.densities += row.densities
-            total.steps += row.steps
+            key = rounded_up(row.problem) if grouped else row.problem, row.via, row.device
+            merged.setdefault(key, Row(*key, grouped=grouped)).take_in(row)
+    _inherit_from_forward(list(merged.values()))
     for row in merged.values():
         if row.densities:
             row.problem = replace(row.problem, density=round(fmean(row.densities), 3))
         row.problem = with_typical_step(row.problem, row.steps)
-    return sorted(merged.values(), key=lambda row: (-(row.total_us or 0), -row.calls * row.problem.flops))
+    ranked = sorted(merged.values(), key=lambda row: (-(row.total_us or 0), -row.calls * row.problem.flops))
+    return Summary(ranked, sum(log.steps for log in logs))

@@ -132,7 +132,7 @@ class Decode(Kernel):
         plan_blank_rows(plan, call)
         attention = attention_argument(call, plan)
         arguments = *_tensors(call, device), statistics_argument(call), attention, splits, Constant(rows), Constant(pdl)
-        options = {"warps": config.warps, "stages": config.stages, "pdl": pdl, "label": problem.label}
+        options = {"warps": config.warps, "stages": config.stages, "pdl": pdl, "label": call.problem.label}
         plan.add(decode_kernel, splits.count * splits.lanes, *arguments, **options)
         plan_combine(plan, call, attention, splits, pdl)
         return plan

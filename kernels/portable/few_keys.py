@@ -1,6 +1,8 @@
 """The backward pass for sequences whose keys fit one tile. A program sees all that a query does, so one sweep gives
 delta and all three gradients, and each tensor is read once."""
 
+from typing import Any
+
 import triton
 import triton.language as tl
 
@@ -31,7 +33,7 @@ def sweep_splits(problem: Problem, device: Device, block_q: int) -> int:
 
 
 def plan_one_sweep(
-    plan: Plan, call: Call, device: Device, attention: Attention, block_k: int, block_q: int, **options: int
+    plan: Plan, call: Call, device: Device, attention: Attention, block_k: int, block_q: int, **options: Any
 ) -> None:
     split = plan_head_splits(plan, call, sweep_splits(call.problem, device, block_q), "float32")
     schedule = schedule_argument(call, device, "k", block_k, call.problem.kv_heads * split.splits)

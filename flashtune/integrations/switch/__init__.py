@@ -41,6 +41,10 @@ def disable() -> None:
         undo.close()
 
 
+def is_on() -> bool:
+    return _undo is not None
+
+
 def _installer(*modules: str) -> Callable[[ExitStack], None]:
     def install(undo: ExitStack) -> None:
         for module in modules:

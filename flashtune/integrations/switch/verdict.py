@@ -15,9 +15,11 @@ from ...api.explain import calls_of
 from ...core.call import Call
 from ...core.device import Device
 from ...core.kernel import Kernel
+from ...core.problem import Problem
 from ...hardware.cards import card_for
 from ...hardware.cuda import cuda_device
 from ...runtime import passes
+from ...runtime.describe import call_of
 from ...runtime.request import Options, Tensors
 from .tally import counts
 
@@ -110,10 +112,19 @@ def _judge(options: Options, layouts: tuple[Any, ...]) -> str | None:
     problem, devices = calls[0].problem, {layout[-1] for layout in layouts}
     if problem.refusal() or len(devices) > 1:
         return UNSUPPORTED
-    if INTERPRETED:
-        return None
-    device = cuda_device(devices.pop().index)
-    card, saved = card_for(device), 0.0
+    return None if INTERPRETED else _speed_refusal(calls, cuda_device(devices.pop().index))
+
+
+def problem_refusal(problem: Problem, device: Device | None) -> str | None:
+    """For one pass over contiguous tensors, on a card or on the CPU."""
+    if device is None or problem.refusal():
+        return UNSUPPORTED if device else _ON_THE_CPU
+    elements = problem.batch * problem.head_dim * (problem.queries * problem.heads + problem.keys * problem.kv_heads)
+    return TOO_SMALL if elements < _FEWEST_ELEMENTS else _speed_refusal([call_of(problem)], device)
+
+
+def _speed_refusal(calls: list[Call], device: Device) -> str | None:
+    problem, card, saved = calls[0].problem, card_for(device), 0.0
     if max(problem.flops / card.tflops / 1e6, problem.bytes_moved / card.bandwidth_gbs / 1e3) < _FEWEST_US:
         return TOO_SMALL
     for call in calls:

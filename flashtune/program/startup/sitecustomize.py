@@ -17,15 +17,21 @@ _WATCHES = {
     "torch.nn.attention.flex_attention": "watch_flex_attention",
     "torch._inductor.compile_fx": "watch_inductor",
 }
+_FLASH_STYLE = (
+    "torch.nn.attention.varlen",
+    "flash_attn.flash_attn_interface",
+    "flash_attn_interface",
+    "flash_attn.cute.interface",
+)
 
 
-def _call(module: str, function: str) -> None:
+def _call(module: str, function: str, *arguments: str) -> None:
     try:
         if "flashtune" not in sys.modules and importlib.util.find_spec("flashtune") is None:  # another environment
             spec: Any = importlib.util.spec_from_file_location("flashtune", os.path.join(_PACKAGE, "__init__.py"))
             sys.modules["flashtune"] = importlib.util.module_from_spec(spec)
             spec.loader.exec_module(sys.modules["flashtune"])
-        getattr(importlib.import_module(module), function)()
+        getattr(importlib.import_module(module), function)(*arguments)
     except Exception as error:
         print(f"flashtune: cannot attach to process {os.getpid()}: {error!r}", file=sys.stderr)
 
@@ -43,6 +49,9 @@ if __name__ == "sitecustomize":
     if "FLASHTUNE_TRACE_DIR" in os.environ:
         for _module, _watch in _WATCHES.items():
             _importing.when_imported(_module, functools.partial(_call, "flashtune.trace.hooks", _watch))
+        for _module in _FLASH_STYLE:
+            _action = functools.partial(_call, "flashtune.trace.hooks", "watch_flash_style", _module)
+            _importing.when_imported(_module, _action)
     if "FLASHTUNE_RUN_DIR" in os.environ:
         _call("flashtune", "enable")
     _run_the_shadowed_sitecustomize()

@@ -141,7 +141,9 @@ class Backward(Kernel):
         if run_count(tiling.dim) > 1 or run_count(tiling.v_dim) > 1:
             rewrites.append(share_operands)
         options = {"registers": 168, "spare_shared": SPARE_BYTES, "ptxas_options": FEWER_REGISTERS, "pdl": True}
-        plan.add(kernel, min(schedule.tiles, device.sms), *sweep, rewrites=tuple(rewrites), label=problem.label, **options)
+        plan.add(
+            kernel, min(schedule.tiles, device.sms), *sweep, rewrites=tuple(rewrites), label=problem.label, **options
+        )
 
         if cleared:
             parts = slots * part_count(tiling.block_q, tiling.dim)

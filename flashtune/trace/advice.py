@@ -1,0 +1,118 @@
+"""What would make a traced program's attention faster, ranked by the time that it would save."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from statistics import fmean
+from typing import NamedTuple
+
+from ..core.problem import Problem
+from .summary import OURS, SPIN_US, Row
+from .utilization import Utilization
+
+_MOST_SHAPES, _MOST_TUNED = 16, 4
+_LEAST_OF_THE_PROGRAM, _LEAST_OF_THE_CALLS = 0.01, 0.04  # smaller savings are not worth a word, or are noise
+_PADDED = 0.9  # real tokens, as a share
+_TEXTS = {
+    "causal": "Pass is_causal=True (causal=True to flash_attn_func) and no mask: the mask is only a causal triangle.",
+    "no mask": "Pass no mask: it hides nothing.",
+    "pack": "Pack these padded batches and call flash_attn_varlen_func: {padding:.0%} of their tokens are padding.",
+    "switch": "Use the switch, as in `flashtune run -- COMMAND`: flashtune's kernels are faster on these calls.",
+    "tune": "Tune, as in `flashtune tune -- COMMAND`: other configs are faster on these calls.",
+    "graph": "Capture this loop in a CUDA graph (torch.compile's reduce-overhead mode): the GPU waits for the host.",
+}
+
+
+class Setup(NamedTuple):
+    """One way to make a call."""
+
+    problem: Problem
+    via: str
+    lengths: list[int] | None = None  # the real tokens of a padded or packed batch
+    mask: str = ""  # what a dense mask holds: "causal" or "padding"
+    tuned: bool = False
+
+    @property
+    def flops(self) -> float:
+        if self.problem.varlen and self.lengths:
+            return self.problem.useful_work(zip(self.lengths, self.lengths, strict=True))[0]
+        return self.problem.flops
+
+
+# Gives the second setup's time over the first's on the row's card, or None if it could not be measured.
+Stopwatch = Callable[[Row, Setup, Setup], float | None]
+
+
+@dataclass
+class Advice:
+    kind: str
+    rows: list[Row] = field(default_factory=list)
+    saves: float = 0.0  # microseconds; with no GPU, FLOPs
+    measured: bool = True
+
+    @property
+    def text(self) -> str:
+        shares = [share for _, sequences in self.rows[0].masks for share in sequences]
+        return _TEXTS[self.kind].format(padding=1 - fmean(shares or [1]))
+
+
+def switch_refusal(row: Row) -> str | None:
+    """Why the switch would leave such a call where it is."""
+    from ..integrations.switch.verdict import problem_refusal
+
+    return problem_refusal(row.problem, row.device)
+
+
+def _as_traced(row: Row) -> Setup:
+    """With the sampled mask of median padding, if all were of one plain kind."""
+    kinds = {kind for kind, _ in row.masks}
+    if len(kinds) != 1 or "other" in kinds:
+        return Setup(row.problem, row.via)
+    kind, shares = sorted(row.masks, key=lambda mask: sum(mask[1]))[len(row.masks) // 2]
+    return Setup(row.problem, row.via, [max(round(share * row.problem.keys), 1) for share in shares], kind)
+
+
+def _changes(row: Row, before: Setup, may_tune: bool) -> Iterator[tuple[str, Setup]]:
+    plain = replace(row.problem, mask="none", causal=row.problem.causal or before.mask == "causal")
+    shares = [share for _, sequences in row.masks for share in sequences]
+    if before.mask and min(shares) == 1:
+        yield "causal" if before.mask == "causal" else "no mask", Setup(plain, row.via)
+    elif before.lengths and fmean(shares) < _PADDED:
+        longest = max(before.lengths)
+        yield "pack", Setup(replace(plain, varlen=True, queries=longest, keys=longest), OURS, before.lengths)
+    if row.via != OURS and not row.switched and not switch_refusal(row):
+        yield "switch", before._replace(via=OURS)
+    if may_tune and row.via == OURS and row.coverage not in (None, "exact"):
+        yield "tune", before._replace(tuned=True)
+
+
+def _graph(rows: list[Row], utilization: Utilization) -> Advice:
+    """In a graph, the loop would take as long as its kernels do."""
+    busy_us = utilization.busy_us({tick for row in rows for tick in row.host_seconds})
+    spins_us, attention_us = SPIN_US * sum(len(row.samples) for row in rows), sum(row.total_us or 0 for row in rows)
+    loop_us = 1e6 * sum(sum(row.host_seconds.values()) for row in rows)
+    return Advice("graph", rows, loop_us - max((busy_us or 0) - spins_us, attention_us), busy_us is not None)
+
+
+def advise(rows: list[Row], utilization: Utilization, program_us: float | None, stopwatch: Stopwatch) -> list[Advice]:
+    """A faster kernel is no help where the GPU waits for the host. Where nothing was timed, FLOPs stand for time."""
+    is_timed = any(row.samples for row in rows)
+
+    def cost(row: Row) -> float:
+        return (row.total_us or 0) if is_timed else row.calls * row.problem.flops
+
+    least = _LEAST_OF_THE_PROGRAM * (program_us or sum(map(cost, rows)))
+    weighty = [row for row in rows if cost(row) > least / 2 and not (row.waits_for_the_host or row.problem.refusal())]
+    found: dict[tuple[str, ...], Advice] = defaultdict(lambda: Advice(""))
+    for place, row in enumerate(weighty[:_MOST_SHAPES]):
+        before = _as_traced(row)
+        for kind, after in _changes(row, before, place < _MOST_TUNED):
+            ratio = stopwatch(row, before, after) if is_timed else None
+            advice = found[(kind,) if kind in ("switch", "tune") else (kind, *row.call_sites)]
+            advice.kind, advice.rows, advice.measured = kind, [*advice.rows, row], advice.measured and bool(ratio)
+            advice.saves += cost(row) * (1 - (ratio or after.flops / before.flops))
+    every = list(found.values())
+    if waiting := [row for row in rows if row.waits_for_the_host]:
+        every.append(_graph(waiting, utilization))
+    worthwhile = (one for one in every if one.saves > max(least, _LEAST_OF_THE_CALLS * sum(map(cost, one.rows))))
+    return sorted(worthwhile, key=lambda one: -one.saves)

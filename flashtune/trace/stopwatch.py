@@ -1,0 +1,102 @@
+"""Times a traced call against a changed one, once the program has ended. That happens in a worker process."""
+
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ..bench.peers import present_peers
+from ..bench.peers.pytorch import pytorch_default
+from ..core.device import Device
+from ..core.errors import FlashtuneError
+from ..core.kernel import Choice
+from ..core.problem import Problem
+from ..hardware.cuda import cuda_device, device_count
+from ..measure.ceilings import Ceilings, measure_ceilings
+from ..measure.inputs import Inputs
+from ..measure.timing import Work, race
+from ..measure.work import flashtune_work, input_sets, timed_work
+from ..runtime.passes import Policy
+from ..tune.benchmarker import Benchmarker
+from ..tune.building import Builder
+from ..tune.journal import Journal
+from ..tune.search import Search
+from ..tune.worker import Worker, WorkFailed
+from .advice import Setup
+from .summary import OURS, Row
+
+_SECONDS = 180
+
+
+def traced_mask(inputs: Inputs, kind: str) -> Tensor:
+    """In place of the random one. It is additive, as PyTorch's kernels get it."""
+    random = inputs.tensors["attn_mask"]
+    keys = torch.arange(inputs.problem.keys, device=random.device)
+    hidden = keys >= torch.tensor(inputs.k_lengths, device=random.device).view(-1, 1, 1, 1)
+    hidden = hidden | (keys > keys[:, None]) if kind == "causal" else hidden
+    return torch.zeros_like(random).masked_fill_(hidden, float("-inf"))
+
+
+def work_of(setup: Setup, where: torch.device, choice: Choice | None = None) -> Work:
+    sets = input_sets(setup.problem, where, setup.lengths)
+    if setup.mask and setup.problem.mask == "dense":
+        sets = [replace(one, tensors=one.tensors | {"attn_mask": traced_mask(one, setup.mask)}) for one in sets]
+    if setup.via == OURS:
+        return flashtune_work(sets, Policy({setup.problem.pass_: choice} if choice else {}))
+    peer = pytorch_default if setup.via.startswith("sdpa") else present_peers()[setup.via]
+    return timed_work(sets, [peer(inputs) for inputs in sets])
+
+
+def _time_ratio(index: int, before: Setup, after: Setup, choice: Choice | None) -> float:
+    torch.cuda.set_device(index)
+    where = torch.device("cuda", index)
+    times = race({"before": work_of(before, where), "after": work_of(after, where, choice)}, rounds=5, burst_ms=3.0)
+    return times["after"].microseconds / times["before"].microseconds
+
+
+class Stopwatch(ExitStack):
+    def __init__(self, notify: Callable[[str], None]) -> None:
+        super().__init__()
+        self._notify, self._ended = notify, threading.Event()
+        self._worker = self.enter_context(closing(Worker(__name__, self._ended)))
+        self._builder = self.enter_context(closing(Builder(self._ended)))
+        self.callback(self._ended.set)
+        self._indices = {cuda_device(index).name: index for index in range(device_count())}
+        self.failures = 0
+
+    def _fail(self, subject: object, cause: object) -> None:
+        self.failures += 1
+        self._notify(f"cannot measure {subject}: {cause}")
+
+    def _index(self, device: Device | None) -> int:
+        if device is None or device.name not in self._indices:
+            raise WorkFailed("no such card is visible to flashtune")
+        return self._indices[device.name]
+
+    def ceilings(self, device: Device) -> Ceilings | None:
+        try:
+            return self._worker.call(_SECONDS, measure_ceilings, torch.device("cuda", self._index(device)))
+        except (WorkFailed, FlashtuneError) as error:
+            self._fail(f"the roofline of {device.name}", error)
+            return None
+
+    def _best(self, problem: Problem, index: int) -> Choice:
+        """What `tune` would store."""
+        journal = Journal(device := cuda_device(index), [problem], "advice")
+        outcome = Search(device, self._builder, journal, False, Benchmarker(index), self._worker, 60).run(problem)
+        journal.discard()
+        if outcome.entry is None:
+            raise WorkFailed(outcome.reason)
+        return outcome.entry.choice
+
+    def __call__(self, row: Row, before: Setup, after: Setup) -> float | None:
+        try:
+            index = self._index(row.device)
+            choice = self._best(after.problem, index) if after.tuned else None
+            return self._worker.call(_SECONDS, _time_ratio, index, before, after, choice)
+        except (WorkFailed, FlashtuneError, OSError) as error:
+            self._fail(f"a change to {row.problem}", error)
+            return None

@@ -1,0 +1,161 @@
+"""What `trace` makes of masks and of timings, and the page that it writes. Timings are made up here."""
+
+import json
+import sys
+from collections import Counter
+from dataclasses import replace
+from html.parser import HTMLParser
+from types import SimpleNamespace
+
+import pytest
+import torch
+from support import ROOT, problem, python
+
+from flashtune.hardware import nvml
+from flashtune.hardware.cards import CARDS
+from flashtune.measure.ceilings import Ceilings
+from flashtune.trace import report, stopwatch, utilization
+from flashtune.trace.advice import Setup, advise
+from flashtune.trace.masks import mask_reader
+from flashtune.trace.page import page
+from flashtune.trace.summary import Row
+from flashtune.trace.utilization import Utilization
+
+CARD = CARDS["h100"].device
+LARGE = problem("forward", 8, 3000, heads=16, dim=128)
+AT = torch.arange(8)
+TRIANGLE, RIGHT, LEFT = AT <= AT[:, None], AT < torch.tensor([[8], [3]]), AT >= torch.tensor([[0], [5]])
+MASKS = {
+    "a triangle": (TRIANGLE, "causal", [8, 8]),
+    "a triangle repeated over heads": (TRIANGLE.expand(2, 4, 8, 8), "causal", [8, 8]),
+    "an additive triangle": (torch.zeros(8, 8).masked_fill(~TRIANGLE, -1e4).bfloat16(), "causal", [8, 8]),
+    "keys": (RIGHT[:, None, None], "padding", [8, 3]),
+    "keys and queries": ((RIGHT[:, None] & RIGHT[..., None])[:, None], "padding", [8, 3]),
+    "a triangle, padded on the right": (TRIANGLE & RIGHT[:, None, None], "causal", [8, 3]),
+    "padding rows that see all": (TRIANGLE & LEFT[:, None, None] | ~LEFT[:, None, :, None], "causal", [8, 3]),
+    "nothing hidden": (torch.zeros(2, 1, 8, 8), "padding", [8, 8]),
+    "documents": (AT // 4 == AT[:, None] // 4, None, None),
+    "causal documents": (TRIANGLE & (AT // 4 == AT[:, None] // 4), None, None),
+    "a window": (TRIANGLE.triu(-3), None, None),
+    "a triangle with a bias": (torch.where(TRIANGLE, AT - AT[:, None], -torch.inf), None, None),
+    "a prefix": (TRIANGLE | (AT < 2), None, None),
+    "a mask for each head": (torch.stack([TRIANGLE, ~TRIANGLE] * 2), None, None),
+}
+
+
+@pytest.mark.parametrize(("mask", "kind", "tokens"), MASKS.values(), ids=MASKS)
+def test_a_mask_is_called_plain_only_if_it_is(mask, kind, tokens):
+    is_causal, is_padding, *found = mask_reader(problem("forward", 2, 8, heads=4), mask)().tolist()
+    assert (is_causal, is_padding) == (kind == "causal", kind == "padding") and (not kind or found == tokens)
+
+
+@pytest.fixture(autouse=True)
+def switch_takes_all(monkeypatch):
+    monkeypatch.setattr("flashtune.integrations.switch.verdict._speed_refusal", lambda *_: None)
+
+
+def row(shape=LARGE, via="sdpa efficient", us=1000.0, site="train.py:1", **more):
+    samples = [[us, shape.flops, shape.bytes_moved]]
+    return Row(shape, via, CARD, uuids=["a"], sites=Counter({site: 100}), samples=samples, **more)
+
+
+def ranked(rows, ratios, program_us=None, busy=()):
+    def watch(_, before, after):
+        changed = "tune" if after.tuned else "switch" if after.problem == before.problem else "mask"
+        return ratios.get(changed, 1.0)
+
+    return [(one.kind, round(one.saves), one.measured) for one in advise(rows, Utilization(busy), program_us, watch)]
+
+
+def test_advice_is_ranked_by_the_measured_saving():
+    triangle = row(replace(LARGE, mask="dense"), masks=[("causal", [1.0] * 8)])
+    assert ranked([triangle], {"mask": 0.2, "switch": 0.5}) == [("causal", 80_000, True), ("switch", 50_000, True)]
+    assert ranked([replace(triangle, switched=True)], {"mask": None}) == [("causal", 50_000, False)]
+    assert ranked([row(via="flashtune")], {"tune": 0.9}) == [("tune", 10_000, True)]
+
+
+def test_a_mask_that_is_sometimes_more_than_a_triangle_must_stay():
+    for other in (("other", []), ("causal", [0.99] * 8)):
+        assert ranked([row(replace(LARGE, mask="dense"), masks=[("causal", [1.0] * 8), other])], {"mask": 0.2}) == []
+
+
+def test_packing_is_timed_with_the_real_lengths():
+    padded, asked = row(replace(LARGE, mask="keys"), masks=[("padding", [0.5] + [0.1] * 7)], switched=True), []
+    (advice,) = advise([padded], Utilization(), None, lambda _, *setups: asked.extend(setups) or 0.1)
+    assert "85% of their tokens" in advice.text and [setup.lengths for setup in asked] == [[1500] + [300] * 7] * 2
+    assert asked[1].problem == replace(LARGE, varlen=True, queries=1500, keys=1500)
+
+
+def test_what_saves_little_or_loses_elsewhere_is_not_advised():
+    assert ranked([row()], {"switch": 0.98}) == ranked([row()], {"switch": 0.5}, program_us=1e7) == []
+    rows = [row(), row(replace(LARGE, pass_="backward"), us=3000.0)]
+    assert advise(rows, Utilization(), None, lambda one, *_: 0.7 if one is rows[0] else 1.2) == []
+
+
+def test_a_loop_that_waits_for_the_host_gets_a_graph_and_no_faster_kernel():
+    ticks = [("a", tick) for tick in range(10)]
+    waiting = row(us=100.0, idle=[True] * 4, host_seconds=Counter(dict.fromkeys(ticks, 0.09)))
+    assert ranked([waiting], {"switch": 0.1}, busy=dict.fromkeys(ticks, 0.2)) == [("graph", 700_200, True)]
+    assert ranked([waiting], {}) == [("graph", 890_000, False)]
+    assert ranked([waiting], {}, 1e6, dict.fromkeys(ticks, 0.95)) == []
+
+
+def test_utilization_is_sampled_for_every_tick(monkeypatch):
+    answers = iter([SimpleNamespace(gpu=50)] * 3)
+    library = SimpleNamespace(nvmlDeviceGetCount=lambda: 1, nvmlDeviceGetHandleByIndex=lambda index: "handle")
+    library.nvmlDeviceGetUUID, library.nvmlDeviceGetUtilizationRates = lambda _: "GPU-a", lambda _: next(answers)
+    monkeypatch.setattr(nvml, "_library", lambda: library)
+    with utilization.sampling() as found:
+        while len(found) < 2:
+            pass
+    ticks = sorted(tick for _, tick in found)
+    assert ticks == [*range(ticks[0], ticks[-1] + 1)] and found.busy_us(found) == pytest.approx(50_000 * len(ticks))
+
+
+@pytest.mark.parametrize("pass_", ["forward", "backward"])
+def test_the_timed_setups_compute_the_same(pass_):
+    masked, plain = problem(pass_, 2, 24, mask="dense"), problem(pass_, 2, 24, causal=True)
+    setups = [Setup(masked, via, [24, 24], "causal") for via in ("sdpa cpu", "flashtune")] + [Setup(plain, "sdpa cpu")]
+    first, second, _ = (stopwatch.work_of(setup, torch.device("cpu"))() for setup in setups)
+    torch.testing.assert_close(first, second, atol=0.05, rtol=0.05)
+    inputs = stopwatch.input_sets(masked, torch.device("cpu"), [24, 5])[0]
+    found = mask_reader(replace(masked, pass_="forward"), stopwatch.traced_mask(inputs, "causal"))()
+    assert found.tolist() == [1, 0, 24, 5]
+
+
+def test_the_page_has_the_advice_the_table_and_the_roofline_and_keeps_text_as_text(monkeypatch):
+    monkeypatch.setattr(stopwatch.Stopwatch, "ceilings", lambda *_: Ceilings(3000.0, 700.0))
+    monkeypatch.setattr(stopwatch.Stopwatch, "__call__", lambda *_: 0.5)
+    hostile, tags, texts = "<script>x</script>&\"'", Counter(), []
+    rows = [replace(row(site=f"{hostile}.py:3"), device=replace(CARD, name=hostile))]
+    found = report.report_of(report.Trace(0, rows, 10, Utilization({("a", n): 0.4002 for n in range(10)})), print)
+    assert (found["shapes"][0]["share_of_gpu_time"], found["shapes"][0]["bound"]) == (
+        pytest.approx(0.25),
+        "tensor cores",
+    )
+    parser = HTMLParser()
+    parser.handle_starttag, parser.handle_data = lambda tag, _: tags.update([tag]), texts.append
+    parser.feed(page(found, ["python", hostile]))
+    assert (tags["script"], tags["li"], tags["tr"], tags["circle"]) == (0, 1, 2, 1)
+    assert f"Saves 50 ms, or 5 ms a step (measured). At {hostile}.py:3." in texts and f"Roofline of {hostile}" in texts
+
+
+def test_a_change_that_cannot_be_measured_is_said_so():
+    said = []
+    found = report.report_of(
+        report.Trace(0, [replace(row(), device=replace(CARD, name="x"))], 0, Utilization()), said.append
+    )
+    assert not found["all_measured"] and not found["advice"] and "cannot measure a change" in said[1]
+
+
+def first_advice(cause, folder):
+    command = "-m", "flashtune", "trace", "--json", "--", sys.executable, ROOT / "tests/planted.py", cause
+    done = python(*command, cwd=folder)
+    assert done.returncode == 0, done.stderr
+    return next(iter(json.loads(done.stdout)["advice"]), None)
+
+
+@pytest.mark.parametrize("cause", ["causal", "pack", pytest.param("graph", marks=pytest.mark.gpu)])
+def test_the_first_advice_names_a_planted_cause(cause, tmp_path):
+    advice = first_advice(cause, tmp_path)
+    assert advice["kind"] == cause and "planted.py:" in advice["call_sites"][0]
