@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from .api.sdpa import scaled_dot_product_attention
     from .integrations.switch import disable, enable
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "disable",

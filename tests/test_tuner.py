@@ -11,12 +11,22 @@ from pathlib import Path
 import pytest
 import triton
 from stand_ins import Scripted, skip_compiling, small
-from support import ROOT, entry, environment
+from support import ROOT, entry, environment, python
 
 from flashtune.hardware.cards import INTERPRETER
 from flashtune.store import files, lookup
 from flashtune.tune.job import Job, Target
 from flashtune.tune.space import all_candidates, shortlist
+
+SHORT_SEQUENCES = """
+from stand_ins import skip_compiling
+from flashtune.core.problem import Problem
+from flashtune.hardware.cards import CARDS
+from flashtune.tune.job import Job, Target
+skip_compiling()
+card, swin = CARDS["rtx4090"].device, Problem("backward", "bfloat16", 4096, 6, 6, 49, 49, 32, 32)
+print(Job([swin]).run([Target(card, None)])[card][0].entry.choice.kernel)
+"""
 
 
 @pytest.fixture
@@ -58,6 +68,11 @@ def test_a_candidate_that_loses_at_a_glance_is_listed_but_never_checked_or_chose
     (outcome,), tried = tune((100.0, 1.0), glances=120.0)
     (choice, best), *others = outcome.entry.trials
     assert len(tried) == 1 and (choice, best) == (str(outcome.entry.choice), 100) and {us for _, us in others} == {120}
+
+
+def test_an_estimate_never_picks_a_kernel_that_has_a_drawback():
+    done = python("-c", SHORT_SEQUENCES, PYTHONPATH=f"{ROOT}:{ROOT / 'tests'}")
+    assert done.stdout.split()[-1:] == ["portable.backward"], done.stderr
 
 
 def test_the_winner_of_a_near_problem_is_tried_first():

@@ -79,8 +79,7 @@ def select(call: Call, device: Device, forced: Choice | None = None, use_profile
     refusals |= {kernel.name: refusal for kernel in kernels if (refusal := kernel.refusal(call, device))}
     able = {kernel.name: kernel for kernel in kernels if kernel.name not in refusals}
 
-    decides = problem.in_any_batch("cache_seqlens" in call.views) if call.invariant and not forced else problem
-    for kernel, config, match in _candidates(decides, device, able, forced, use_profiles):
+    for kernel, config, match in _candidates(call, device, able, forced, use_profiles):
         variant = kernel.name, device.capability, problem.dtype, problem.head_dim, problem.features, problem.fingerprint
         if variant in _broken:
             refusals[kernel.name] = _broken[variant]
@@ -111,7 +110,7 @@ def select(call: Call, device: Device, forced: Choice | None = None, use_profile
 def first_candidate(call: Call, device: Device) -> tuple[Kernel, Any]:
     """What `select` takes, if it compiles and fits."""
     able = {kernel.name: kernel for kernel in usable_kernels(call.problem, device) if not kernel.refusal(call, device)}
-    for kernel, config, _ in _candidates(call.problem, device, able, None, True):
+    for kernel, config, _ in _candidates(call, device, able, None, True):
         return kernel, config
     raise FlashtuneError(f"no kernel can run {call.problem} on {device.name}")
 
@@ -167,9 +166,11 @@ def _default(kernel: Kernel, problem: Problem, device: Device) -> list[Any]:
 
 
 def _candidates(
-    problem: Problem, device: Device, kernels: dict[str, Kernel], forced: Choice | None, use_profiles: bool
+    call: Call, device: Device, kernels: dict[str, Kernel], forced: Choice | None, use_profiles: bool
 ) -> Iterator[tuple[Kernel, Any, Match | None]]:
     """A stored config counts only if its kernel offers it for this problem, so no profile can make a call wrong."""
+    is_invariant = call.invariant and not forced
+    problem = call.problem.in_any_batch("cache_seqlens" in call.views) if is_invariant else call.problem
 
     @functools.cache
     def offered(kernel: Kernel) -> dict[Choice, Any]:  # only when needed: a growing cache comes here at every step

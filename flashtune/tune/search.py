@@ -59,6 +59,8 @@ class Search:
         if problem not in self._lists:
             everything = all_candidates(problem, self.device)
             chosen = everything if self.exhaustive else shortlist(everything, self.device)
+            if self.benchmarker is None:  # a drawback was measured, so no estimate overrules it
+                chosen = chosen[:1] + [one for one in chosen[1:] if not one.kernel.drawback(problem, self.device)]
             for candidate in [*self._prerequisites(problem), *chosen]:
                 self.builder.submit(*candidate, self.device)
             self._lists[problem] = chosen, [candidate for candidate in everything if candidate not in chosen]

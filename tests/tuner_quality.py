@@ -1,0 +1,54 @@
+"""Measures the tuner against `--exhaustive` on a GPU, from cold caches, on problems that no bundled profile has.
+
+    python tests/tuner_quality.py [PART PARTS]
+
+Under FLASHTUNE_EMULATE it measures that card's kernels. Both picks and the default are timed in turn at the end.
+"""
+
+import os
+import sys
+import tempfile
+import time
+from contextlib import closing
+from pathlib import Path
+from statistics import geometric_mean
+
+
+def main(part=0, parts=1):
+    from flashtune.hardware.cuda import cuda_device
+    from flashtune.hardware.emulation import planned_device
+    from flashtune.store import files, lookup
+    from flashtune.tune.benchmarker import Benchmarker
+    from flashtune.tune.job import Job, Target
+    from flashtune.tune.space import all_candidates
+    from flashtune.tune.worker import Worker
+    from flashtune.workloads.file import read_workloads
+
+    problems = list(read_workloads(Path(__file__).parent / "data/unbundled.yaml").problems)[part::parts]
+    device, benchmarker = planned_device(cuda_device(0)), Benchmarker(0)
+
+    def picks(exhaustive):
+        outcomes = Job(problems, exhaustive=exhaustive).run([Target(device, benchmarker)])[device]
+        files.profile_path(device).unlink()
+        lookup.forget()
+        assert all(outcome.entry for outcome in outcomes), [outcome.reason for outcome in outcomes]
+        return [outcome.entry.choice for outcome in outcomes]
+
+    began = time.monotonic()
+    quick = picks(False)
+    seconds, losses, gains = (time.monotonic() - began) / len(problems), [], []
+    with closing(Worker(Benchmarker.__module__)) as worker:
+        for problem, ours, best in zip(problems, quick, picks(True), strict=True):
+            default = all_candidates(problem, device)[0].choice
+            timings, _ = worker.call(120, benchmarker.final, problem, list({default, ours, best}))
+            losses.append(timings[ours].microseconds / timings[best].microseconds)
+            gains.append(timings[default].microseconds / timings[ours].microseconds)
+            print(f"{losses[-1]:.3f} of exhaustive's time, {gains[-1]:.3f}x the default's speed: {problem}")
+    print(f"{device.name}: {geometric_mean(losses):.3f} of exhaustive's time, and {max(losses):.3f} at worst")
+    print(f"{geometric_mean(gains):.3f}x the defaults' speed, in {seconds:.1f} s a problem")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ |= {"TRITON_CACHE_DIR": f"{folder}/cache", "FLASHTUNE_PROFILE_DIR": f"{folder}/profiles"}
+        main(*map(int, sys.argv[1:]))
