@@ -23,7 +23,7 @@ _TABLE_WIDTH = 100
 
 def tune(
     command: Annotated[
-        list[str] | None, typer.Argument(metavar="[-- COMMAND]", help="A program to trace, tune and compile for.")
+        list[str] | None, typer.Argument(metavar="COMMAND", help="After --, a program to trace, tune and compile for.")
     ] = None,
     quick: Quick = False,
     config: Config = None,
