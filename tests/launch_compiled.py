@@ -109,6 +109,8 @@ def the_launchers_encode_the_same_descriptors():
     launches, _ = run(Plan([Launch(takes_descriptors, 2, (ours[0], 7, ours[1]))]), tensors)
     tensor_maps = list(cuda.tensor_maps)
     cuda.tensor_maps.clear()
+    cuda.formats["takes_descriptors"] = cuda.formats[launches[0].name]
+    launches[0].name = "takes_descriptors"
     takes_descriptors[(2,)](theirs[0], 7, theirs[1])
     assert (launches, tensor_maps) == (cuda.launches[-1:], cuda.tensor_maps), (launches, cuda.launches)
 

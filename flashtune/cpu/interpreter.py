@@ -1,6 +1,7 @@
 """Runs a plan in Triton's interpreter, for machines with no GPU."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 from unittest.mock import patch
 
@@ -15,6 +16,8 @@ from ..core.plan import Constant, Plan, Pointer, Stride
 
 _patch_tensor, _multiply = interpreter._patch_lang_tensor, interpreter_builder.create_dot
 _patch_language, _splat = interpreter._patch_lang, interpreter_builder.create_splat
+_numpy_dtype = interpreter._get_np_dtype
+_numpy_dtypes: dict[str, Any] = {}
 
 
 def _patch_tensor_with_index(tensor: Any, scope: Any) -> None:
@@ -44,6 +47,15 @@ def _patching_once() -> Callable[[Any], Any]:
     return lambda fn: scopes.get(fn.__module__) or scopes.setdefault(fn.__module__, _patch_language(fn))
 
 
+def _cached_numpy_dtype(dtype: Any) -> Any:
+    """Triton builds a table for each lookup, which takes a sixth of the time."""
+    name = dtype.scalar.name
+    return _numpy_dtypes[name] if name in _numpy_dtypes else _numpy_dtypes.setdefault(name, _numpy_dtype(dtype))
+
+
+# The overflow checks triple the cost of integer arithmetic, and their results are read only in debug mode.
+@patch.object(interpreter_builder, "options", replace(interpreter_builder.options, sanitize_overflow=False))
+@patch.object(interpreter, "_get_np_dtype", _cached_numpy_dtype)
 @patch.object(interpreter_builder, "create_dot", _multiply_in_float64)
 @patch.object(interpreter_builder, "create_splat", _splat_keeping_bools)
 def interpret(plan: Plan, tensors: dict[str, torch.Tensor]) -> None:

@@ -122,9 +122,7 @@ def _block_counts(splits: SplitKV, batch: Batch, numbers: tl.tensor, end: tl.ten
     return tl.where(numbers < end, blocks_of(splits, find_sequence(batch, tl.minimum(numbers, batch.count - 1))), 0)
 
 
-@triton.jit
-def _add(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    return a + b
+_add = tl.standard._sum_combine  # with any other function, Triton's interpreter adds element by element
 
 
 @triton.jit
