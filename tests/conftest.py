@@ -1,5 +1,6 @@
 """With no GPU, the portable kernels run in Triton's interpreter. That must be settled before Triton is imported."""
 
+import gc
 import os
 
 import pytest
@@ -12,6 +13,7 @@ INTERPRETED_AMPERE = ("test_ampere.py", "test_nan_", "test_huge_", "test_chunked
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
+    gc.set_threshold(100_000)  # the interpreter makes millions of small objects
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 

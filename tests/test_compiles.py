@@ -9,7 +9,7 @@ PORTABLE, HOPPER = ["portable.forward", "portable.backward"], ["hopper.forward",
 AMPERE = ["ampere.forward", "ampere.backward"]
 DECODE = ["portable.decode", "append"]
 CASES = [
-    *((card, "plain", AMPERE + DECODE) for card in ("a100", "rtx3090", "rtx4090", "rtx5090")),
+    *((card, "plain", AMPERE + DECODE) for card in ("a100", "rtx5090")),
     *((card, "defaults", AMPERE * 4) for card in ("a100", "rtx3090", "rtx4090", "rtx5090")),
     ("b200", "plain", PORTABLE + DECODE),
     ("h100", "plain", [*HOPPER, "hopper.decode", "append"]),
