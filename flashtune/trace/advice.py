@@ -1,6 +1,5 @@
 """What would make a traced program's attention faster, ranked by the time that it would save."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from statistics import fmean
@@ -103,13 +102,15 @@ def advise(rows: list[Row], utilization: Utilization, program_us: float | None, 
 
     least = _LEAST_OF_THE_PROGRAM * (program_us or sum(map(cost, rows)))
     weighty = [row for row in rows if cost(row) > least / 2 and not (row.waits_for_the_host or row.problem.refusal())]
-    found: dict[tuple[str, ...], Advice] = defaultdict(lambda: Advice(""))
+    found: dict[tuple[str, ...], Advice] = {}
     for place, row in enumerate(weighty[:_MOST_SHAPES]):
         before = _as_traced(row)
         for kind, after in _changes(row, before, place < _MOST_TUNED):
             ratio = stopwatch(row, before, after) if is_timed else None
-            advice = found[(kind,) if kind in ("switch", "tune") else (kind, *row.call_sites)]
-            advice.kind, advice.rows, advice.measured = kind, [*advice.rows, row], advice.measured and bool(ratio)
+            sites = [] if kind in ("switch", "tune") else row.call_sites
+            advice = found.setdefault((kind, *sites), Advice(kind))
+            advice.rows.append(row)
+            advice.measured &= bool(ratio)
             advice.saves += cost(row) * (1 - (ratio or after.flops / before.flops))
     every = list(found.values())
     if waiting := [row for row in rows if row.waits_for_the_host]:

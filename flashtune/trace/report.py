@@ -106,7 +106,8 @@ def report_of(trace: Trace, notify: Callable[[str], None]) -> dict[str, Any]:
             except KeyboardInterrupt:
                 notify("interrupted, so the advice is not measured")
                 failures = 1
-    if not (advice or (timed and not failures)):
+    all_measured = bool(timed) and not failures
+    if not advice and not all_measured:
         advice = advise(trace.rows, trace.utilization, program_us, lambda *_: None)
     return {
         "shapes": [_shape(row, ceilings.get(row.device), program_us) for row in trace.rows],
@@ -115,5 +116,5 @@ def report_of(trace: Trace, notify: Callable[[str], None]) -> dict[str, Any]:
         "steps": trace.steps,
         "ceilings": {device.name: found._asdict() for device, found in ceilings.items() if found},
         "advice": [_advice(one, bool(timed)) for one in advice],
-        "all_measured": bool(timed) and not failures,
+        "all_measured": all_measured,
     }
