@@ -72,24 +72,12 @@ def explain(*args: Any, **kwargs: Any) -> Explanation:
         plain = PassExplanation(str(problem), passes.PLAIN_PYTORCH, {}, "default", None, None, False, False, reasons)
         return Explanation(q.device.type, {"forward": plain})
 
-    from ..kernels.registry import is_stale
     from ..runtime.dispatch import device_of, select
 
     device, policy, explained = device_of(q.device), passes.active, {}
     for call in calls_of(tensors, options, policy.forced_pass(options)):
         selection = select(call, device, policy.forced.get(call.problem.pass_), policy.use_profiles)
-        match = selection.match
-        explained[call.problem.pass_] = PassExplanation(
-            problem=str(call.problem),
-            kernel=selection.choice.kernel,
-            config=dict(selection.choice.settings),
-            source="default" if match is None else "exact" if match.exact else "nearest",
-            profile=str(match.path) if match else None,
-            tuned_for=str(match.entry.problem) if match else None,
-            estimated=match is not None and not match.entry.measured,
-            stale=match is not None and is_stale(match.entry),
-            passed_over=selection.passed_over,
-        )
+        explained[call.problem.pass_] = PassExplanation(str(call.problem), **selection.described())
     return Explanation(device.name, explained)
 
 

@@ -12,7 +12,10 @@ from .output import figure, print_json, print_table, progress, say, size, warn
 if TYPE_CHECKING:
     from ..bench.suites import Case
 
-_SUITES = "forward, backward, deterministic, dims, older, fp32, features, models, peaks, decode and caches"
+_SUITES = (
+    "forward, backward, deterministic, dims, older, fp32, features, custom, bias, models, peaks, decode, caches, "
+    "serving, mla and fp8"
+)
 
 
 def bench(

@@ -24,7 +24,7 @@ from ..hardware.cuda import cuda_device
 from ..hardware.emulation import planned_device
 from ..kernels.common.numerics import INTERPRETED
 from ..kernels.portable.append import plan_append
-from ..kernels.registry import kernels_for
+from ..kernels.registry import is_stale, kernels_for
 from ..store.lookup import Match, matches
 from ..store.migration import predates
 
@@ -37,6 +37,20 @@ class Selection(NamedTuple):
     binaries: list[Binary]
     match: Match | None  # None for the default
     passed_over: dict[str, str]  # why each preferred kernel was not taken
+
+    def described(self) -> dict[str, Any]:
+        """As `explain` gives it."""
+        match = self.match
+        return {
+            "kernel": self.choice.kernel,
+            "config": dict(self.choice.settings),
+            "source": "default" if match is None else "exact" if match.exact else "nearest",
+            "profile": match and str(match.path),
+            "tuned_for": match and str(match.entry.problem),
+            "estimated": match is not None and not match.entry.measured,
+            "stale": match is not None and is_stale(match.entry),
+            "passed_over": self.passed_over,
+        }
 
 
 def device_of(where: torch.device) -> Device:
@@ -65,6 +79,10 @@ def usable_kernels(problem: Problem, device: Device) -> list[Kernel]:
         found = f"{device.name} has {device.capability / 10}"
         raise FlashtuneError(f"flashtune needs compute capability 8.0 or later; {found}")
     return [kernel for kernel in kernels if kernel.family not in barred]
+
+
+def able_kernels(call: Call, device: Device) -> list[Kernel]:
+    return [kernel for kernel in usable_kernels(call.problem, device) if not kernel.refusal(call, device)]
 
 
 def in_default_order(kernels: Iterable[Kernel], problem: Problem, device: Device) -> list[Kernel]:
@@ -109,7 +127,7 @@ def select(call: Call, device: Device, forced: Choice | None = None, use_profile
 
 def first_candidate(call: Call, device: Device) -> tuple[Kernel, Any]:
     """What `select` takes, if it compiles and fits."""
-    able = {kernel.name: kernel for kernel in usable_kernels(call.problem, device) if not kernel.refusal(call, device)}
+    able = {kernel.name: kernel for kernel in able_kernels(call, device)}
     for kernel, config, _ in _candidates(call, device, able, None, True):
         return kernel, config
     raise FlashtuneError(f"no kernel can run {call.problem} on {device.name}")

@@ -28,10 +28,11 @@ from ..program import TRACE_VARIABLE
 from .lengths import MOST_LENGTHS, kind_of, rounded_up
 from .sites import call_site
 from .steps import step_of
+from .summary import SPIN_US
 
 _ALWAYS_TIMED = 24
 _THEN_EVERY, _MASKS_EVERY = 17, 131  # primes, so that every layer has its turn
-_SPIN_CYCLES = 400_000  # summary.SPIN_US
+_SPIN_CYCLES = 2000 * SPIN_US
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")

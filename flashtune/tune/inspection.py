@@ -13,7 +13,6 @@ from ..core.device import Device
 from ..core.errors import FlashtuneError
 from ..core.plan import Launch
 from ..core.problem import Problem
-from ..kernels.registry import is_stale
 from ..measure.bounds import HOST, REMEDIES, gpu_bound
 from ..runtime.describe import call_of
 from ..runtime.dispatch import first_candidate, select
@@ -66,14 +65,7 @@ def inspect(problem: Problem, device: Device) -> dict[str, Any]:
     bound = HOST if time_us < _LAUNCH_US else gpu_bound(problem, device, tiles)
     return {
         "problem": problem_to_json(problem),
-        "kernel": selection.choice.kernel,
-        "config": dict(selection.choice.settings),
-        "source": "default" if match is None else "exact" if match.exact else "nearest",
-        "profile": match and str(match.path),
-        "tuned_for": match and str(match.entry.problem),
-        "estimated": match is not None and not match.entry.measured,
-        "stale": match is not None and is_stale(match.entry),
-        "passed_over": selection.passed_over,
+        **selection.described(),
         "launches": launches,
         "bound": bound,
         "remedy": REMEDIES[bound],

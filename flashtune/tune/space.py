@@ -9,7 +9,7 @@ from ..core.kernel import Choice, Kernel
 from ..core.problem import Problem
 from ..hardware.cards import card_for
 from ..runtime.describe import call_of
-from ..runtime.dispatch import fitting_matches, in_default_order, usable_kernels
+from ..runtime.dispatch import able_kernels, fitting_matches, in_default_order
 from .cost import estimate_us
 
 _MAX_CANDIDATES = 7
@@ -35,8 +35,7 @@ class Candidate(NamedTuple):
 def all_candidates(problem: Problem, device: Device) -> list[Candidate]:
     """In the order that an untuned call tries them: the first that fits the card is its default."""
     call = call_of(problem)
-    able = (kernel for kernel in usable_kernels(problem, device) if not kernel.refusal(call, device))
-    kernels = in_default_order(able, problem, device)
+    kernels = in_default_order(able_kernels(call, device), problem, device)
     return [Candidate(kernel, call, config) for kernel in kernels for config in kernel.configs(call.problem, device)]
 
 

@@ -137,11 +137,11 @@ def _speed_refusal(calls: list[Call], device: Device) -> str | None:
 
 def _measured_speedup(call: Call, device: Device) -> float:
     """Over PyTorch, by the stored entry that the call would take; or 0."""
-    from ...runtime.dispatch import fitting_matches, usable_kernels
+    from ...runtime.dispatch import able_kernels, fitting_matches
 
     if device.capability < 80:
         return 0.0
-    able = [kernel.name for kernel in usable_kernels(call.problem, device) if not kernel.refusal(call, device)]
+    able = [kernel.name for kernel in able_kernels(call, device)]
     entries = (match.entry for match in fitting_matches(call.problem, device))
     return next((e.pytorch_us / max(e.time_us, 0.01) for e in entries if e.choice.kernel in able), 0.0)
 
