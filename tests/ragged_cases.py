@@ -22,9 +22,14 @@ TRAINING = [
     {"dim": 72, "keys": 8300},
     {"dim": 160, "deterministic": True},
     {"dim": 24, "queries": 600, "keys": 49},
+    {"mask_mod": "abs(query - key) < 70", "block_size": (64, 32), "score_mod": "t0: float32; score + t0[query % 7]"},
 ]
 DECODING = [{}, {"page_size": 16}, {"varlen": True, "queries": 4, "causal": True, "page_size": 16}]
-DECODING += [{"fp8_cache": True}]
+DECODING += [{"fp8_cache": True}, {"page_size": 1, "queries": 5, "draft": True}]
+DECODING += [{"dim": 576, "v_dim": 512, "kv_heads": 1, "page_size": size} for size in (64, 3)]
+STEP = {"batch": 4, "step": ((1, 131, 197), (2, 1, 65), (1, 3, 150)), "varlen": True, "causal": True}
+FP8 = {"fp8_cache": True, "fp8_queries": True}
+PREFILL = [STEP | {"page_size": 16}, STEP | {"page_size": 1, "window": (70, -1)}, FP8 | {"varlen": True}]
 
 warnings.simplefilter("error", FlashtuneWarning)  # a fast kernel that does not compile must not be passed over
 if sys.argv[1] == "portable":
@@ -35,7 +40,10 @@ with using(Policy(use_profiles=False)):
         inputs = inputs_for("cuda", **{"queries": 131, "keys": 197, "kv_heads": 1} | features)
         if features.get("mask") == "dense":
             inputs.tensors["attn_mask"].requires_grad_()
+        inputs.tensors.get("score_mod_0", inputs.tensors["q"]).requires_grad_()
         inputs.run().backward(inputs.d_out)
+    for features in PREFILL[share]:
+        inputs_for("cuda", "forward", **{"queries": 131, "keys": 197, "kv_heads": 1} | features).run()
     for features in DECODING[share]:
         shape = {"batch": 4, "queries": 1, "keys": 600, "heads": 8, "kv_heads": 2} | features
         inputs_for("cuda", "decode", lengths=[600, 0, 65, 333], **shape).run()
