@@ -37,6 +37,23 @@ def test_four_warp_groups_each_skip_their_own_tiles(name):
             assert_accurate(inputs_for("cuda", batch=3, queries=queries, keys=keys, **FEATURES[name]))
 
 
+@pytest.mark.parametrize(
+    ("group", "warp_groups", "features"),
+    [
+        (2, 4, {"causal": True}),
+        (4, 2, {"causal": True, "dim": 128, "alibi": True, "sinks": True}),
+        (24, 2, {"window": (100, 7), "dim": 80, "mask": "keys"}),
+        (8, 2, {"causal": True, "dim": 256}),
+    ],
+    ids=str,
+)
+def test_the_heads_of_few_queries_share_a_tile(group, warp_groups, features):
+    shape = {"heads": 2 * group, "kv_heads": 2, **features}
+    with forcing(problem("forward", queries=64, **shape), warp_groups=warp_groups):
+        for queries, keys in [(64, 700), (1, 130), (37, 30), (17, 1000)]:
+            assert_accurate(inputs_for("cuda", queries=queries, keys=keys, **shape))
+
+
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize("slope", [1.0, -1.0, -0.05, 0.03, -3.0])
 def test_four_warp_groups_redo_a_tile(dtype, slope):

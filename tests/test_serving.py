@@ -56,11 +56,30 @@ def assert_right(checker, skip=()):
         {"page_size": 24, "window": (40, -1), "sinks": True, "dim": 80},
         {"fp8_cache": True, "page_size": 8, "dtype": "float16", "softcap": 5.0},
         {"heads": 6, "kv_heads": 2, "alibi": True, "causal": False, "page_size": 128},
+        {"heads": 16, "alibi": True, "sinks": True, "dim": 128},
     ],
     ids=str,
 )
 def test_a_mixed_step(device, features):
     assert_right(step_inputs(device, MIX, **features)[1])
+
+
+@pytest.mark.gpu
+def test_steps_back_to_back_each_see_the_last_ones_output():
+    """Prefill and decoding run side by side, so nothing but the kernels' own waits orders one step after another."""
+    inputs = step_inputs("cuda", [(700, 3000), *[(1, 6000)] * 40, (40, 500)], heads=16, kv_heads=4, dim=128)[0]
+
+    def chain(between):
+        q = first = inputs.tensors["q"]
+        for _ in range(20):
+            q = inputs.tensors["q"] = inputs.run(softmax_scale=4.0)
+            between()
+        inputs.tensors["q"] = first
+        return q
+
+    expected = chain(torch.cuda.synchronize)
+    torch.cuda._sleep(10**7)  # so that the launches queue up
+    assert torch.equal(chain(lambda: None), expected) and expected.isfinite().all()
 
 
 def draw_features(draw):

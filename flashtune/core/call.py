@@ -77,6 +77,7 @@ class Call:
     splits: int = 0  # the caller's wish for the number of KV splits; 0 leaves it to the config
     invariant: bool = False  # a sequence's results must have the same bits in any batch
     beside_prefill: bool = False  # a decode pass that leaves longer sequences, and rows of none, to a forward pass
+    shares_sms: bool = False  # and that pass runs meanwhile, on the SMs that this one leaves idle
     tf32: bool = False  # PyTorch's settings allow fp32 operands to be rounded to TF32
 
     @property

@@ -73,6 +73,7 @@ COUNTER = View.dense("counter", "int32", (1,))
 class Plan:
     launches: list[Launch] = field(default_factory=list)
     scratch_bytes: int = 0
+    fills_idle_sms: bool = False  # its main launch starts beside the kernel before it, and waits for that only to end
 
     def scratch(self, dtype: str, *shape: int) -> View:
         """Reserve uninitialised memory that lives for one call."""
@@ -83,6 +84,11 @@ class Plan:
     def add(self, function: Any, programs: int, *arguments: Any, **options: Any) -> None:
         if programs > 0:
             self.launches.append(Launch(function, programs, arguments, **options))
+
+    def around_main(self) -> tuple[list[Launch], list[Launch], list[Launch]]:
+        """The launches before the main loop's, that one, and those after it."""
+        main = next((place for place, launch in enumerate(self.launches) if launch.label), len(self.launches))
+        return self.launches[:main], self.launches[main : main + 1], self.launches[main + 1 :]
 
 
 def ceil_div(a: int, b: int) -> int:

@@ -204,7 +204,7 @@ def call_of(problem: Problem, inputs: Layouts | None = None, options: Options = 
 
 
 def decode_call(call: Call) -> Call | None:
-    """The decode pass that follows the forward pass of a serving step."""
+    """The decode pass that goes with the forward pass of a serving step."""
     return (
         replace(call, problem=call.problem.decode_part, beside_prefill=True) if call.problem.decoded_queries else None
     )

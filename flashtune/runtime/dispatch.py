@@ -133,17 +133,20 @@ def first_candidate(call: Call, device: Device) -> tuple[Kernel, Any]:
     raise FlashtuneError(f"no kernel can run {call.problem} on {device.name}")
 
 
-def followed_by(first: Selection, second: Selection) -> Selection:
-    """Both plans as one, under the first's name."""
+def with_decode(prefill: Selection, call: Call, device: Device, use_profiles: bool) -> Selection:
+    """A serving step's two passes as one plan, under the forward pass's name. `call` is the decode pass's."""
 
     def moved(leaf: Any) -> Any:
         if not isinstance(leaf, Pointer) or leaf.view.buffer != "scratch":
             return leaf
-        return replace(leaf, view=leaf.view._replace(offset=leaf.view.offset + first.plan.scratch_bytes))
+        return replace(leaf, view=leaf.view._replace(offset=leaf.view.offset + prefill.plan.scratch_bytes))
 
-    launches = [launch._replace(arguments=map_leaves(moved, launch.arguments)) for launch in second.plan.launches]
-    plan = Plan(first.plan.launches + launches, first.plan.scratch_bytes + second.plan.scratch_bytes)
-    return first._replace(plan=plan, binaries=first.binaries + second.binaries)
+    decode = select(replace(call, shares_sms=prefill.plan.fills_idle_sms), device, None, use_profiles).plan
+    decode.launches = [launch._replace(arguments=map_leaves(moved, launch.arguments)) for launch in decode.launches]
+    (listing, forward, after), (before, split_kv, combine) = prefill.plan.around_main(), decode.around_main()
+    launches = listing + before + split_kv + forward + after + combine
+    plan = Plan(launches, prefill.plan.scratch_bytes + decode.scratch_bytes)
+    return prefill._replace(plan=plan, binaries=select_plan(prefill.choice, plan, device).binaries)
 
 
 def select_append(call: Call, device: Device, length: int, interleaved: bool) -> Selection:

@@ -197,7 +197,7 @@ def _prepare(pass_: str, tensors: Tensors, options: Options, tf32: bool) -> Prep
         else:
             selection = dispatch.select(call, device, active.forced.get(problem.pass_), active.use_profiles)
             if rest := decode_call(call):
-                selection = dispatch.followed_by(selection, dispatch.select(rest, device, None, active.use_profiles))
+                selection = dispatch.with_decode(selection, rest, device, active.use_profiles)
         kernel, launch = selection.choice.kernel, dispatch.launcher(selection, device, q.device)
         choice, passed_over = str(selection.choice), selection.passed_over
         if selection.plan.scratch_bytes or not q.is_cuda:  # the interpreter takes a pointer even into no scratch

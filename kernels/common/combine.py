@@ -104,15 +104,18 @@ def combine_kernel(
     store_rows(out, queries, rows, heads, state.out * factor[:, None])
 
 
-def plan_blank_rows(plan: Plan, call: Call) -> None:
+def plan_blank_rows(plan: Plan, call: Call, pdl: bool) -> None:
     """Decoding visits only real sequences, so the rows of a packed batch that none owns are filled beforehand."""
     for name, value in (("out", 0.0), ("lse", float("-inf"))):
         if call.problem.varlen and not call.beside_prefill and name in call.views:
             size = prod(call.views[name].shape)
-            plan.add(fill_kernel, ceil_div(size, FILL.value), Pointer(call.views[name]), size, value)
+            plan.add(
+                fill_kernel, ceil_div(size, FILL.value), Pointer(call.views[name]), size, value, Constant(pdl), pdl=pdl
+            )
 
 
 @triton.jit
-def fill_kernel(target: tl.tensor, size: tl.tensor, value: tl.tensor) -> None:
+def fill_kernel(target: tl.tensor, size: tl.tensor, value: tl.tensor, PDL: tl.constexpr) -> None:
+    wait_for_earlier_kernels(PDL)
     index = tl.program_id(0) * FILL + tl.arange(0, FILL)
     tl.store(target + index, tl.full([FILL], value, tl.float32), index < size)

@@ -30,3 +30,11 @@ def wait_for_earlier_kernels(PDL: tl.constexpr = True) -> None:
     """Must come before any access to memory that they may touch. Then it lets the next kernel start."""
     if PDL:
         _run("griddepcontrol.wait; griddepcontrol.launch_dependents;")
+
+
+@triton.jit
+def start_beside_last_kernel() -> None:
+    """In place of the wait, if that kernel writes nothing that this one touches. All before it have ended, since it
+    waited for them; the fence drops what L1 holds from their time. One program must still wait before it ends.
+    """
+    _run("fence.acq_rel.gpu; griddepcontrol.launch_dependents;")

@@ -22,6 +22,7 @@ import triton.language as tl
 from flashtune.core.call import Call
 from flashtune.core.plan import Constant, Plan, Pointer, ceil_div, padded_dim
 
+from .blocks import visible_keys
 from .sequences import Batch, Sequence, find_sequence
 from .softmax import Softmax
 from .tensors import Span
@@ -29,6 +30,9 @@ from .tensors import Span
 SEQUENCES = tl.constexpr(128)  # lengths read in one step
 SHORT = 512  # keys. Up to here, splitting saves less than the launch of the combine kernel costs.
 INVARIANT_PARTS = 8  # of a long sequence, unless the caller gives a number
+# Prefill of so many queries takes an SM as long as decoding the same keys. Too high costs less than too low, since
+# prefill takes over the SMs once decoding ends, but not the other way round.
+QUERIES_FOR_A_READ = 128
 
 
 class SplitKV(NamedTuple):
@@ -45,6 +49,7 @@ class SplitKV(NamedTuple):
     most_queries: tl.tensor | None  # a packed sequence with more is left to the forward pass
     parts: tl.tensor | None  # of a sequence, at most. Each leaves a partial result.
     shortest_part: tl.tensor | None  # in blocks
+    prefill_cost: tl.tensor | None = None  # of one query and key of the forward pass, in blocks of one lane
 
 
 class Split(NamedTuple):
@@ -84,6 +89,17 @@ def plan_splits(plan: Plan, call: Call, rows: int, block: int, programs: int) ->
     most_queries = (problem.queries if call.beside_prefill else 2**31 - 1) if problem.varlen else None
     results = Pointer(statistics), Pointer(outs, aligned=True)
     return SplitKV(count, int(unsplit), *tiling, *results, most_queries, parts, shortest_part)
+
+
+def leaving_sms_to_prefill(splits: SplitKV, call: Call, fills_sms: bool) -> SplitKV:
+    """The forward pass's work counts as blocks past the batch's end, so the last splits are empty and free their SMs.
+
+    That needs programs of which each `fills_sms`. Decoding is bound by memory, which half the SMs can keep busy.
+    """
+    if not call.beside_prefill:
+        return splits
+    cost = call.problem.heads / (splits.lanes * splits.block.value * QUERIES_FOR_A_READ)
+    return splits._replace(prefill_cost=cost if call.shares_sms and fills_sms else 0.0)
 
 
 @triton.jit
@@ -141,6 +157,19 @@ def blocks_before(splits: SplitKV, batch: Batch, number: tl.tensor, numbers: tl.
 
 
 @triton.jit
+def _prefill_blocks(splits: SplitKV, batch: Batch, numbers: tl.tensor) -> tl.tensor:
+    """Summed in integers, so that every role and the combine kernel find the same splits."""
+    blocks = batch.count * 0
+    for first in range(0, batch.count, SEQUENCES):
+        sequence = find_sequence(batch, tl.minimum(first + numbers, batch.count - 1))
+        queries = tl.where((first + numbers < batch.count) & (blocks_of(splits, sequence) == 0), sequence.q.length, 0)
+        begin, end = visible_keys(batch, sequence, queries // 2)
+        cost = queries.to(tl.float32) * tl.maximum(end - begin, 0).to(tl.float32) * splits.prefill_cost
+        blocks = tl.minimum(blocks + _total(tl.minimum(cost, 2.0**23).to(tl.int32)), 2**29)
+    return blocks
+
+
+@triton.jit
 def find_split(splits: SplitKV, batch: Batch, index: tl.tensor, numbers: tl.tensor) -> Split:
     number, before = index * 0, index * 0
     if (splits.unsplit != 0) | (batch.count == 1):
@@ -151,7 +180,8 @@ def find_split(splits: SplitKV, batch: Batch, index: tl.tensor, numbers: tl.tens
         number += (begin >= total).to(tl.int32)
     else:
         total = blocks_before(splits, batch, batch.count, numbers)
-        size = (total + splits.count - 1) // splits.count
+        work = total if splits.prefill_cost is None else total + _prefill_blocks(splits, batch, numbers)
+        size = (work + splits.count - 1) // splits.count
         begin, passed = index * size, index * 0
         for first in range(0, batch.count, SEQUENCES):
             counts = _block_counts(splits, batch, first + numbers, batch.count)

@@ -129,7 +129,7 @@ class Decode(Kernel):
     def plan(self, call: Call, config: Config, device: Device) -> Plan:
         plan, rows, pdl = Plan(), tile_rows(call.problem), has_pdl(device)
         splits = split_kv.plan_splits(plan, call, rows, config.block_k, config.programs_per_sm * device.sms)
-        plan_blank_rows(plan, call)
+        plan_blank_rows(plan, call, pdl)
         attention = attention_argument(call, plan)
         arguments = *_tensors(call, device), statistics_argument(call), attention, splits, Constant(rows), Constant(pdl)
         options = {"warps": config.warps, "stages": config.stages, "pdl": pdl, "label": call.problem.label}

@@ -16,7 +16,7 @@ from ...common import split_kv
 from ...common.attention import Attention
 from ...common.blocks import visible_keys
 from ...common.gluon_base import Smem, Tiling, indices, sync_warps
-from ...common.kv_layout import KVLayout, descale, descale_scores
+from ...common.kv_layout import descale, descale_scores
 from ...common.numerics import INF
 from ...common.pdl import wait_for_earlier_kernels
 from ...common.sequences import Batch, readable_keys
@@ -41,6 +41,8 @@ class DecodeTiling(Tiling):
     stages: int
     width: int
     fp8: bool
+    has_v_producer: bool  # the prefetching warp goes on to load V, since one is too slow for small pages
+    producer_registers: int
 
 
 class DecodeSmem(NamedTuple):
@@ -71,15 +73,15 @@ def decode_kernel(arguments: DecodeArguments, early_batch: Batch, tiling: Decode
         gl.allocate_shared_memory(DTYPE, [tiling.rows, tiling.block_k], gl.NVMMASharedLayout(128, 16)),
     )
     fence_async_shared()
-    kv, splits, batch = arguments.kv, arguments.splits, arguments.attention.batch
+    splits, batch = arguments.splits, arguments.attention.batch
     gl.warp_specialize(
         [
             (_consume, (arguments, smem, tiling)),
-            (_produce, (kv, splits, batch, smem)),
-            (_prefetch, (arguments.kv.layout, splits, early_batch)),
+            (_produce, (arguments.kv, splits, batch, smem, True, not tiling.has_v_producer)),
+            (_prefetch, (arguments.kv, splits, batch, early_batch, smem, tiling)),
         ],
         [1, 1],
-        [40, 40],
+        [tiling.producer_registers, tiling.producer_registers],
     )
 
 
@@ -90,12 +92,16 @@ def find_own_split(splits: SplitKV, batch: Batch) -> Split:
 
 
 @gluon.jit
-def _prefetch(kv: KVLayout, splits: SplitKV, early_batch: Batch) -> None:
-    prefetch_split(kv, splits, early_batch, find_own_split(splits, early_batch))
+def _prefetch(
+    kv: TmaKV, splits: SplitKV, batch: Batch, early_batch: Batch, smem: DecodeSmem, tiling: DecodeTiling
+) -> None:
+    prefetch_split(kv.layout, splits, early_batch, find_own_split(splits, early_batch))
+    if tiling.has_v_producer:
+        _produce(kv, splits, batch, smem, False, True)
 
 
 @gluon.jit
-def _produce(kv: TmaKV, splits: SplitKV, batch: Batch, smem: DecodeSmem) -> None:
+def _produce(kv: TmaKV, splits: SplitKV, batch: Batch, smem: DecodeSmem, K: gl.constexpr, V: gl.constexpr) -> None:
     kv_head = split_kv.own_kv_head(splits)
     wait_for_earlier_kernels()
     split, k = find_own_split(splits, batch), smem.k
@@ -104,8 +110,10 @@ def _produce(kv: TmaKV, splits: SplitKV, batch: Batch, smem: DecodeSmem) -> None
         keys = readable_keys(segment.sequence)
         for n in range(segment.first, segment.end):
             first_key = segment.sequence.key_begin + n * splits.block
-            load_kv_block(k, kv.k, kv.layout, keys, kv_head, first_key)
-            load_kv_block(smem.v.in_step_with(k), kv.v, kv.layout, keys, kv_head, first_key)
+            if K:
+                load_kv_block(k, kv.k, kv.layout, keys, kv_head, first_key)
+            if V:
+                load_kv_block(smem.v.in_step_with(k), kv.v, kv.layout, keys, kv_head, first_key)
             k = k.advance()
 
 

@@ -14,7 +14,7 @@ from ...common.attention import attention_argument
 from ...common.combine import plan_blank_rows, plan_combine
 from ...common.gluon_base import common_refusal
 from ...common.softmax import statistics_argument
-from ...common.split_kv import plan_splits
+from ...common.split_kv import leaving_sms_to_prefill, plan_splits
 from ...common.tensors import rows_arguments
 from ..mla import plan as mla
 from ..parts.kv_loader import is_gathered, tma_kv_argument
@@ -24,6 +24,7 @@ from .kernel import DecodeArguments, DecodeTiling, decode_kernel
 from .prefetch import early_batch
 
 MOST_STAGES = 8
+CONSUMER_REGISTERS = 216
 
 
 @dataclass(frozen=True)
@@ -77,9 +78,12 @@ class Decode(Kernel):
             return mla.plan(call, device)
         problem, plan, (rows, width) = call.problem, Plan(), tile_shape(call.problem)
         splits = plan_splits(plan, call, rows, config.block_k, config.programs_per_sm * device.sms)
-        plan_blank_rows(plan, call)
+        splits = leaving_sms_to_prefill(splits, call, config.programs_per_sm == 1)
+        plan_blank_rows(plan, call, pdl=True)
         attention, (q, out) = attention_argument(call, plan), rows_arguments(call, "q", "out")
         kv = tma_kv_argument(call, device, config.block_k, (width, width), pointers=True)
+        paged = problem.page_size > 0
+        producer_registers = 88 if paged and config.programs_per_sm == 1 else 40  # 40 leaves room for two programs
         # If one more program fitted, those of the next call would start early and crowd onto some of the SMs.
         too_many = device.shared_per_sm // (config.programs_per_sm + 1) // 16 * 16
         plan.add(
@@ -87,8 +91,10 @@ class Decode(Kernel):
             splits.count * splits.lanes,
             DecodeArguments(q, out, kv, statistics_argument(call), attention, splits),
             early_batch(attention.batch),
-            DecodeTiling(rows, config.block_k, config.stages, width, problem.fp8_cache).argument(),
-            registers=128,  # for two programs on an SM; the consumer takes over most of the producer's
+            DecodeTiling(
+                rows, config.block_k, config.stages, width, problem.fp8_cache, paged, producer_registers
+            ).argument(),
+            registers=(CONSUMER_REGISTERS + producer_registers) // 2,
             spare_shared=max(SPARE_BYTES, too_many - self.footprint(problem, config).shared_bytes),
             rewrites=() if is_gathered(call) else (evict_first,),
             label=problem.label,

@@ -21,7 +21,7 @@ def early_batch(batch: Batch) -> Batch:
 
 
 @gluon.jit
-def _prefetch_rows(tensor: Rows, starts: gl.tensor, wanted: gl.tensor) -> None:
+def prefetch_rows(tensor: Rows, starts: gl.tensor, wanted: gl.tensor) -> None:
     """Line by line. A bulk prefetch would hold up the real loads in TMA's queue."""
     TEXT: gl.constexpr = "{ .reg .pred p; setp.ne.b32 p, $2, 0; @p prefetch.global.L2 [$1]; }"
     for offset in gl.static_range(0, tensor.dim * starts.dtype.element_ty.primitive_bitwidth // 8, 128):
@@ -37,5 +37,5 @@ def prefetch_split(kv: KVLayout, splits: SplitKV, batch: Batch, split: Split) ->
     keys = first + gl.arange(0, KEYS, gl.BlockedLayout([1], [32], [1], [0]))
     wanted = (keys >= 0) & (keys < end) & (split.number < batch.count)
     entry, rows = locate(kv, sequence.k, keys, wanted, BYPASS_L1=True)
-    _prefetch_rows(kv.k, address(kv.k, entry, rows, kv_head), wanted)
-    _prefetch_rows(kv.v, address(kv.v, entry, rows, kv_head), wanted)
+    prefetch_rows(kv.k, address(kv.k, entry, rows, kv_head), wanted)
+    prefetch_rows(kv.v, address(kv.v, entry, rows, kv_head), wanted)

@@ -26,7 +26,8 @@ class Config:
 
 @dataclass(frozen=True, kw_only=True)
 class ForwardTiling(Config, Tiling):
-    block_q: int
+    packed_heads: int  # of one KV head, which share a warp group's rows
+    block_q: int  # queries of a work tile
     dim: int  # as `covered_dim` gives it
     v_dim: int
     skips_blocks: bool  # a warp group passes over the key blocks that only later groups see
@@ -34,6 +35,7 @@ class ForwardTiling(Config, Tiling):
     always_fallback: bool  # scores may well be huge, so a first try would often be lost
     descales: bool  # Q Kᵀ is of quantised values
     folds_descale: bool  # into the exponential's own factor, in a fixed step
+    has_v_producer: bool  # one warp is too slow to load both K and V from small pages
     q_stages: int
     out_through_q: bool  # there is no other room, so the output leaves through its buffer
 

@@ -28,8 +28,8 @@ from ..parts.tma import TmaTensor, coordinates, tma_buffers, wait_until_stored
 from ..parts.warps import own_warp_group
 from ..parts.wgmma import MMA_ROWS, scale_rows
 from .arguments import ForwardArguments, ForwardSmem, ForwardTiling
-from .mainloop import QueryTile, finish_pv, first_step, start_pv, step
-from .producer import blocks_to_load, produce_kv, schedule_work
+from .mainloop import QueryTile, finish_pv, first_step, own_rows, start_pv, step
+from .producer import blocks_to_load, first_head, first_query, produce_kv, produce_v, schedule_work
 
 # What Triton is told of a thread's registers: the mean, and the producers'. `ReplicateConsumer` sets the real ones.
 COMPILED_REGISTERS, COMPILED_PRODUCER_REGISTERS = 168, gl.constexpr(88)
@@ -50,8 +50,9 @@ def forward_kernel(
     GROUPS: gl.constexpr = tiling.warp_groups
     Q_SLOTS: gl.constexpr = tiling.q_stages * GROUPS
     WARPS: gl.constexpr = 4 * GROUPS
+    READERS: gl.constexpr = WARPS + 1 + tiling.has_v_producer
     work_free, q_free, k_free, v_free, near_end, idle = allocate_barriers(
-        ((WORK_SLOTS, WARPS + 1), (Q_SLOTS, 4), (tiling.stages, WARPS), (tiling.stages, WARPS), (1, 1), (1, 1))
+        ((WORK_SLOTS, READERS), (Q_SLOTS, 4), (tiling.stages, WARPS), (tiling.stages, WARPS), (1, 1), (1, 1))
     )
     queries = tma_pipeline(q, MMA_ROWS, tiling.dim, q_free)
     k = tma_pipeline(kv.k, tiling.block_k, tiling.dim, k_free)
@@ -67,15 +68,27 @@ def forward_kernel(
     fence_async_shared()
 
     arguments = ForwardArguments(q, out, kv, mask, statistics, attention, smem)
-    gl.warp_specialize(
-        [
-            (_consume, (arguments, tiling)),
-            (produce_kv, (arguments, tiling)),
-            (schedule_work, (arguments, schedule, counter, tiling)),
-        ],
-        [1, 1],
-        [COMPILED_PRODUCER_REGISTERS, COMPILED_PRODUCER_REGISTERS],
-    )
+    if tiling.has_v_producer:
+        gl.warp_specialize(
+            [
+                (_consume, (arguments, tiling)),
+                (produce_kv, (arguments, tiling)),
+                (schedule_work, (arguments, schedule, counter, tiling)),
+                (produce_v, (arguments, tiling)),
+            ],
+            [1, 1, 1],
+            [COMPILED_PRODUCER_REGISTERS, COMPILED_PRODUCER_REGISTERS, COMPILED_PRODUCER_REGISTERS],
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (_consume, (arguments, tiling)),
+                (produce_kv, (arguments, tiling)),
+                (schedule_work, (arguments, schedule, counter, tiling)),
+            ],
+            [1, 1],
+            [COMPILED_PRODUCER_REGISTERS, COMPILED_PRODUCER_REGISTERS],
+        )
 
 
 @gluon.jit
@@ -142,23 +155,23 @@ def _open_tile(
     attention: Attention, kv: KVLayout, work: Work, group: gl.tensor, tiling: ForwardTiling
 ) -> tuple[QueryTile, gl.tensor]:
     """Also returns the number of key blocks that come before this warp group's first."""
-    batch, first_query = attention.batch, work.start + group * MMA_ROWS
+    batch, head, first = attention.batch, first_head(work, tiling), first_query(work, group, tiling)
     sequence = find_sequence(batch, work.number)
     blocks = blocks_to_load(attention, sequence, work, tiling)
     loaded = block_count(blocks)
     if tiling.skips_blocks:
-        blocks = narrow_to(batch, sequence, blocks, first_query, first_query + MMA_ROWS - 1, tiling.block_k)
+        blocks = narrow_to(batch, sequence, blocks, first, first + MMA_ROWS // tiling.packed_heads - 1, tiling.block_k)
     fallback = (work.kind == FALLBACK) | (sequence.holes != 0)
     if tiling.always_fallback:
         fallback = gl.to_tensor(True)
     online_steps = gl.where(fallback, block_count(blocks), leading_count(blocks))
     if attention.lists is not None:
         online_steps = gl.minimum(online_steps, block_count(blocks))
-    philox = seed_philox(attention.dropout, batch, sequence, work.head)
+    philox = seed_philox(attention.dropout, batch, sequence, head)
     if work.kind == FALLBACK:  # the first try's output must not land after this one's
         wait_until_stored()
-    factor = descale_scores(kv, sequence.number, work.head // batch.group, gl.to_tensor(1.0))
-    tile = QueryTile(sequence, work.head, group, first_query, blocks, online_steps, fallback, philox, factor)
+    factor = descale_scores(kv, sequence.number, head // batch.group, gl.to_tensor(1.0))
+    tile = QueryTile(sequence, head, group, first, blocks, online_steps, fallback, philox, factor)
     return tile, loaded - block_count(blocks)
 
 
@@ -170,7 +183,8 @@ def _store_results(
     ROWS: gl.constexpr = state.row_max.type.layout
     ROOM: gl.constexpr = tiling.dim if tiling.out_through_q else tiling.v_dim
     STRIP: gl.constexpr = arguments.smem.out.shape[5]
-    buffers, queries, rows = arguments.smem.out, tile.sequence.q, tile.first_query + gl.arange(0, MMA_ROWS, ROWS)
+    buffers, queries = arguments.smem.out, tile.sequence.q
+    rows, heads = own_rows(arguments, tile, gl.arange(0, MMA_ROWS, ROWS))
     safe = in_safe_range(arguments.attention.variant, state.row_max, state.row_sum)
     if tiling.fixed_max and buffers.dtype == gl.bfloat16:  # products of finite fp16 values cannot overflow
         for run in gl.static_range(len(state.out)):
@@ -178,7 +192,7 @@ def _store_results(
     safe &= (state.row_max != -INF) | (tile.online_steps >= block_count(tile.blocks))  # fixed steps need a maximum
     failed = (rows < queries.length) & ~safe & ~tile.fallback
 
-    factor = finish_softmax(arguments.statistics, arguments.attention, state, queries, rows, tile.head)
+    factor = finish_softmax(arguments.statistics, arguments.attention, state, queries, rows, heads)
     kv_head = tile.head // arguments.attention.batch.group
     factor = descale(arguments.kv.layout.v_descale, tile.sequence.number, kv_head, factor)
     tma.store_wait(0)

@@ -29,10 +29,10 @@ SLACK = gl.constexpr(8.0)  # in powers of two; such a P is far from overflowing 
 
 
 class QueryTile(NamedTuple):
-    """What stays the same while a warp group works on its 64 queries of a work tile."""
+    """What stays the same while a warp group works on its 64 rows of a work tile."""
 
     sequence: Sequence
-    head: gl.tensor
+    head: gl.tensor  # the first, if several are packed
     group: gl.tensor
     first_query: gl.tensor
     blocks: Blocks
@@ -55,6 +55,17 @@ class Accumulators(NamedTuple):
 
 
 @gluon.jit
+def own_rows(arguments: ForwardArguments, tile: QueryTile, rows: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+    """The query and the head in a warp group's `rows`, which count from 0."""
+    QUERIES: gl.constexpr = arguments.q.descriptor.block_shape[3]
+    if QUERIES == MMA_ROWS:
+        queries, heads = tile.first_query + rows, tile.head
+    else:
+        queries, heads = tile.first_query + rows % QUERIES, tile.head + rows // QUERIES
+    return queries, heads
+
+
+@gluon.jit
 def _scores(
     arguments: ForwardArguments, tile: QueryTile, qk: gl.tensor, k: Pipeline, n: gl.tensor, ONLINE: gl.constexpr
 ) -> gl.tensor:
@@ -65,14 +76,15 @@ def _scores(
         k.release()
     attention, first_key = arguments.attention, nth_block(tile.blocks, n, qk.shape[1])
     rows, columns = indices(qk)
-    at = ScoreIndex(tile.sequence, tile.head, (tile.first_query + rows)[:, None], (first_key + columns)[None, :])
+    query, head = own_rows(arguments, tile, rows[:, None])
+    at = ScoreIndex(tile.sequence, head, query, (first_key + columns)[None, :])
     scores = modify_scores(attention.variant, qk, at)[0]
     if ONLINE:
         if attention.variant.key_mask is not None and tile.sequence.holes != 0:
             scores = read_mask(attention.variant, scores, at)
         if n < partial_count(tile.blocks):
             staged = mask_part(arguments.smem.mask, k, tile.group) if IS_STAGED else None
-            queries = tile.first_query + rows
+            queries = own_rows(arguments, tile, rows)[0]
             scores = mask_partial_block(attention, tile.blocks, n, scores, at, queries, first_key, columns, staged)
     if IS_STAGED:
         k.release()

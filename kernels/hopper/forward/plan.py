@@ -1,6 +1,7 @@
 """The host side of the Hopper forward kernel: what it takes, its configs and its launch."""
 
 from dataclasses import asdict, replace
+from math import gcd
 
 from flashtune.compiler.ptx import ReplicateConsumer, drop_syncs_before_waits, share_operands
 from flashtune.core.call import Call
@@ -43,6 +44,13 @@ CONFIGS = {
     192: [Config(2, 64, 3), Config(2, 128, 2)],
     256: [Config(2, 64, 2)],
 }
+# At width 128, FP8 leaves room for a third stage, and less time under which to hide the softmax.
+FP8_CONFIGS = [
+    Config(2, 128, 3),
+    Config(2, 128, 2, row_sum_mma=True),
+    Config(2, 128, 2, polynomial_every=8),
+    Config(2, 128, 2, q_in_registers=True, polynomial_every=8),
+]
 
 
 def suits_tall_tiles(problem: Problem, device: Device) -> bool:
@@ -72,11 +80,18 @@ def _fits_a_mask(problem: Problem, config: Config) -> bool:
     return _shared_bytes(problem, config, 1, through_q, 2) <= ROOM
 
 
+def packed_heads(problem: Problem) -> int:
+    """Where sequences may have few queries, several heads fill a tile, and K and V are read once for them."""
+    has_few_queries = problem.page_size > 0 or (problem.queries <= MMA_ROWS.value and not problem.varlen)
+    return gcd(problem.group, 8) if has_few_queries and not (problem.dropout or problem.is_custom) else 1
+
+
 def tiling_of(problem: Problem, config: Config, biased: bool = False, mask_bytes: int = 0) -> ForwardTiling:
     """`mask_bytes` are of an element of a mask in shared memory."""
-    block_q = config.warp_groups * MMA_ROWS.value
+    block_q = config.warp_groups * MMA_ROWS.value // packed_heads(problem)
     return ForwardTiling(
         **asdict(config),
+        packed_heads=packed_heads(problem),
         block_q=block_q,
         dim=covered_dim(problem.head_dim),
         v_dim=covered_dim(problem.v_dim),
@@ -85,6 +100,7 @@ def tiling_of(problem: Problem, config: Config, biased: bool = False, mask_bytes
         always_fallback=biased or (bool(problem.score_mod) and not config.fixed_max),
         descales=problem.fp8_cache,
         folds_descale=problem.fp8_cache and config.fixed_max and not (problem.softcap or problem.alibi),
+        has_v_producer=problem.page_size > 0,
         q_stages=2 if _shared_bytes(problem, config, 2, False, mask_bytes) <= ROOM else 1,
         out_through_q=_shared_bytes(problem, config, 1, False, mask_bytes) > ROOM,
     )
@@ -110,8 +126,8 @@ class Forward(Kernel):
             found = [config for config in found if _fits_a_mask(problem, config)]
         if not suits_tall_tiles(problem, device):
             found = sorted(found, key=lambda config: config.warp_groups > 2)
-        if multiplies_in_fp8(problem):
-            found = [replace(config, q_in_registers=False) for config in found]
+        if multiplies_in_fp8(problem) and width == v_width == 128:
+            found = found + FP8_CONFIGS
         if problem.dropout:  # an MMA would sum only the kept P, and Philox keeps the FMA units busy
             found = [replace(config, row_sum_mma=False, polynomial_every=0) for config in found]
         by_max = {True: found, False: [replace(config, fixed_max=False, polynomial_every=0) for config in found]}
@@ -121,7 +137,8 @@ class Forward(Kernel):
         tiling = tiling_of(problem, config)
         shared = _shared_bytes(problem, config, tiling.q_stages, tiling.out_through_q)
         share = 0.9 if config.fixed_max else 0.8
-        return Footprint(tiling.block_q, config.block_k, 4 * config.warp_groups, config.stages + 1, shared, share)
+        rows = tiling.block_q * tiling.packed_heads
+        return Footprint(rows, config.block_k, 4 * config.warp_groups, config.stages + 1, shared, share)
 
     def plan(self, call: Call, config: Config, device: Device) -> Plan:
         problem, plan = call.problem, Plan()
@@ -130,20 +147,22 @@ class Forward(Kernel):
         if problem.fp8_cache:
             names = "v" if multiplies_in_fp8(problem) else "qkv" if problem.fp8_queries else "kv"
             call = plan_widening(plan, call, device, names)
-        head_bytes = 4 * problem.keys * problem.head_dim // problem.group
-        schedule = schedule_argument(call, device, "q", tiling.block_q, problem.heads, head_bytes)
+        packed, rows = tiling.packed_heads, MMA_ROWS.value
+        head_bytes = 4 * problem.keys * problem.head_dim * packed // problem.group
+        schedule = schedule_argument(call, device, "q", tiling.block_q, problem.heads // packed, head_bytes)
         attention = attention_argument(call, plan)
         schedule = plan_prefill_tiles(plan, call, device, attention.batch, schedule)
+        plan.fills_idle_sms = schedule.listed is not None
         sweep = plan_block_lists(plan, call, attention, schedule, config.block_k, "by kind")
         rewrites = drop_syncs_before_waits, ReplicateConsumer(config.warp_groups, *REGISTERS[config.warp_groups])
         strips = strip_width(tiling.dim), strip_width(tiling.v_dim)
         plan.add(
             forward_kernel,
             min(schedule.tiles, device.sms),
-            tma_argument(call.views["q"], MMA_ROWS.value, strips[0], problem.varlen),
-            tma_argument(call.views["out"], MMA_ROWS.value, strips[0 if tiling.out_through_q else 1], problem.varlen),
+            tma_argument(call.views["q"], rows, strips[0], problem.varlen, packed),
+            tma_argument(call.views["out"], rows, strips[0 if tiling.out_through_q else 1], problem.varlen, packed),
             tma_kv_argument(call, device, config.block_k, strips),
-            tma_mask_argument(call, MMA_ROWS.value, config.block_k) if mask_bytes else None,
+            tma_mask_argument(call, rows, config.block_k) if mask_bytes else None,
             statistics_argument(call),
             *sweep,
             Pointer(COUNTER),

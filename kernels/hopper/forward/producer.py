@@ -7,7 +7,7 @@ from ...common.attention import Attention
 from ...common.block_map import MASKED
 from ...common.blocks import Blocks, at_least_one, block_count, key_blocks, listed, nth_block, nth_entry
 from ...common.gluon_base import Smem
-from ...common.pdl import wait_for_earlier_kernels
+from ...common.pdl import start_beside_last_kernel, wait_for_earlier_kernels
 from ...common.scheduler import Schedule
 from ...common.sequences import Sequence, find_sequence, readable_keys
 from ..parts.kv_loader import load_kv_block
@@ -30,6 +30,17 @@ from .arguments import ForwardArguments, ForwardTiling
 
 # The next work tile is taken so many blocks before the end. Later would stall, and earlier evens the SMs out less well.
 LEAD = gl.constexpr(4)
+
+
+@gluon.jit
+def first_head(work: Work, tiling: ForwardTiling) -> gl.tensor:
+    return work.head * tiling.packed_heads
+
+
+@gluon.jit
+def first_query(work: Work, group: gl.tensor, tiling: ForwardTiling) -> gl.tensor:
+    """Of a warp group."""
+    return work.start + group * (MMA_ROWS // tiling.packed_heads)
 
 
 @gluon.jit
@@ -56,7 +67,11 @@ def schedule_work(arguments: ForwardArguments, schedule: Schedule, counter: gl.t
     smem, batch = arguments.smem, arguments.attention.batch
     works, q = smem.work, smem.q
     index, used_up, idle_slots = gl.program_id(0), 0, 0
-    wait_for_earlier_kernels()  # no other warp touches memory until it is given work
+    if schedule.listed is None:  # no other warp touches memory until it is given work
+        wait_for_earlier_kernels()
+    else:
+        start_beside_last_kernel()
+        used_up = 1
     while idle_slots < WORK_SLOTS:
         smem.near_end.wait((works.count & 1).to(gl.int32) ^ 1)
         if used_up != 0:
@@ -71,13 +86,15 @@ def schedule_work(arguments: ForwardArguments, schedule: Schedule, counter: gl.t
         if work.kind != IDLE:
             queries = find_sequence(batch, work.number).q
             for group in gl.static_range(tiling.warp_groups):
-                q.load(arguments.q, queries, work.head, work.start + group * MMA_ROWS)
+                q.load(arguments.q, queries, first_head(work, tiling), first_query(work, group, tiling))
                 q = q.advance()
+    if schedule.listed is not None and gl.program_id(0) == gl.num_programs(0) - 1:
+        wait_for_earlier_kernels()
 
 
 @gluon.jit
 def produce_kv(arguments: ForwardArguments, tiling: ForwardTiling) -> None:
-    """K runs one block ahead of V, as the consumers need them."""
+    """K runs one block ahead of V, as the consumers need them. It leaves V alone if that has a warp of its own."""
     smem, batch, kv, mask = arguments.smem, arguments.attention.batch, arguments.kv, arguments.mask
     works, k = smem.work, smem.k
     work = read_work(works.wait())
@@ -88,7 +105,7 @@ def produce_kv(arguments: ForwardArguments, tiling: ForwardTiling) -> None:
         else:
             sequence = find_sequence(batch, work.number)
             blocks, keys = blocks_to_load(arguments.attention, sequence, work, tiling), readable_keys(sequence)
-            count, head, previous = block_count(blocks), work.head // batch.group, work.start
+            count, head, previous = block_count(blocks), first_head(work, tiling) // batch.group, work.start
             for n in range(count + 1):
                 if n == gl.maximum(count - LEAD, 0):
                     smem.near_end.arrive()
@@ -99,9 +116,26 @@ def produce_kv(arguments: ForwardArguments, tiling: ForwardTiling) -> None:
                         load_mask(mask, smem.mask, k.advance(n), (work.number, work.head, work.start, first_key), False)
                     else:
                         load_kv_block(k.advance(n), kv.k, kv.layout, keys, head, first_key)
-                if n > 0:
+                if not tiling.has_v_producer and n > 0:
                     load_kv_block(smem.v.in_step_with(k).advance(n - 1), kv.v, kv.layout, keys, head, previous)
                 previous = first_key
             k = k.advance(count)
+        works = works.advance()
+        work = read_work(works.wait())
+
+
+@gluon.jit
+def produce_v(arguments: ForwardArguments, tiling: ForwardTiling) -> None:
+    batch, kv, works, v = arguments.attention.batch, arguments.kv, arguments.smem.work, arguments.smem.v
+    work = read_work(works.wait())
+    while work.kind != STOP:
+        works.release()
+        if work.kind != IDLE:
+            sequence = find_sequence(batch, work.number)
+            blocks, keys = blocks_to_load(arguments.attention, sequence, work, tiling), readable_keys(sequence)
+            head = first_head(work, tiling) // batch.group
+            for n in range(block_count(blocks)):
+                load_kv_block(v, kv.v, kv.layout, keys, head, nth_block(blocks, n, tiling.block_k))
+                v = v.advance()
         works = works.advance()
         work = read_work(works.wait())

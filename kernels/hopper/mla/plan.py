@@ -47,9 +47,10 @@ def _programs(problem: Problem, device: Device) -> int:
 def plan(call: Call, device: Device) -> Plan:
     found = Plan()
     splits = plan_splits(found, call, MMA_ROWS.value, BLOCK_K.value, _programs(call.problem, device))
-    plan_blank_rows(found, call)
+    plan_blank_rows(found, call, pdl=True)
     attention, (q, out) = attention_argument(call, found), rows_arguments(call, "q", "out")
-    kv = tma_kv_argument(call, device, BLOCK_K.value, (PANEL.value, PANEL.value))._replace(v=None)  # type: ignore[arg-type]
+    kv = tma_kv_argument(call, device, BLOCK_K.value, (PANEL.value, PANEL.value), pointers=True)
+    kv = kv._replace(v=None)  # type: ignore[arg-type]
     arguments = DecodeArguments(q, out, kv, statistics_argument(call), attention, splits)
     options = {"registers": 168, "spare_shared": SPARE_BYTES, "rewrites": (share_operands,), "pdl": True}
     found.add(mla_kernel, splits.count * splits.lanes, arguments, label=call.problem.label, **options)

@@ -44,13 +44,14 @@ def next_index(counter: gl.tensor, schedule: Schedule) -> gl.tensor:
     """A program takes one more tile index for each that it uses up. The last to be taken wraps the counter back to 0.
 
     Its first tile of queries is its own number. Its first tile of keys comes from the counter too, because those wait
-    for earlier ones, which must therefore belong to programs that are running.
+    for earlier ones, which must therefore belong to programs that are running. So does its first in a serving step,
+    where it may start late.
     """
     TEXT: gl.constexpr = (
         "{ .reg .pred first; .reg .b32 lane; elect.sync lane|first, -1; mov.u32 $0, 0;"
         " @first atom.relaxed.gpu.global.inc.u32 $0, [$1], $2; shfl.sync.idx.b32 $0, $0, lane, 31, -1; }"
     )
-    given = gl.num_programs(0) if schedule.of_keys is None else 0
+    given = gl.num_programs(0) if schedule.of_keys is None and schedule.listed is None else 0
     last = tile_count(schedule) + gl.num_programs(0) - given - 1
     return given + gl.inline_asm_elementwise(TEXT, "=&r,l,r", [counter, last], gl.int32, is_pure=False, pack=1)
 

@@ -49,7 +49,7 @@ def run_width(dim: int, run: int) -> int:
 @gluon.jit
 def matrix(buffer: Smem) -> Smem:
     """A TMA buffer as [rows, columns]."""
-    return buffer.reshape([buffer.shape[3], buffer.shape[4]])
+    return buffer.reshape([buffer.shape[2] * buffer.shape[3], buffer.shape[4]])
 
 
 @gluon.jit
@@ -78,7 +78,8 @@ def rows_of(runs: gl.tuple, FIRST: gl.constexpr, COUNT: gl.constexpr) -> gl.tupl
 @gluon.jit
 def in_registers(runs: gl.tuple, ROWS_OF_B: gl.constexpr) -> gl.tuple:
     """As the A operand of `start_dot_rows`."""
-    return [run.load(gl.DotOperandLayout(0, mma_layout(ROWS_OF_B), 2)) for run in runs]
+    IN_A_REGISTER: gl.constexpr = 32 // runs[0].dtype.primitive_bitwidth
+    return [run.load(gl.DotOperandLayout(0, mma_layout(ROWS_OF_B, run.dtype), IN_A_REGISTER)) for run in runs]
 
 
 @gluon.jit

@@ -46,10 +46,12 @@ def _ends(view: View) -> int:
     return ((view.shape[0] - 1) * batch_step + view.shape[1] * row_step) // unit + 1
 
 
-def tma_argument(view: View, rows: int, columns: int, bounded: bool) -> TmaTensor:
+def tma_argument(view: View, rows: int, columns: int, bounded: bool, packed_heads: int = 1) -> TmaTensor:
+    """The `rows` of a tile come from `packed_heads` heads in equal shares."""
     (batch, length, heads, dim), (batch_step, row_step, head_step, unit) = view.shape, steps_of(view)
     swizzle = min(columns * view.item_bytes, 128)
-    block, layout = (1, 1, 1, rows, columns), gl.NVMMASharedLayout(swizzle, 8 * view.item_bytes, rank=5)
+    block = 1, 1, packed_heads, rows // packed_heads, columns
+    layout = gl.NVMMASharedLayout(swizzle, 8 * view.item_bytes, rank=5)
     if not bounded:
         view = view._replace(shape=(1, batch, heads, length, dim), strides=(unit, batch_step, head_step, row_step, 1))
         return TmaTensor(TensorMap(view, block, layout), None, None)
@@ -97,7 +99,8 @@ def coordinates(tensor: TmaTensor, span: Span, head: gl.tensor, row: gl.tensor, 
 @gluon.jit
 def tma_buffers(tensor: TmaTensor, COUNT: gl.constexpr, ROWS: gl.constexpr, DIM: gl.constexpr) -> Smem:
     """For `COUNT` tiles."""
-    SHAPE: gl.constexpr = [COUNT * tile_width(DIM) // strip_width(DIM), 1, 1, 1, ROWS, strip_width(DIM)]
+    HEADS: gl.constexpr = tensor.descriptor.block_shape[2]
+    SHAPE: gl.constexpr = [COUNT * tile_width(DIM) // strip_width(DIM), 1, 1, HEADS, ROWS // HEADS, strip_width(DIM)]
     return gl.allocate_shared_memory(tensor.descriptor.dtype, SHAPE, tensor.descriptor.layout)
 
 
