@@ -46,6 +46,14 @@ def test_additive_mask_gets_a_gradient_of_its_own_shape(device, shape):
     assert assert_accurate(inputs)["d_attn_mask"].shape == shape
 
 
+@pytest.mark.parametrize("shape", [(1, 1, 70, 70), (1, 3, 70, 70), (70,)], ids=str)
+def test_programs_share_the_many_sequences_of_one_mask(device, shape, monkeypatch):
+    monkeypatch.setattr("flashtune.kernels.portable.mask_gradient.FEWEST_STEPS", 2)
+    inputs = inputs_for(device, batch=5, queries=70, heads=3, kv_heads=1, causal=True, mask="dense")
+    inputs.tensors["attn_mask"] = randn(device, *shape, grad=True)
+    assert_accurate(inputs)
+
+
 def test_key_mask_with_holes(device):
     inputs = inputs_for(device, queries=100, keys=400, kv_heads=1, mask="keys")
     inputs.tensors["attn_mask"] = torch.rand(2, 1, 1, 400, device=device) < 0.6

@@ -218,7 +218,7 @@ class Backward(Kernel):
         row_bytes = (problem.head_dim + problem.v_dim) * problem.item_bytes
         if config.one_sweep:
             plan_one_sweep(plan, call, device, attention, outer, config.block_inner, **options)
-            plan_mask_gradient(plan, call, attention)
+            plan_mask_gradient(plan, call, attention, device)
             plan_captured_gradients(plan, call, attention, device)
             return plan
 
@@ -239,6 +239,6 @@ class Backward(Kernel):
         for outputs in [(d_k, None), (None, d_v)] if config.separate_dk_dv else [(d_k, d_v)]:
             plan.add(dk_dv_kernel, schedule.tiles, *outputs, saved, copy, sweep, schedule, heads, inner, **options)
         plan_head_sums(plan, call, split, pdl=False)
-        plan_mask_gradient(plan, call, attention)
+        plan_mask_gradient(plan, call, attention, device)
         plan_captured_gradients(plan, call, attention, device)
         return plan

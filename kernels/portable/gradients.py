@@ -138,10 +138,11 @@ def score_gradients(
     PARTIAL: tl.constexpr,
     TRANSPOSED: tl.constexpr,
     entry: tl.tensor | None = None,
+    bias: tl.tensor | None = None,
 ) -> ScoreGradients:
     """The tiles are [queries, keys], or if `TRANSPOSED` [keys, queries]: whichever the next MMA wants.
 
-    `entry` is a partial block's, in its list.
+    `entry` is a partial block's, in its list. `bias` is the mask's tile, if the caller holds it.
     """
     batch, variant, statistics = attention.batch, attention.variant, queries.statistics
     rows, columns = tl.arange(0, queries.q.tile.shape[0]), tl.arange(0, keys.k.tile.shape[0])
@@ -156,7 +157,7 @@ def score_gradients(
 
     at = ScoreIndex(sequence, queries.head, queries.first + query, keys.first + key)
     scores, derivative = modify_scores(variant, qk, at)
-    scores = read_mask(variant, scores, at, PARTIAL)
+    scores = read_mask(variant, scores, at, PARTIAL) if bias is None else scores + bias
     if PARTIAL:
         scores = hide_absent_queries(variant, apply_mask_mod(attention, scores, at, entry), at)
     if PARTIAL and TRANSPOSED:

@@ -1,23 +1,33 @@
 """The gradient of an additive mask, in the mask's own shape.
 
 A program owns one tile of the mask and sums over every axis along which the mask is broadcast. So the memory is the
-mask's, not batch × heads × queries × keys, and the order of the sum is fixed.
+mask's, not batch × heads × queries × keys, and the order of the sum is fixed. Where the tiles are too few to fill the
+card, several programs share the sequences and heads of each, and a second kernel adds their sums.
 """
 
+from math import prod
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
 from flashtune.core.call import Call
-from flashtune.core.plan import Constant, Plan, ceil_div
+from flashtune.core.device import Device
+from flashtune.core.plan import Constant, Plan, Pointer, ceil_div
+from flashtune.core.problem import Problem
 
 from ..common.attention import Attention
-from ..common.numerics import round_to
+from ..common.blocks import mask_block
+from ..common.numerics import INF, round_to
 from ..common.sequences import find_sequence
 from ..common.tensors import Rows, mask_argument
-from .budget import safe_block
+from ..common.variant import ScoreIndex, read_mask
+from .budget import row_widths, safe_block
 from .gradients import Saved, load_keys, load_queries, load_statistics, saved_argument, score_gradients
+
+PROGRAMS_PER_SM = 6
+FEWEST_STEPS = 8  # of a program that shares its tile
+CHUNK = tl.constexpr(512)
 
 
 class Extents(NamedTuple):
@@ -29,17 +39,46 @@ class Extents(NamedTuple):
     keys: tl.tensor
 
 
-def plan_mask_gradient(plan: Plan, call: Call, attention: Attention) -> None:
+class Steps(NamedTuple):
+    """A run of the (sequence, head) pairs that share a tile of the mask."""
+
+    first: tl.tensor
+    end: tl.tensor
+    heads: tl.tensor  # of each sequence
+
+
+class Tiling(NamedTuple):
+    block_q: int
+    block_k: int
+    warps: int
+    stages: int
+
+
+def tiling_of(problem: Problem, device: Device) -> Tiling:
+    """Each step loads new rows on both sides, so it takes as many stages as fit."""
+    block = safe_block(problem, 2 * max(problem.head_dim, problem.v_dim))
+    stage_bytes = 2 * block * (sum(row_widths(problem)) * problem.item_bytes + 8)
+    return Tiling(block, block, 4, 1 if block < 64 else max(1, min(3, device.shared_per_block // stage_bytes)))
+
+
+def plan_mask_gradient(plan: Plan, call: Call, attention: Attention, device: Device) -> None:
     d_mask, problem = call.views.get("d_mask"), call.problem
     if d_mask is None:
         return
-    block = safe_block(problem, 2 * max(problem.head_dim, problem.v_dim))
-    whole = problem.batch, ceil_div(problem.queries, block), problem.heads, ceil_div(problem.keys, block)
+    block_q, block_k, warps, stages = tiling_of(problem, device)
+    whole = problem.batch, ceil_div(problem.queries, block_q), problem.heads, ceil_div(problem.keys, block_k)
     owned = Extents(*(1 if size == 1 else count for size, count in zip(d_mask.shape, whole, strict=True)))
     summed = Extents(*(count if size == 1 else 1 for size, count in zip(d_mask.shape, whole, strict=True)))
-    arguments = mask_argument(d_mask), saved_argument(call), attention, owned, summed
-    constants = map(Constant, (d_mask.shape[1] == 1, d_mask.shape[3] == 1, block))
-    plan.add(mask_gradient_kernel, owned.batch * owned.queries * owned.heads * owned.keys, *arguments, *constants)
+    tiles, steps = prod(owned), summed.batch * summed.heads
+    splits = max(1, min(PROGRAMS_PER_SM * device.sms // max(tiles, 1), steps // FEWEST_STEPS))
+    sums = plan.scratch("float32", splits, *d_mask.shape) if splits > 1 else None
+    target = mask_argument(sums.select(0, 0) if sums else d_mask)
+    arguments = target, prod(d_mask.shape) * (splits > 1), splits, saved_argument(call), attention, owned, summed
+    constants = map(Constant, (d_mask.shape[1] == 1, d_mask.shape[3] == 1, block_q, block_k, stages))
+    plan.add(mask_gradient_kernel, tiles * splits, *arguments, *constants, warps=warps)
+    if sums:
+        arguments = Pointer(sums), splits, mask_argument(d_mask), Extents(*d_mask.shape)  # type: ignore[assignment]
+        plan.add(sum_splits_kernel, ceil_div(prod(d_mask.shape), CHUNK.value), *arguments)
 
 
 @triton.jit
@@ -50,31 +89,75 @@ def _unravel(n: tl.tensor, extents: Extents) -> Extents:
 
 
 @triton.jit
+def _store(d_mask: Rows, at: Extents, values: tl.tensor, valid: tl.tensor) -> None:
+    place = at.batch * d_mask.batch + at.heads * d_mask.head + at.queries * d_mask.row + at.keys * d_mask.column
+    tl.store(d_mask.base + place, round_to(values, d_mask.base.dtype.element_ty), valid)
+
+
+@triton.jit
+def _add_steps(
+    total: tl.tensor, saved: Saved, attention: Attention, at: Extents, steps: Steps, STAGES: tl.constexpr
+) -> tl.tensor:
+    """Add dS of the tile that begins `at`."""
+    batch, first, heads = attention.batch, steps.first, steps.heads
+    rows, columns = at.queries + tl.arange(0, total.shape[0]), tl.arange(0, total.shape[1])
+    sequence = find_sequence(batch, at.batch)
+    index = ScoreIndex(sequence, at.heads, rows[:, None], (at.keys + columns)[None, :])
+    bias = mask_block(
+        batch, sequence, read_mask(attention.variant, tl.zeros_like(total), index), rows, at.keys, columns
+    )
+    end = tl.where(tl.max((bias != -INF).to(tl.int32)) > 0, steps.end, first)
+    number, head = first // heads, first % heads
+    for _ in tl.range(first, end, num_stages=STAGES):
+        sequence = find_sequence(batch, at.batch + number)
+        statistics = load_statistics(saved, batch, sequence, rows, at.heads + head)
+        queries = load_queries(saved, sequence, at.queries, at.heads + head, statistics)
+        keys = load_keys(saved, sequence, at.keys, (at.heads + head) // batch.group, total.shape[1], True)
+        total += score_gradients(saved, attention, sequence, queries, keys, False, False, None, bias).d_scores
+        number, head = number + (head + 1 == heads), tl.where(head + 1 == heads, 0, head + 1)
+    return total
+
+
+@triton.jit
 def mask_gradient_kernel(
     d_mask: Rows,
+    split_stride: tl.tensor,
+    splits: tl.tensor,
     saved: Saved,
     attention: Attention,
     owned: Extents,
     summed: Extents,
     ONE_ROW: tl.constexpr,
     ONE_COLUMN: tl.constexpr,
-    BLOCK: tl.constexpr,
+    BLOCK_Q: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
-    batch, own = attention.batch, _unravel(tl.program_id(0), owned)
-    total = tl.zeros([BLOCK, BLOCK], tl.float32)
-    for n in range(summed.batch * summed.queries * summed.heads * summed.keys):
-        step = _unravel(n, summed)
-        sequence, head = find_sequence(batch, own.batch + step.batch), own.heads + step.heads
-        first = (own.queries + step.queries) * BLOCK
-        statistics = load_statistics(saved, batch, sequence, first + tl.arange(0, BLOCK), head)
-        queries = load_queries(saved, sequence, first, head, statistics)
-        keys = load_keys(saved, sequence, (own.keys + step.keys) * BLOCK, head // batch.group, BLOCK, True)
-        total += score_gradients(saved, attention, sequence, queries, keys, True, True).d_scores
+    tiles, batch = tl.num_programs(0) // splits, attention.batch
+    split, own = tl.program_id(0) // tiles, _unravel(tl.program_id(0) % tiles, owned)
+    each = tl.cdiv(summed.batch * summed.heads, splits)
+    steps = Steps(split * each, tl.minimum((split + 1) * each, summed.batch * summed.heads), summed.heads)
+    total = tl.zeros([BLOCK_Q, BLOCK_K], tl.float32)
+    for n in range(summed.queries * summed.keys if ONE_ROW or ONE_COLUMN else 1):
+        first_query, first_key = (own.queries + n // summed.keys) * BLOCK_Q, (own.keys + n % summed.keys) * BLOCK_K
+        total = _add_steps(
+            total, saved, attention, Extents(own.batch, first_query, own.heads, first_key), steps, STAGES
+        )
 
-    key, query = own.keys * BLOCK + tl.arange(0, BLOCK)[:, None], own.queries * BLOCK + tl.arange(0, BLOCK)[None, :]
+    query = own.queries * BLOCK_Q + tl.arange(0, BLOCK_Q)[:, None]
+    key = own.keys * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
     if ONE_ROW:
-        total, query = tl.sum(total, 1, keep_dims=True), tl.zeros([1, 1], tl.int32)
+        total, query = tl.sum(total, 0, keep_dims=True), tl.zeros([1, 1], tl.int32)
     if ONE_COLUMN:
-        total, key = tl.sum(total, 0, keep_dims=True), tl.zeros([1, 1], tl.int32)
-    at = d_mask.base + own.batch * d_mask.batch + own.heads * d_mask.head + query * d_mask.row + key * d_mask.column
-    tl.store(at, round_to(total, d_mask.base.dtype.element_ty), (query < batch.queries) & (key < batch.keys))
+        total, key = tl.sum(total, 1, keep_dims=True), tl.zeros([1, 1], tl.int32)
+    target = Rows(d_mask.base + split * split_stride, d_mask.batch, d_mask.row, d_mask.head, d_mask.column, 0)
+    _store(target, Extents(own.batch, query, own.heads, key), total, (query < batch.queries) & (key < batch.keys))
+
+
+@triton.jit
+def sum_splits_kernel(sums: tl.tensor, splits: tl.tensor, d_mask: Rows, shape: Extents) -> None:
+    size, place = shape.batch * shape.queries * shape.heads * shape.keys, tl.program_id(0) * CHUNK + tl.arange(0, CHUNK)
+    total = tl.zeros([CHUNK], tl.float32)
+    for split in range(splits):
+        total += tl.load(sums + split * size + place, place < size)
+    _store(d_mask, _unravel(place, shape), total, place < size)

@@ -118,6 +118,6 @@ class Backward(Kernel):
 
         plan.add(finish_kernel, by_queries.tiles, scratch, d_q, call.scale, attention.batch, by_queries)
         plan_head_sums(plan, call, split, pdl=False)
-        plan_mask_gradient(plan, call, attention)
+        plan_mask_gradient(plan, call, attention, device)
         plan_captured_gradients(plan, call, attention, device)
         return plan

@@ -156,7 +156,7 @@ class Backward(Kernel):
             schedule = schedule_argument(call, device, "k", MMA_ROWS.value, problem.kv_heads)
             unseen = *rows_arguments(call, "d_k", "d_v"), attention.batch, schedule, None
             plan.add(row_kernels.clear_hidden_kernel, schedule.tiles, *unseen, pdl=True)
-        plan_mask_gradient(plan, call, attention)
+        plan_mask_gradient(plan, call, attention, device)
         plan_captured_gradients(plan, call, attention, device)
         return plan
 
