@@ -27,7 +27,7 @@ from ..common.kv_layout import (
     widen,
 )
 from ..common.masks import apply_mask_mod
-from ..common.numerics import INF, round_to
+from ..common.numerics import INF, dot, round_to
 from ..common.prefill_tiles import plan_prefill_tiles
 from ..common.products import is_split, multiply
 from ..common.scheduler import Schedule, find_tile, schedule_argument
@@ -95,7 +95,10 @@ def attend(
     place, at = locate(kv, sequence.k, keys, exists), ScoreIndex(sequence, q.head, queries[:, None], keys[None, :])
 
     k = load_block(kv.k, place, q.kv_head, exists, q.tile.dtype)
-    qk = multiply(attention.products, q.tile, tl.trans(k), None)
+    if kv.k_tail is not None and k.dtype == tl.float32:
+        qk = _dot_in_parts(q.tile, k)
+    else:
+        qk = multiply(attention.products, q.tile, tl.trans(k), None)
     if kv.k_tail is not None:
         k_tail = load_block(kv.k_tail, place, q.kv_head, exists, q.tile.dtype)
         qk = multiply(attention.products, q.tail, tl.trans(k_tail), qk)
@@ -116,6 +119,23 @@ def attend(
     v = k if kv.v is None else load_block(kv.v, place, q.kv_head, exists, q.tile.dtype)
     out = multiply(attention.products, round_to(p, v.dtype), v, state.out * rescale[:, None], NEAREST=True)
     return Softmax(row_max, row_sum, out)
+
+
+@triton.jit
+def _dot_in_parts(q: tl.tensor, k: tl.tensor) -> tl.tensor:
+    """Q Kᵀ as eight sums. One chain of 512 FMAs rounds too much for the accuracy rule."""
+    if q.shape[1] == 64:
+        total = dot(q, tl.trans(k), None)
+    else:  # an FMA, since Triton would fold a plain addition back into the chain
+        left_q, right_q = _halves(q)
+        left_k, right_k = _halves(k)
+        total = tl.fma(_dot_in_parts(left_q, left_k), 1.0, _dot_in_parts(right_q, right_k))
+    return total
+
+
+@triton.jit
+def _halves(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    return tl.split(tl.permute(tl.reshape(x, [x.shape[0], 2, x.shape[1] // 2]), (0, 2, 1)))
 
 
 @triton.jit
