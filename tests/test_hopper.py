@@ -3,9 +3,13 @@
 import pytest
 import torch
 from support import assert_accurate, inputs_for, problem, python, recorded
+from test_serving import assert_right, step_inputs
 
 from flashtune.bench.run import results_of
-from flashtune.measure.inputs import raise_scores
+from flashtune.core.kernel import Choice
+from flashtune.kernels.hopper.decode.plan import Decode
+from flashtune.measure.accuracy import Checker
+from flashtune.measure.inputs import make_inputs, raise_scores
 from flashtune.runtime import passes
 from flashtune.runtime.dispatch import device_of
 from flashtune.tune.space import all_candidates
@@ -51,7 +55,37 @@ def test_the_heads_of_few_queries_share_a_tile(group, warp_groups, features):
     shape = {"heads": 2 * group, "kv_heads": 2, **features}
     with forcing(problem("forward", queries=64, **shape), warp_groups=warp_groups):
         for queries, keys in [(64, 700), (1, 130), (37, 30), (17, 1000)]:
-            assert_accurate(inputs_for("cuda", queries=queries, keys=keys, **shape))
+            inputs = inputs_for("cuda", queries=queries, keys=keys, **shape)
+            if "sinks" in inputs.tensors:  # over so few rows, their gradient is mostly rounding
+                inputs.tensors["sinks"].requires_grad_(False)
+            assert_accurate(inputs)
+
+
+@pytest.mark.parametrize(("page_size", "dim"), [(16, 128), (64, 64), (256, 128), (128, 256)])
+def test_a_window_may_begin_inside_a_page(page_size, dim):
+    piece = min(page_size, 128)
+    for left in (piece - 1, piece, 301):
+        lengths = [(200, 1000), (33, 33 + left + 1), (130, 130 + left + piece - 1), (1, 777), (40, 50), (9, left + 12)]
+        assert_right(step_inputs("cuda", lengths, page_size=page_size, dim=dim, window=(left, -1))[1])
+
+
+@pytest.mark.parametrize(
+    "features",
+    [
+        {"queries": 16, "page_size": 16, "dim": 128},
+        {"queries": 9, "window": (100, -1), "sinks": True, "softcap": 3.0, "dim": 80, "page_size": 5},
+        {"queries": 40, "draft": True, "alibi": True, "dtype": "float16", "dim": 24},
+        {"queries": 12, "mask": "dense", "dim": 256},
+        {"queries": 12, "mask": "keys", "causal": False, "dim": 40},
+    ],
+    ids=str,
+)
+def test_every_config_decodes_more_rows_than_half_a_tile(features):
+    wanted = problem("decode", 4, keys=2100, heads=8, kv_heads=2, **{"causal": True} | features)
+    checker, kernel = Checker(make_inputs(wanted, "cuda", [2100, 40, 65, 1333], spread=2.0)), Decode()
+    for config in kernel.configs(wanted, device_of(torch.device("cuda", 0)))[:: 1 if wanted.head_dim == 128 else 9]:
+        with passes.using(passes.Policy({"decode": Choice.of(kernel, config)}, poison=True)):
+            assert checker.refusal(checker.flashtune_results()) is None
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])

@@ -57,6 +57,7 @@ def assert_right(checker, skip=()):
         {"fp8_cache": True, "page_size": 8, "dtype": "float16", "softcap": 5.0},
         {"heads": 6, "kv_heads": 2, "alibi": True, "causal": False, "page_size": 128},
         {"heads": 16, "alibi": True, "sinks": True, "dim": 128},
+        {"window": (17, -1), "dim": 128},
     ],
     ids=str,
 )

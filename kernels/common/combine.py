@@ -17,7 +17,7 @@ from .split_kv import SEQUENCES, SplitKV, blocks_before, blocks_of, find_split, 
 from .tensors import Rows, Span, padded, rows_argument, store_rows, zero_tile
 
 ELEMENTS = 8192  # of the partial results that one step takes
-MANY_ROWS = 512
+MANY_ROWS, ROWS_TOGETHER = 512, 8
 FILL = tl.constexpr(2048)
 
 
@@ -29,8 +29,8 @@ def plan_combine(plan: Plan, call: Call, attention: Attention, splits: SplitKV, 
     problem, width = call.problem, padded_dim(call.problem.v_dim)
     slots = 0 if splits.unsplit else problem.batch if splits.parts else min(problem.batch, splits.count - 1)
     rows = problem.queries * problem.heads
-    has_many_rows = splits.parts or call.beside_prefill or (problem.is_latent and slots * rows > MANY_ROWS)
-    block = 8 if has_many_rows else 1
+    has_many_rows = splits.parts or call.beside_prefill or slots * rows > MANY_ROWS
+    block = ROWS_TOGETHER if has_many_rows else 1
     tiling = map(Constant, (block, min(32, ELEMENTS // (block * width)), pdl))
     arguments = rows_argument(call.views["out"]), statistics_argument(call), attention, splits, *tiling
     plan.add(combine_kernel, slots * ceil_div(rows, block), *arguments, pdl=pdl)

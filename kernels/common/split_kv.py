@@ -32,7 +32,7 @@ SHORT = 512  # keys. Up to here, splitting saves less than the launch of the com
 INVARIANT_PARTS = 8  # of a long sequence, unless the caller gives a number
 # Prefill of so many queries takes an SM as long as decoding the same keys. Too high costs less than too low, since
 # prefill takes over the SMs once decoding ends, but not the other way round.
-QUERIES_FOR_A_READ = 128
+QUERIES_FOR_A_READ = 256
 
 
 class SplitKV(NamedTuple):

@@ -1,12 +1,9 @@
 """The Hopper decode kernel: a producer warp streams a split of the cache, and one consumer warp group attends.
 
-A WGMMA has 64 rows, and decoding has only a few. So both are transposed: the scores are K Qᵀ, [keys, rows], and the
-output is Vᵀ P, [dim, rows]. The producer runs ahead across sequences, so memory stays busy while the consumer finishes
-one and starts the next. A third warp only prefetches.
+A WGMMA has 64 rows, and decoding mostly has only a few. So both are transposed: the scores are K Qᵀ, [keys, rows], and
+the output is Vᵀ P, [dim, rows]. upright.py is for more rows. The producer runs ahead across sequences, so memory stays
+busy while the consumer finishes one and starts the next. A third warp only prefetches.
 """
-
-from dataclasses import dataclass
-from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -15,14 +12,14 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from ...common import split_kv
 from ...common.attention import Attention
 from ...common.blocks import visible_keys
-from ...common.gluon_base import Smem, Tiling, indices, sync_warps
+from ...common.gluon_base import Smem, indices, sync_warps
 from ...common.kv_layout import descale, descale_scores
 from ...common.numerics import INF
 from ...common.pdl import wait_for_earlier_kernels
 from ...common.sequences import Batch, readable_keys
-from ...common.softmax import Softmax, Statistics, exp_below, finish_softmax
+from ...common.softmax import Softmax, exp_below, finish_softmax
 from ...common.split_kv import Segment, Split, SplitKV
-from ...common.tensors import Rows, address_in, padded
+from ...common.tensors import address_in, padded
 from ...common.variant import ScoreIndex, modify_scores, read_draft, read_mask
 from ..parts.kv_loader import TmaKV, load_kv_block
 from ..parts.mbarriers import allocate_barriers
@@ -30,35 +27,10 @@ from ..parts.pipeline import Pipeline, tma_pipeline
 from ..parts.tiles import matrix
 from ..parts.warps import in_every_thread
 from ..parts.wgmma import mma_layout
+from .arguments import DecodeArguments, DecodeSmem, DecodeTiling
 from .fp8 import fit_to_fp16, widen_pairs, widened_columns
 from .prefetch import prefetch_split
-
-
-@dataclass(frozen=True)
-class DecodeTiling(Tiling):
-    rows: int
-    block_k: int
-    stages: int
-    width: int
-    fp8: bool
-    has_v_producer: bool  # the prefetching warp goes on to load V, since one is too slow for small pages
-    producer_registers: int
-
-
-class DecodeSmem(NamedTuple):
-    k: Pipeline
-    v: Pipeline
-    q: Smem
-    p: Smem
-
-
-class DecodeArguments(NamedTuple):
-    q: Rows
-    out: Rows
-    kv: TmaKV
-    statistics: Statistics
-    attention: Attention
-    splits: SplitKV
+from .upright import attend_upright
 
 
 @gluon.jit
@@ -66,12 +38,13 @@ def decode_kernel(arguments: DecodeArguments, early_batch: Batch, tiling: Decode
     COLUMNS: gl.constexpr = tiling.width // 2 if tiling.fp8 else tiling.width
     DTYPE: gl.constexpr = arguments.kv.k.descriptor.dtype
     k_free, v_free = allocate_barriers(((tiling.stages, 4), (tiling.stages, 4)))
-    smem = DecodeSmem(
-        tma_pipeline(arguments.kv.k, tiling.block_k, COLUMNS, k_free),
-        tma_pipeline(arguments.kv.v, tiling.block_k, COLUMNS, v_free),
-        gl.allocate_shared_memory(DTYPE, [tiling.rows, tiling.width], gl.NVMMASharedLayout(128, 16)),
-        gl.allocate_shared_memory(DTYPE, [tiling.rows, tiling.block_k], gl.NVMMASharedLayout(128, 16)),
-    )
+    k = tma_pipeline(arguments.kv.k, tiling.block_k, COLUMNS, k_free)
+    v = tma_pipeline(arguments.kv.v, tiling.block_k, COLUMNS, v_free)
+    q = gl.allocate_shared_memory(DTYPE, [tiling.rows, tiling.width], gl.NVMMASharedLayout(128, 16))
+    p = q
+    if tiling.transposed:
+        p = gl.allocate_shared_memory(DTYPE, [tiling.rows, tiling.block_k], gl.NVMMASharedLayout(128, 16))
+    smem = DecodeSmem(k, v, q, p)
     fence_async_shared()
     splits, batch = arguments.splits, arguments.attention.batch
     gl.warp_specialize(
@@ -126,15 +99,20 @@ def _consume(arguments: DecodeArguments, smem: DecodeSmem, tiling: DecodeTiling)
     split, k = find_own_split(splits, batch), smem.k
     while split_kv.has_work(batch, split):
         segment, split = split_kv.next_segment(splits, batch, split)
-        factor = _load_queries(arguments, smem.q, segment, tiling)
-        state = _empty_softmax(tiling.rows, tiling.block_k, tiling.width)
-        for n in range(segment.first, segment.end):
-            first_key = segment.sequence.key_begin + n * tiling.block_k
-            keys = first_key + indices(state.row_sum)[0][:, None]
-            at = ScoreIndex(segment.sequence, heads[None, :], rows[None, :], keys)
-            state, k = _attend(arguments.attention, smem, state, k, at, first_key, factor, tiling), k.advance()
-        total = Softmax(state.row_max, gl.sum(state.row_sum, 0), state.out)
-        _store_results(arguments, segment, total, rows, heads, tiling)
+        if tiling.transposed:
+            factor = _load_queries(arguments, smem.q, segment, tiling)
+            state = _empty_softmax(tiling.rows, tiling.block_k, tiling.width)
+            for n in range(segment.first, segment.end):
+                first_key = segment.sequence.key_begin + n * tiling.block_k
+                keys = first_key + indices(state.row_sum)[0][:, None]
+                at = ScoreIndex(segment.sequence, heads[None, :], rows[None, :], keys)
+                state, k = _attend(arguments.attention, smem, state, k, at, first_key, factor, tiling), k.advance()
+            total = Softmax(state.row_max, gl.sum(state.row_sum, 0), state.out)
+            _store_results(arguments, segment, total, rows, heads, tiling)
+        else:
+            sync_warps()  # all are done with the last segment's Q
+            _load_queries(arguments, smem.q, segment, tiling)
+            k = attend_upright(arguments, smem, k, segment, tiling)
 
 
 @gluon.jit

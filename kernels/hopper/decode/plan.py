@@ -20,11 +20,13 @@ from ..mla import plan as mla
 from ..parts.kv_loader import is_gathered, tma_kv_argument
 from ..parts.mbarriers import SPARE_BYTES
 from ..parts.tma import tma_refusal
-from .kernel import DecodeArguments, DecodeTiling, decode_kernel
+from ..parts.wgmma import MMA_ROWS
+from .arguments import DecodeArguments, DecodeTiling
+from .kernel import decode_kernel
 from .prefetch import early_batch
 
 MOST_STAGES = 8
-CONSUMER_REGISTERS = 216
+MOST_TRANSPOSED = 32  # rows
 
 
 @dataclass(frozen=True)
@@ -34,9 +36,22 @@ class Config:
     programs_per_sm: int  # sets the number of splits
 
 
+def is_upright(problem: Problem) -> bool:
+    """An FP8 cache is widened in registers, so it must be a WGMMA's first operand."""
+    return problem.queries * problem.group > MOST_TRANSPOSED and not problem.fp8_cache
+
+
+def _query_bytes(problem: Problem, keys: int) -> int:
+    """Of Q and P in shared memory."""
+    rows, width = tile_shape(problem)
+    return 2 * rows * (width + keys * (not is_upright(problem)))
+
+
 def tile_shape(problem: Problem) -> tuple[int, int]:
     """Rows and columns of a tile of queries. FP8 pairs must fill a panel."""
     width = padded_dim(problem.head_dim, least=128 if problem.fp8_cache else 64)
+    if is_upright(problem):
+        return MMA_ROWS.value, width
     return min(padded_dim(max(problem.queries * problem.group, 1), least=8), 32 if width > 128 else 64), width
 
 
@@ -46,8 +61,6 @@ class Decode(Kernel):
     def refusal(self, call: Call, device: Device) -> str | None:
         if call.problem.is_latent:
             return mla.refusal(call)
-        if call.problem.queries * call.problem.group > 32 and not call.problem.fp8_cache:
-            return "it is slower than the portable kernel past 32 queries for each KV head"
         if padded_dim(call.problem.head_dim, least=64) != padded_dim(call.problem.v_dim, least=64):
             return "the V dim is too far from the QK dim"
         return common_refusal(call.problem) or tma_refusal(call, "k", "v")
@@ -59,10 +72,11 @@ class Decode(Kernel):
         found = []
         # Widening FP8 takes long enough that a second program has idle time to fill.
         for keys, per_sm in product((128, 64), (2, 1) if problem.fp8_cache else (1, 2)):
-            room = device.shared_per_sm // per_sm - 2 * rows * (width + keys) - 4096
+            room = device.shared_per_sm // per_sm - _query_bytes(problem, keys) - 4096
             stages = min(room // (2 * keys * width * problem.kv_item_bytes), MOST_STAGES)
             operands = keys * width // 2 * problem.fp8_cache
-            if stages >= 2 and rows * (width + 2 * keys) + operands <= 160 * 128:
+            scores = keys * 3 // 2 if is_upright(problem) else 2 * keys
+            if stages >= 2 and rows * (width + scores) + operands <= (176 if is_upright(problem) else 160) * 128:
                 found += [Config(keys, n, per_sm) for n in sorted({stages, max(2, (stages + 1) // 2)})]
         return found
 
@@ -70,7 +84,7 @@ class Decode(Kernel):
         if problem.is_latent:
             return mla.footprint()
         (rows, width), keys = tile_shape(problem), config.block_k
-        shared = 2 * config.stages * keys * width * problem.kv_item_bytes + 2 * rows * (width + keys)
+        shared = 2 * config.stages * keys * width * problem.kv_item_bytes + _query_bytes(problem, keys)
         return Footprint(rows, keys, 4, config.stages + 1, shared, 1.0, config.programs_per_sm)
 
     def plan(self, call: Call, config: Config, device: Device) -> Plan:
@@ -83,20 +97,22 @@ class Decode(Kernel):
         attention, (q, out) = attention_argument(call, plan), rows_arguments(call, "q", "out")
         kv = tma_kv_argument(call, device, config.block_k, (width, width), pointers=True)
         paged = problem.page_size > 0
-        producer_registers = 88 if paged and config.programs_per_sm == 1 else 40  # 40 leaves room for two programs
+        # Of the consumer's threads, and of the producers'.
+        registers = (216, 88 if paged and config.programs_per_sm == 1 else 40)  # 40 leaves room for two programs
+        if is_upright(problem) and width > 128:  # ptxas holds the mean of the two against a WGMMA's operands
+            registers = 248, 88
         # If one more program fitted, those of the next call would start early and crowd onto some of the SMs.
         too_many = device.shared_per_sm // (config.programs_per_sm + 1) // 16 * 16
+        sizes, is_read_once = (rows, config.block_k, config.stages, width), splits.row_tiles == 1
         plan.add(
             decode_kernel,
             splits.count * splits.lanes,
             DecodeArguments(q, out, kv, statistics_argument(call), attention, splits),
             early_batch(attention.batch),
-            DecodeTiling(
-                rows, config.block_k, config.stages, width, problem.fp8_cache, paged, producer_registers
-            ).argument(),
-            registers=(CONSUMER_REGISTERS + producer_registers) // 2,
+            DecodeTiling(*sizes, problem.fp8_cache, not is_upright(problem), paged, registers[1]).argument(),
+            registers=sum(registers) // 2,
             spare_shared=max(SPARE_BYTES, too_many - self.footprint(problem, config).shared_bytes),
-            rewrites=() if is_gathered(call) else (evict_first,),
+            rewrites=(evict_first,) if is_read_once and not is_gathered(call) else (),
             label=problem.label,
             pdl=True,
         )

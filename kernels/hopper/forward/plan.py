@@ -19,7 +19,7 @@ from ...common.scheduler import schedule_argument
 from ...common.softmax import statistics_argument
 from ...common.variant import fixed_max_options
 from ...portable.widening import plan_widening, widening_refusal
-from ..parts.kv_loader import tma_kv_argument
+from ..parts.kv_loader import aligned_to_pieces, tma_kv_argument
 from ..parts.mask_loader import staged_bytes, tma_mask_argument
 from ..parts.mbarriers import SPARE_BYTES
 from ..parts.tiles import covered_dim, run_count, strip_width, tile_width
@@ -128,6 +128,10 @@ class Forward(Kernel):
             found = sorted(found, key=lambda config: config.warp_groups > 2)
         if multiplies_in_fp8(problem) and width == v_width == 128:
             found = found + FP8_CONFIGS
+        if multiplies_in_fp8(problem) and width == 256:
+            found = [*found, Config(2, 64, 2, q_in_registers=True)]
+        if problem.page_size and width == v_width == 128:  # a third stage gives small pages longer to arrive
+            found = [*found, Config(2, 128, 3)]
         if problem.dropout:  # an MMA would sum only the kept P, and Philox keeps the FMA units busy
             found = [replace(config, row_sum_mma=False, polynomial_every=0) for config in found]
         by_max = {True: found, False: [replace(config, fixed_max=False, polynomial_every=0) for config in found]}
@@ -150,7 +154,7 @@ class Forward(Kernel):
         packed, rows = tiling.packed_heads, MMA_ROWS.value
         head_bytes = 4 * problem.keys * problem.head_dim * packed // problem.group
         schedule = schedule_argument(call, device, "q", tiling.block_q, problem.heads // packed, head_bytes)
-        attention = attention_argument(call, plan)
+        attention = aligned_to_pieces(attention_argument(call, plan), call, config.block_k)
         schedule = plan_prefill_tiles(plan, call, device, attention.batch, schedule)
         plan.fills_idle_sms = schedule.listed is not None
         sweep = plan_block_lists(plan, call, attention, schedule, config.block_k, "by kind")

@@ -134,8 +134,9 @@ def produce_v(arguments: ForwardArguments, tiling: ForwardTiling) -> None:
             sequence = find_sequence(batch, work.number)
             blocks, keys = blocks_to_load(arguments.attention, sequence, work, tiling), readable_keys(sequence)
             head = first_head(work, tiling) // batch.group
+            begin = None if batch.window_left is None else sequence.key_begin  # scores are masked, but 0 × NaN is NaN
             for n in range(block_count(blocks)):
-                load_kv_block(v, kv.v, kv.layout, keys, head, nth_block(blocks, n, tiling.block_k))
+                load_kv_block(v, kv.v, kv.layout, keys, head, nth_block(blocks, n, tiling.block_k), begin)
                 v = v.advance()
         works = works.advance()
         work = read_work(works.wait())

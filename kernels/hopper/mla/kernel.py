@@ -1,7 +1,8 @@
-"""The MLA decode kernel: a producer warp streams a split of the latent, which two warp groups read as K and as V.
+"""The MLA decode kernel: a producer warp streams a split of the latent, which three warp groups read as K and as V.
 
-An output of 512 columns fills two groups' registers. So the *leader* computes the scores and P, and hands P to the
-*follower* through shared memory. Each then adds its half of P V. Shared memory holds Q and two blocks, and no more.
+An output of 512 columns fills two groups' registers. So the third computes the scores and P, and hands P to them
+through shared memory. It works on one block while they add P V of the block before. Shared memory holds Q and two
+blocks, and no more.
 """
 
 from typing import NamedTuple
@@ -14,24 +15,21 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from flashtune.core.problem import LATENT_DIMS
 
 from ...common import split_kv
-from ...common.attention import Attention
-from ...common.blocks import mask_block
-from ...common.gluon_base import Smem, indices, start_copy, sync_warps
+from ...common.gluon_base import Smem, start_copy, sync_warps
 from ...common.kv_layout import KVLayout, locate
-from ...common.numerics import INF
 from ...common.pdl import wait_for_earlier_kernels
 from ...common.sequences import Batch, readable_keys
-from ...common.softmax import Softmax, exp_below, finish_softmax
 from ...common.split_kv import Segment, SplitKV
 from ...common.tensors import Span, address, address_in
-from ...common.variant import ScoreIndex, modify_scores, read_draft
-from ..decode.kernel import DecodeArguments, find_own_split
+from ..decode.arguments import DecodeArguments
+from ..decode.kernel import find_own_split
 from ..decode.prefetch import prefetch_rows
+from ..decode.upright import add_values, empty_rows, finish_rows, softmax_step, store_columns
 from ..parts.kv_loader import TmaKV, load_kv_block
 from ..parts.mbarriers import Barriers, allocate_barriers
 from ..parts.pipeline import Pipeline, tma_pipeline
-from ..parts.tiles import PANEL, start_adding, start_dot_rows, wait_for_sums
-from ..parts.wgmma import MMA_ROWS, accumulator, mma_layout, scale_rows, seldom_scale_rows
+from ..parts.tiles import PANEL, start_dot_rows
+from ..parts.wgmma import MMA_ROWS, accumulator, mma_layout
 
 DIM, V_DIM = (gl.constexpr(dim) for dim in LATENT_DIMS)
 BLOCK_K, STAGES = gl.constexpr(64), gl.constexpr(2)
@@ -52,7 +50,7 @@ class Exchange(NamedTuple):
 @gluon.jit
 def mla_kernel(arguments: DecodeArguments) -> None:
     DTYPE: gl.constexpr = arguments.kv.k.descriptor.dtype
-    k_free, ready, free = allocate_barriers(((STAGES, 8), (1, 4), (1, 4)))
+    k_free, ready, free = allocate_barriers(((STAGES, 8), (1, 4), (1, 8)))
     k = tma_pipeline(arguments.kv.k, BLOCK_K, DIM, k_free)
     q = gl.allocate_shared_memory(DTYPE, [DIM // PANEL, MMA_ROWS, PANEL], gl.NVMMASharedLayout(128, 16))
     p = gl.allocate_shared_memory(DTYPE, [MMA_ROWS, BLOCK_K], gl.NVMMASharedLayout(128, 16))
@@ -61,12 +59,13 @@ def mla_kernel(arguments: DecodeArguments) -> None:
     fence_async_shared()
     gl.warp_specialize(
         [
-            (_lead, (arguments, q, k, exchange)),
-            (_follow, (arguments, k, exchange)),
+            (_score, (arguments, q, k, exchange)),
+            (_add_half, (arguments, k, exchange, 0)),
+            (_add_half, (arguments, k, exchange, 1)),
             (_produce, (arguments.kv, arguments.splits, arguments.attention.batch, k)),
         ],
-        [4, 1],
-        [200, 56],
+        [4, 4, 1],
+        [176, 176, 56],
     )
 
 
@@ -94,56 +93,43 @@ def _prefetch(kv: KVLayout, span: Span, kv_head: gl.tensor, first_key: gl.tensor
 
 
 @gluon.jit
-def _lead(arguments: DecodeArguments, q: Smem, k: Pipeline, exchange: Exchange) -> None:
-    splits, attention = arguments.splits, arguments.attention
-    rows, heads = split_kv.own_rows(splits, attention.batch, gl.arange(0, MMA_ROWS, _ROWS))
+def _score(arguments: DecodeArguments, q: Smem, k: Pipeline, exchange: Exchange) -> None:
+    splits, batch = arguments.splits, arguments.attention.batch
     wait_for_earlier_kernels()
-    split, sent = find_own_split(splits, attention.batch), 0
-    while split_kv.has_work(attention.batch, split):
-        segment, split = split_kv.next_segment(splits, attention.batch, split)
-        queries = _load_queries(arguments, q, segment)
-        row_sum, out = gl.zeros([MMA_ROWS], gl.float32, _ROWS), _zeros()
-        row_max = gl.full([MMA_ROWS], -INF, gl.float32, _ROWS)
+    split, sent = find_own_split(splits, batch), 0
+    while split_kv.has_work(batch, split):
+        segment, split = split_kv.next_segment(splits, batch, split)
+        queries, state = _load_queries(arguments, q, segment), empty_rows(BLOCK_K)
         for n in range(segment.first, segment.end):
             qk = warpgroup_mma_wait(0, deps=[start_dot_rows(queries, k.wait_for_runs(DIM))])
-            scores = _scores(attention, segment, qk, rows, heads, segment.sequence.key_begin + n * BLOCK_K)
-            highest = gl.maximum(row_max, gl.max(scores, 1))
-            rescale = exp_below(attention.variant, row_max, highest)
-            p = exp_below(attention.variant, scores, highest[:, None])
+            state, rescale, p = softmax_step(arguments, segment, state, qk, n)
             _send(exchange, sent, rescale, p.to(q.dtype))
-            out = _add_values(out, rescale, p.to(q.dtype), k, 0)
-            row_max, row_sum, k, sent = highest, row_sum * rescale + gl.sum(p, 1), k.advance(), sent + 1
-
-        state, factor = Softmax(row_max, row_sum, row_sum), gl.full([MMA_ROWS], 1.0, gl.float32, _ROWS)
-        if segment.whole:
-            factor = finish_softmax(arguments.statistics, attention, state, segment.queries, rows, heads)
-        else:
-            split_kv.store_partial_statistics(splits, attention.batch, segment, state, rows, heads)
-        _send(exchange, sent, factor, None)
+            k, sent = k.advance(), sent + 1
+        _send(exchange, sent, finish_rows(arguments, segment, state, BLOCK_K), None)
         sent += 1
-        _store_half(arguments, segment, out, factor, 0)
 
 
 @gluon.jit
-def _follow(arguments: DecodeArguments, k: Pipeline, exchange: Exchange) -> None:
+def _add_half(arguments: DecodeArguments, k: Pipeline, exchange: Exchange, HALF: gl.constexpr) -> None:
     splits, batch = arguments.splits, arguments.attention.batch
     wait_for_earlier_kernels()
     split, received = find_own_split(splits, batch), 0
     while split_kv.has_work(batch, split):
         segment, split = split_kv.next_segment(splits, batch, split)
-        out = _zeros()
+        out = accumulator(PANEL), accumulator(PANEL), accumulator(PANEL), accumulator(PANEL)
         for _ in range(segment.first, segment.end):
+            values = k.wait_for_runs(DIM)[HALF * RUNS : (HALF + 1) * RUNS]
             exchange.ready.wait(received & 1)
             rescale, p = exchange.factors.load(_ROWS), exchange.p.load(_SCORES)
             exchange.free.arrive()
-            k.wait()
-            out = _add_values(out, rescale, p, k, 1)
+            out = add_values(out, rescale, p, values)
+            k.release()
             k, received = k.advance(), received + 1
         exchange.ready.wait(received & 1)
         factor = exchange.factors.load(_ROWS)
         exchange.free.arrive()
         received += 1
-        _store_half(arguments, segment, out, factor, 1)
+        store_columns(arguments, segment, out, factor, HALF * RUNS * PANEL)
 
 
 @gluon.jit
@@ -153,11 +139,6 @@ def _send(exchange: Exchange, sent: gl.tensor, factors: gl.tensor, p: gl.tensor 
     if p is not None:
         exchange.p.store(p)
     exchange.ready.arrive()
-
-
-@gluon.jit
-def _zeros() -> gl.tuple:
-    return accumulator(PANEL), accumulator(PANEL), accumulator(PANEL), accumulator(PANEL)
 
 
 @gluon.jit
@@ -178,52 +159,3 @@ def _load_queries(arguments: DecodeArguments, buffers: Smem, segment: Segment) -
     fence_async_shared()
     sync_warps()
     return runs
-
-
-@gluon.jit
-def _scores(
-    attention: Attention, segment: Segment, qk: gl.tensor, rows: gl.tensor, heads: gl.tensor, first_key: gl.tensor
-) -> gl.tensor:
-    """With no window, every query sees all of a block that ends before the first query's place."""
-    sequence, columns = segment.sequence, indices(qk)[1]
-    at = ScoreIndex(sequence, heads[:, None], rows[:, None], (first_key + columns)[None, :])
-    scores, is_partial = (
-        modify_scores(attention.variant, qk, at)[0],
-        first_key + BLOCK_K > gl.minimum(sequence.shift, sequence.key_end),
-    )
-    if attention.batch.window_left is not None:
-        is_partial = gl.to_tensor(True)
-    if is_partial:
-        if attention.variant.draft is not None:
-            scores = read_draft(attention.variant.draft, scores, at)
-        scores = mask_block(attention.batch, sequence, scores, rows, first_key, columns)
-    return scores
-
-
-@gluon.jit
-def _add_values(out: gl.tuple, rescale: gl.tensor, p: gl.tensor, k: Pipeline, HALF: gl.constexpr) -> gl.tuple:
-    """Of the block in the pipeline's slot, which it releases."""
-    values = k.runs(DIM)[HALF * RUNS : (HALF + 1) * RUNS]
-    out = wait_for_sums(0, start_adding([seldom_scale_rows(run, rescale) for run in out], p, values))
-    k.release()
-    return out
-
-
-@gluon.jit
-def _store_half(
-    arguments: DecodeArguments, segment: Segment, out: gl.tuple, factor: gl.tensor, HALF: gl.constexpr
-) -> None:
-    """The output if the segment is a whole sequence, and else a partial result for the combine kernel."""
-    splits, batch = arguments.splits, arguments.attention.batch
-    rows, heads = split_kv.own_rows(splits, batch, gl.arange(0, MMA_ROWS, _ROWS))
-    valid, columns = (rows < segment.queries.length)[:, None], HALF * RUNS * PANEL + indices(out[0])[1][None, :]
-    if segment.whole:
-        at = address_in(arguments.out, segment.queries, rows, heads)[:, None] + columns
-        for run in gl.static_range(RUNS):
-            gl.store(at + run * PANEL, scale_rows(out[run], factor).to(at.dtype.element_ty), valid)
-    else:
-        partial = (
-            splits.outs + split_kv.own_partial_index(splits, batch, segment, rows, heads)[:, None] * V_DIM + columns
-        )
-        for run in gl.static_range(RUNS):
-            gl.store(partial + run * PANEL, out[run], valid)

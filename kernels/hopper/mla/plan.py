@@ -13,7 +13,7 @@ from ...common.gluon_base import common_refusal
 from ...common.softmax import statistics_argument
 from ...common.split_kv import plan_splits
 from ...common.tensors import rows_arguments
-from ..decode.kernel import DecodeArguments
+from ..decode.arguments import DecodeArguments
 from ..parts.kv_loader import tma_kv_argument
 from ..parts.mbarriers import SPARE_BYTES
 from ..parts.tiles import PANEL
@@ -34,7 +34,7 @@ def refusal(call: Call) -> str | None:
 
 def footprint() -> Footprint:
     shared = 2 * (STAGES.value * BLOCK_K.value * DIM.value + MMA_ROWS.value * (DIM.value + BLOCK_K.value))
-    return Footprint(MMA_ROWS.value, BLOCK_K.value, 8, STAGES.value, shared, 1.0)
+    return Footprint(MMA_ROWS.value, BLOCK_K.value, 12, STAGES.value, shared, 1.0)
 
 
 def _programs(problem: Problem, device: Device) -> int:
@@ -52,7 +52,7 @@ def plan(call: Call, device: Device) -> Plan:
     kv = tma_kv_argument(call, device, BLOCK_K.value, (PANEL.value, PANEL.value), pointers=True)
     kv = kv._replace(v=None)  # type: ignore[arg-type]
     arguments = DecodeArguments(q, out, kv, statistics_argument(call), attention, splits)
-    options = {"registers": 168, "spare_shared": SPARE_BYTES, "rewrites": (share_operands,), "pdl": True}
+    options = {"registers": 128, "spare_shared": SPARE_BYTES, "rewrites": (share_operands,), "pdl": True}
     found.add(mla_kernel, splits.count * splits.lanes, arguments, label=call.problem.label, **options)
     plan_combine(found, call, attention, splits, pdl=True)
     return found

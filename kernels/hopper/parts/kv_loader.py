@@ -8,7 +8,9 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from flashtune.core.call import Call, View
 from flashtune.core.device import Device
+from flashtune.core.plan import Constant
 
+from ...common.attention import Attention
 from ...common.kv_layout import KVLayout, kv_argument, locate
 from ...common.numerics import clamp
 from ...common.tensors import Span
@@ -16,7 +18,9 @@ from .compat import reinterpret, tma_load
 from .gather import gather_block, gathered_argument
 from .pipeline import Pipeline
 from .tiles import PANEL
-from .tma import TmaTensor, coordinates, key_tma_argument
+from .tma import TmaTensor, coordinates, coordinates_from, key_tma_argument
+
+LONGEST_PIECE = 128  # the rows of the longest block
 
 
 class TmaKV(NamedTuple):
@@ -26,10 +30,21 @@ class TmaKV(NamedTuple):
 
 
 def is_gathered(call: Call) -> bool:
-    """TMA takes blocks that start on a page, in pieces of 16 rows or more. Other pages go row by row."""
-    size = call.problem.page_size
-    starts_anywhere = call.problem.window[0] >= 0 or "cache_leftpad" in call.views
-    return size > 0 and (starts_anywhere or (size % 128 > 0 and size not in (16, 32, 64)))
+    """TMA takes blocks that start on a page, in pieces of 16 rows or more. Other pages go row by row.
+
+    Under a window the forward pass starts on a piece. TMA cuts that at one end only, so the window must be longer.
+    """
+    size, left = call.problem.page_size, call.problem.window[0]
+    is_aligned = left < 0 or (call.problem.pass_ == "forward" and left >= min(size, LONGEST_PIECE))
+    starts_anywhere = not is_aligned or "cache_leftpad" in call.views
+    return size > 0 and (starts_anywhere or (size % LONGEST_PIECE > 0 and size not in (16, 32, 64)))
+
+
+def aligned_to_pieces(attention: Attention, call: Call, block: int) -> Attention:
+    if call.problem.page_size and call.problem.window[0] >= 0 and not is_gathered(call):
+        batch = attention.batch._replace(key_alignment=Constant(min(call.problem.page_size, block)))
+        return attention._replace(batch=batch)
+    return attention
 
 
 def _as_16_bits(view: View) -> View:
@@ -55,8 +70,15 @@ def tma_kv_argument(call: Call, device: Device, block: int, widths: tuple[int, i
 
 @gluon.jit
 def load_kv_block(
-    pipeline: Pipeline, tensor: TmaTensor, layout: KVLayout, span: Span, head: gl.tensor, first_key: gl.tensor
+    pipeline: Pipeline,
+    tensor: TmaTensor,
+    layout: KVLayout,
+    span: Span,
+    head: gl.tensor,
+    first_key: gl.tensor,
+    key_begin: gl.tensor | None = None,
 ) -> None:
+    """Rows past the span's end become zeros, and so do those of a page that lie before `key_begin`."""
     if layout.block_table is None:
         pipeline.load(tensor, span, head, first_key)
     elif tensor.rows is not None:
@@ -78,5 +100,8 @@ def load_kv_block(
             filled = Span(page, 0, clamp(span.length - (key - row), 0, layout.page_size))
             for panel in gl.static_range(PANELS):
                 at = coordinates(tensor, filled, head, row, panel * PANEL)
+                if key_begin is not None:
+                    cut = coordinates_from(tensor, page, row + key_begin - key, head, row, panel * PANEL)
+                    at = [gl.where(key < key_begin, cut[axis], at[axis]) for axis in (0, 1, 2, 3, 4)]
                 target = pieces.index((pipeline.slot() * PANELS + panel) * PAGES + piece)
                 tma_load(tensor.descriptor, at, pipeline.full_barrier(), target)

@@ -97,6 +97,14 @@ def coordinates(tensor: TmaTensor, span: Span, head: gl.tensor, row: gl.tensor, 
 
 
 @gluon.jit
+def coordinates_from(
+    tensor: TmaTensor, entry: gl.tensor, start: gl.tensor, head: gl.tensor, row: gl.tensor, column: gl.tensor
+) -> gl.tuple:
+    """The same with a bound at the other side: the rows of `entry` before `start` are outside."""
+    return [0, entry * tensor.entry_step + start * tensor.row_step, head, row - start, column]
+
+
+@gluon.jit
 def tma_buffers(tensor: TmaTensor, COUNT: gl.constexpr, ROWS: gl.constexpr, DIM: gl.constexpr) -> Smem:
     """For `COUNT` tiles."""
     HEADS: gl.constexpr = tensor.descriptor.block_shape[2]

@@ -1,0 +1,125 @@
+"""Decoding with enough queries and heads to fill a WGMMA's 64 rows: the scores are [rows, keys], as in prefill."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait
+
+from ...common import split_kv
+from ...common.attention import Attention
+from ...common.blocks import mask_block
+from ...common.gluon_base import indices
+from ...common.numerics import INF
+from ...common.softmax import Softmax, exp_below, finish_softmax
+from ...common.split_kv import Segment
+from ...common.tensors import address_in, padded
+from ...common.variant import ScoreIndex, modify_scores, read_draft, read_mask
+from ..parts.pipeline import Pipeline
+from ..parts.tiles import PANEL, start_adding, start_dot_rows, wait_for_sums
+from ..parts.wgmma import MMA_ROWS, accumulator, mma_layout, scale_rows, seldom_scale_rows
+from .arguments import DecodeArguments, DecodeSmem, DecodeTiling
+
+
+@gluon.jit
+def attend_upright(
+    arguments: DecodeArguments, smem: DecodeSmem, k: Pipeline, segment: Segment, tiling: DecodeTiling
+) -> Pipeline:
+    """A whole segment, whose Q is in shared memory. Returns `k`, moved past its blocks."""
+    state, out = empty_rows(tiling.block_k), (accumulator(tiling.width),)
+    for n in range(segment.first, segment.end):
+        qk = warpgroup_mma_wait(0, deps=[start_dot_rows((smem.q,), k.wait_for_runs(tiling.width))])
+        k.release()
+        state, rescale, p = softmax_step(arguments, segment, state, qk, n)
+        out = add_values(out, rescale, p.to(smem.q.dtype), smem.v.in_step_with(k).wait_for_runs(tiling.width))
+        smem.v.in_step_with(k).release()
+        k = k.advance()
+    store_columns(arguments, segment, out, finish_rows(arguments, segment, state, tiling.block_k), 0)
+    return k
+
+
+@gluon.jit
+def empty_rows(BLOCK_K: gl.constexpr) -> Softmax:
+    """It has no output. `row_sum` is in eight parts, which need no exchange between threads."""
+    row_max = gl.full([MMA_ROWS], -INF, gl.float32, gl.SliceLayout(1, mma_layout(BLOCK_K)))
+    return Softmax(row_max, accumulator(8), row_max)
+
+
+@gluon.jit
+def _own_rows(arguments: DecodeArguments, COLUMNS: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+    """Of an accumulator."""
+    LAYOUT: gl.constexpr = gl.SliceLayout(1, mma_layout(COLUMNS))
+    return split_kv.own_rows(arguments.splits, arguments.attention.batch, gl.arange(0, MMA_ROWS, LAYOUT))
+
+
+@gluon.jit
+def _scores(
+    attention: Attention, segment: Segment, qk: gl.tensor, rows: gl.tensor, heads: gl.tensor, first_key: gl.tensor
+) -> gl.tensor:
+    """With no window, every query sees all of a block that ends before the first query's place."""
+    sequence, columns = segment.sequence, indices(qk)[1]
+    at = ScoreIndex(sequence, heads[:, None], rows[:, None], (first_key + columns)[None, :])
+    scores = read_mask(attention.variant, modify_scores(attention.variant, qk, at)[0], at)
+    is_partial = first_key + qk.shape[1] > gl.minimum(sequence.shift, sequence.key_end)
+    if attention.batch.window_left is not None:
+        is_partial = gl.to_tensor(True)
+    if is_partial:
+        if attention.variant.draft is not None:
+            scores = read_draft(attention.variant.draft, scores, at)
+        scores = mask_block(attention.batch, sequence, scores, rows, first_key, columns)
+    return scores
+
+
+@gluon.jit
+def softmax_step(
+    arguments: DecodeArguments, segment: Segment, state: Softmax, qk: gl.tensor, n: gl.tensor
+) -> tuple[Softmax, gl.tensor, gl.tensor]:
+    """Of block `n`. Also returns the output's rescale factors, and P."""
+    attention, first_key = arguments.attention, segment.sequence.key_begin + n * qk.shape[1]
+    rows, heads = _own_rows(arguments, qk.shape[1])
+    scores = _scores(attention, segment, qk, rows, heads, first_key)
+    row_max = gl.maximum(state.row_max, gl.max(scores, 1))
+    rescale, p = (
+        exp_below(attention.variant, state.row_max, row_max),
+        exp_below(attention.variant, scores, row_max[:, None]),
+    )
+    parts = gl.sum(p.reshape([MMA_ROWS, qk.shape[1] // 8, 8]), 1)
+    row_sum = scale_rows(state.row_sum, rescale) + gl.convert_layout(parts, mma_layout(8), assert_trivial=True)
+    return Softmax(row_max, row_sum, state.out), rescale, p
+
+
+@gluon.jit
+def add_values(out: gl.tuple, rescale: gl.tensor, p: gl.tensor, values: gl.tuple) -> gl.tuple:
+    return wait_for_sums(0, start_adding([seldom_scale_rows(run, rescale) for run in out], p, values))
+
+
+@gluon.jit
+def finish_rows(arguments: DecodeArguments, segment: Segment, state: Softmax, BLOCK_K: gl.constexpr) -> gl.tensor:
+    """Store the rows' statistics. Returns what their output must be multiplied by."""
+    ROWS: gl.constexpr = state.row_max.type.layout
+    rows, heads = _own_rows(arguments, BLOCK_K)
+    total = Softmax(state.row_max, gl.convert_layout(gl.sum(state.row_sum, 1), ROWS), state.out)
+    factor = gl.full([MMA_ROWS], 1.0, gl.float32, ROWS)
+    if segment.whole:
+        factor = finish_softmax(arguments.statistics, arguments.attention, total, segment.queries, rows, heads)
+    else:
+        split_kv.store_partial_statistics(arguments.splits, arguments.attention.batch, segment, total, rows, heads)
+    return factor
+
+
+@gluon.jit
+def store_columns(
+    arguments: DecodeArguments, segment: Segment, out: gl.tuple, factor: gl.tensor, FIRST: gl.constexpr
+) -> None:
+    """The output if the segment is a whole sequence, and else a partial result for the combine kernel."""
+    WIDTH: gl.constexpr = padded(arguments.out.dim)
+    rows, heads = _own_rows(arguments, out[0].shape[1])
+    valid, columns = (rows < segment.queries.length)[:, None], FIRST + indices(out[0])[1][None, :]
+    if segment.whole:
+        at = address_in(arguments.out, segment.queries, rows, heads)[:, None] + columns
+        for run in gl.static_range(len(out)):
+            wanted = valid & (columns < arguments.out.dim - run * PANEL)
+            gl.store(at + run * PANEL, scale_rows(out[run], factor).to(at.dtype.element_ty), wanted)
+    else:
+        index = split_kv.own_partial_index(arguments.splits, arguments.attention.batch, segment, rows, heads)
+        partial = arguments.splits.outs + index[:, None] * WIDTH + columns
+        for run in gl.static_range(len(out)):
+            gl.store(partial + run * PANEL, out[run], valid & (columns < WIDTH - run * PANEL))
