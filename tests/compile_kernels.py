@@ -7,6 +7,7 @@ from dataclasses import replace
 from support import problem
 
 from flashtune.compiler.executable import compile_plan
+from flashtune.compiler.sass import disassemble
 from flashtune.core.call import View
 from flashtune.hardware.cards import CARDS
 from flashtune.kernels.portable.merge import plan_merge
@@ -35,6 +36,7 @@ GROUPS = {
     "serving": [
         problem("forward", **LONG | {"kv_heads": 2}, page_size=1, varlen=True, window=(100, -1)),
         problem("decode", **CACHE | {"queries": 8, "dim": 80}, page_size=24, fp8_cache=True, draft=True),
+        problem("decode", **CACHE | {"queries": 16}, page_size=16, draft=True),
     ],
     "mla": [problem("decode", **MLA, page_size=64), problem("decode", **MLA, page_size=1, draft=True, sinks=True)],
     "fp8": [
@@ -81,6 +83,13 @@ def compile_merge(device):
     print("merge")
 
 
+def report(chosen):
+    for binary in chosen.binaries:
+        if binary.name.startswith("flashtune_hopper") and "GMMA." in (sass := disassemble(binary.cubin)):
+            assert sass.count("WARPGROUP.DEPBAR") < sass.count("GMMA."), f"ptxas serialised the WGMMAs of {binary.name}"
+    print(chosen.choice.kernel)
+
+
 def main(card, group):
     """Prints each choice. Selection compiles it, and checks it against the card's shared memory."""
     warnings.simplefilter("error", UserWarning)
@@ -93,9 +102,9 @@ def main(card, group):
             call = call_of(one, None, options._replace(splits=3 * one.draft))
             chosen = select(call, device, use_profiles=group != "defaults")
             assert group != "defaults" or chosen.choice == all_candidates(one, device)[0].choice, "it does not fit"
-            print(chosen.choice.kernel)
+            report(chosen)
             if rest := decode_call(call):
-                print(select(rest, device).choice.kernel)
+                report(select(rest, device))
         if wanted.draft:
             compile_merge(device)
         elif wanted.pass_ == "decode" and not (wanted.score_mod or wanted.fp8_queries):

@@ -9,7 +9,7 @@ from ..core.plan import Pointer, Stride
 from ..formulas.graph import ARGUMENTS, CASTS, COMPARISONS, DIVISIONS, INTEGERS, ROUNDINGS, Node, in_order, is_float
 from ..formulas.ranges import exact_range, ranges_of, within
 
-PARAMETERS = (*ARGUMENTS, "values")
+PARAMETERS = (*ARGUMENTS, "distance", "values")  # the distance is query - key
 
 # Any other operation is the function of its name in kernels/common/pointwise.py.
 _TEMPLATES = {
@@ -29,6 +29,7 @@ _OF_FLOATS = {op: f"tl.{op}({{}}, {{}}, tl.PropagateNan.ALL)" for op in ("minimu
 # For what is later compared or rounded: 6 / 3 must not come out just under 2.
 _EXACT = {"div": "tl.div_rn({}, {})", "sqrt": "tl.sqrt_rn({})"}
 _QUICK = {op: f"quick_{op}({{}})" for op in ("sin", "cos", "log", "log2", "log1p")}
+_DISTANCES = {("query", "key"): "distance", ("key", "query"): "-distance"}
 
 
 class Lowered(NamedTuple):
@@ -89,6 +90,8 @@ class _Writer:
             return f"tl.cast({self._passed(node, Stride(node.value) if held == 'int64' else node.value)}, tl.{held})"
         if node.op == "load":
             return self._load(node)
+        if node.op == "sub" and (sign := _DISTANCES.get(tuple(one.value for one in node.inputs))):
+            return f"tl.cast({sign}, tl.{held})"
         if node.op in ("float16", "bfloat16"):
             return f"round_to({self.as_dtype(node.inputs[0], 'float32')}, tl.{node.op}).to(tl.float32)"
         if node.op == "bool":

@@ -72,6 +72,14 @@ def function_argument(call: Call, role: str, results: Sequence[Node], loads: Seq
 
 @triton.jit
 def run_function(
-    function: UserFunction, score: tl.tensor, batch: tl.tensor, head: tl.tensor, query: tl.tensor, key: tl.tensor
+    function: UserFunction,
+    score: tl.tensor,
+    batch: tl.tensor,
+    head: tl.tensor,
+    query: tl.tensor,
+    key: tl.tensor,
+    distance: tl.tensor | None = None,
 ) -> tl.tuple:
-    return function.code.value.run(score, batch, head, query, key, function.reads)
+    """`distance` is query - key, if the caller has a cheaper way to it."""
+    apart = query - key if distance is None else distance
+    return function.code.value.run(score, batch, head, query, key, apart, function.reads)

@@ -110,11 +110,13 @@ def fixed_max_options(problem: Problem) -> tuple[bool, ...]:
 
 
 @triton.jit
-def modify_scores(variant: Variant, qk: tl.tensor, at: ScoreIndex) -> tuple[tl.tensor, tl.tensor]:
-    """The scores, and their derivative with respect to the scaled q·k."""
+def modify_scores(
+    variant: Variant, qk: tl.tensor, at: ScoreIndex, distance: tl.tensor | None = None
+) -> tuple[tl.tensor, tl.tensor]:
+    """The scores, and their derivative with respect to the scaled q·k. `distance` is as for `run_function`."""
     scores, derivative = qk if variant.qk_factor is None else qk * variant.qk_factor, 1.0
     if variant.score_mod is not None:
-        results = run_function(variant.score_mod, scores, at.sequence.number, at.head, at.query, at.key)
+        results = run_function(variant.score_mod, scores, at.sequence.number, at.head, at.query, at.key, distance)
         scores = tl.broadcast(results[0], qk)[0]
         if variant.nonlinear is not None:
             derivative = results[1]

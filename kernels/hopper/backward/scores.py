@@ -25,7 +25,7 @@ from ..parts.mask_loader import mask_part
 from ..parts.pipeline import Pipeline
 from ..parts.scheduler import Work
 from ..parts.warps import in_every_thread
-from ..parts.wgmma import accumulator, mma_layout, round_positive
+from ..parts.wgmma import accumulator, diagonals, mma_layout, round_positive
 from .arguments import BackwardArguments, BackwardTensors, BackwardTiling, Loads
 from .producer import blocks_to_sweep
 from .sums import Neighbours, find_neighbours
@@ -98,7 +98,8 @@ def masked_scores(
     rows, columns = indices(kq)
     keys = tile.first_key + rows
     at = ScoreIndex(tile.sequence, now.head, (first_query + columns)[None, :], keys[:, None])
-    scores, derivative = modify_scores(attention.variant, kq, at)
+    distance = None if attention.variant.score_mod is None else -diagonals(kq, tile.first_key - first_query)
+    scores, derivative = modify_scores(attention.variant, kq, at, distance)
     scores = add_key_bias(attention.variant, scores, tile.key_bias)
     staged = None if tile.tensors.mask is None else mask_part(tile.loads.mask, q, GROUP).permute((1, 0))
     scores, at_edge = mask_step(attention, tile.blocks, now, scores, at, staged)

@@ -78,7 +78,8 @@ def _scores(
     rows, columns = indices(qk)
     query, head = own_rows(arguments, tile, rows[:, None])
     at = ScoreIndex(tile.sequence, head, query, (first_key + columns)[None, :])
-    scores = modify_scores(attention.variant, qk, at)[0]
+    distance = None if attention.variant.score_mod is None else wgmma.diagonals(qk, tile.first_query - first_key)
+    scores = modify_scores(attention.variant, qk, at, distance)[0]
     if ONLINE:
         if attention.variant.key_mask is not None and tile.sequence.holes != 0:
             scores = read_mask(attention.variant, scores, at)

@@ -4,7 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
 
-from ...common.gluon_base import Smem
+from ...common.gluon_base import Smem, indices
 
 MMA_ROWS = gl.constexpr(64)  # of one warp group's accumulator
 
@@ -26,6 +26,17 @@ def start_mma(a: Smem, b: Smem) -> gl.tensor:
     COLUMNS: gl.constexpr = b.shape[1]
     total = gl.zeros([MMA_ROWS, COLUMNS], gl.float32, mma_layout(COLUMNS, b.dtype))
     return warpgroup_mma(a, b, total, use_acc=False, is_async=True)
+
+
+@gluon.jit
+def diagonals(x: gl.tensor, offset: gl.tensor) -> gl.tensor:
+    """`offset` + row - column for an accumulator, as one value for each thread plus constants.
+
+    A thread's two rows lie on nearly the same diagonals, so a function of these is then worked out half as often.
+    """
+    rows, columns = indices(x)
+    of_thread = offset + (rows & ~8)[:, None] - (columns & 6)[None, :]
+    return of_thread + ((rows & 8)[:, None] - (columns & ~6)[None, :])
 
 
 @gluon.jit
@@ -99,17 +110,17 @@ def scale_rows(x: gl.tensor, factor: gl.tensor) -> gl.tensor:
 @gluon.constexpr_function
 def _scale_unless_ones(count: int) -> str:
     """For `count` results, values and factors. A thread's values 0 and 2 lie in its two rows."""
-    copies = " ".join(f"mov.b32 ${n}, ${count + n};" for n in range(count))
     products = " ".join(f"mul.f32 ${n}, ${n}, ${2 * count + n};" for n in range(count))
     return (
-        f"{{ .reg .pred p; {copies} setp.neu.f32 p, ${2 * count}, 1.0; setp.neu.or.f32 p, ${2 * count + 2}, 1.0, p;"
+        f"{{ .reg .pred p; setp.neu.f32 p, ${2 * count}, 1.0; setp.neu.or.f32 p, ${2 * count + 2}, 1.0, p;"
         f" vote.sync.any.pred p, p, -1; @!p bra.uni done; {products} done: }}"
     )
 
 
 @gluon.constexpr_function
 def _float_operands(count: int) -> str:
-    return ",".join(["=&f"] * count + ["f"] * 2 * count)
+    """Results are tied to values. Else LLVM may copy an accumulator between two WGMMAs, and ptxas serialises all."""
+    return ",".join(["=&f"] * count + [str(n) for n in range(count)] + ["f"] * count)
 
 
 @gluon.jit
