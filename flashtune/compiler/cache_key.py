@@ -51,6 +51,8 @@ def _describe(value: Any, seen: dict[Any, int]) -> Any:
         parts = value.__func__, value.__self__
     elif isinstance(value, (constexpr, property)):
         parts = [value.value if isinstance(value, constexpr) else value.fget]
+    elif isinstance(value, ModuleType):  # not its path, so that a cache can move with its environment
+        return value.__name__
     elif hasattr(value, "__wrapped__"):  # a static method, or a function behind a cache
         parts = [value.__wrapped__]
     elif _is_library(type(value).__module__):
