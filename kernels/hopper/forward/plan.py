@@ -19,7 +19,7 @@ from ...common.scheduler import schedule_argument
 from ...common.softmax import statistics_argument
 from ...common.variant import fixed_max_options
 from ...portable.widening import plan_widening, widening_refusal
-from ..parts.kv_loader import aligned_to_pieces, tma_kv_argument
+from ..parts.kv_loader import aligned_to_pieces, tma_kv_argument, tma_moves_pages
 from ..parts.mask_loader import staged_bytes, tma_mask_argument
 from ..parts.mbarriers import SPARE_BYTES
 from ..parts.tiles import covered_dim, run_count, strip_width, tile_width
@@ -44,13 +44,6 @@ CONFIGS = {
     192: [Config(2, 64, 3), Config(2, 128, 2)],
     256: [Config(2, 64, 2)],
 }
-# At width 128, FP8 leaves room for a third stage, and less time under which to hide the softmax.
-FP8_CONFIGS = [
-    Config(2, 128, 3),
-    Config(2, 128, 2, row_sum_mma=True),
-    Config(2, 128, 2, polynomial_every=8),
-    Config(2, 128, 2, q_in_registers=True, polynomial_every=8),
-]
 
 
 def suits_tall_tiles(problem: Problem, device: Device) -> bool:
@@ -126,12 +119,9 @@ class Forward(Kernel):
             found = [config for config in found if _fits_a_mask(problem, config)]
         if not suits_tall_tiles(problem, device):
             found = sorted(found, key=lambda config: config.warp_groups > 2)
-        if multiplies_in_fp8(problem) and width == v_width == 128:
-            found = found + FP8_CONFIGS
-        if multiplies_in_fp8(problem) and width == 256:
-            found = [*found, Config(2, 64, 2, q_in_registers=True)]
-        if problem.page_size and width == v_width == 128:  # a third stage gives small pages longer to arrive
-            found = [*found, Config(2, 128, 3)]
+        if problem.page_size and width == v_width == 128:  # a third stage pays where TMA moves the pages
+            deep = [Config(2, 128, 3)]
+            found = deep + found if tma_moves_pages(problem.page_size) else found + deep
         if problem.dropout:  # an MMA would sum only the kept P, and Philox keeps the FMA units busy
             found = [replace(config, row_sum_mma=False, polynomial_every=0) for config in found]
         by_max = {True: found, False: [replace(config, fixed_max=False, polynomial_every=0) for config in found]}

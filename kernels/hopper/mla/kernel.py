@@ -16,14 +16,12 @@ from flashtune.core.problem import LATENT_DIMS
 
 from ...common import split_kv
 from ...common.gluon_base import Smem, start_copy, sync_warps
-from ...common.kv_layout import KVLayout, locate
 from ...common.pdl import wait_for_earlier_kernels
 from ...common.sequences import Batch, readable_keys
 from ...common.split_kv import Segment, SplitKV
-from ...common.tensors import Span, address, address_in
+from ...common.tensors import address_in
 from ..decode.arguments import DecodeArguments
 from ..decode.kernel import find_own_split
-from ..decode.prefetch import prefetch_rows
 from ..decode.upright import add_values, empty_rows, finish_rows, softmax_step, store_columns
 from ..parts.kv_loader import TmaKV, load_kv_block
 from ..parts.mbarriers import Barriers, allocate_barriers
@@ -78,18 +76,8 @@ def _produce(kv: TmaKV, splits: SplitKV, batch: Batch, k: Pipeline) -> None:
         segment, split = split_kv.next_segment(splits, batch, split)
         keys = readable_keys(segment.sequence)
         for n in range(segment.first, segment.end):
-            first_key = segment.sequence.key_begin + n * BLOCK_K
-            _prefetch(kv.layout, keys, kv_head, first_key)
-            load_kv_block(k, kv.k, kv.layout, keys, kv_head, first_key)
+            load_kv_block(k, kv.k, kv.layout, keys, kv_head, segment.sequence.key_begin + n * BLOCK_K)
             k = k.advance()
-
-
-@gluon.jit
-def _prefetch(kv: KVLayout, span: Span, kv_head: gl.tensor, first_key: gl.tensor) -> None:
-    """A block goes to L2 while its slot is still in use. Two slots are too few to hide the latency of memory."""
-    keys = first_key + gl.arange(0, BLOCK_K, gl.BlockedLayout([1], [32], [1], [0]))
-    entry, rows = locate(kv, span, keys, keys < span.length)
-    prefetch_rows(kv.k, address(kv.k, entry, rows, kv_head), keys < span.length)
 
 
 @gluon.jit

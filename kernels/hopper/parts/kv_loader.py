@@ -29,6 +29,10 @@ class TmaKV(NamedTuple):
     layout: KVLayout
 
 
+def tma_moves_pages(size: int) -> bool:
+    return size % LONGEST_PIECE == 0 or size in (16, 32, 64)
+
+
 def is_gathered(call: Call) -> bool:
     """TMA takes blocks that start on a page, in pieces of 16 rows or more. Other pages go row by row.
 
@@ -37,7 +41,7 @@ def is_gathered(call: Call) -> bool:
     size, left = call.problem.page_size, call.problem.window[0]
     is_aligned = left < 0 or (call.problem.pass_ == "forward" and left >= min(size, LONGEST_PIECE))
     starts_anywhere = not is_aligned or "cache_leftpad" in call.views
-    return size > 0 and (starts_anywhere or (size % LONGEST_PIECE > 0 and size not in (16, 32, 64)))
+    return size > 0 and (starts_anywhere or not tma_moves_pages(size))
 
 
 def aligned_to_pieces(attention: Attention, call: Call, block: int) -> Attention:
