@@ -25,11 +25,12 @@ TRAINING = [
     {"mask_mod": "abs(query - key) < 70", "block_size": (64, 32), "score_mod": "t0: float32; score + t0[query % 7]"},
 ]
 DECODING = [{}, {"page_size": 16}, {"varlen": True, "queries": 4, "causal": True, "page_size": 16}]
-DECODING += [{"fp8_cache": True}, {"page_size": 1, "queries": 5, "draft": True}]
+DECODING += [{"fp8_cache": True}, {"page_size": 1, "queries": 5, "draft": True}, {"page_size": 16, "queries": 11}]
 DECODING += [{"dim": 576, "v_dim": 512, "kv_heads": 1, "page_size": size} for size in (64, 3)]
 STEP = {"batch": 4, "step": ((1, 131, 197), (2, 1, 65), (1, 3, 150)), "varlen": True, "causal": True}
 FP8 = {"fp8_cache": True, "fp8_queries": True}
 PREFILL = [STEP | {"page_size": 16}, STEP | {"page_size": 1, "window": (70, -1)}, FP8 | {"varlen": True}]
+PREFILL += [STEP | {"page_size": 16, "window": (70, -1), "dim": 128}]
 
 warnings.simplefilter("error", FlashtuneWarning)  # a fast kernel that does not compile must not be passed over
 if sys.argv[1] == "portable":

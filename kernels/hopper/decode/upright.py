@@ -14,7 +14,7 @@ from ...common.split_kv import Segment
 from ...common.tensors import address_in, padded
 from ...common.variant import ScoreIndex, modify_scores, read_draft, read_mask
 from ..parts.pipeline import Pipeline
-from ..parts.tiles import PANEL, start_adding, start_dot_rows, wait_for_sums
+from ..parts.tiles import start_adding, start_dot_rows, wait_for_sums
 from ..parts.wgmma import MMA_ROWS, accumulator, mma_layout, scale_rows, seldom_scale_rows
 from .arguments import DecodeArguments, DecodeSmem, DecodeTiling
 
@@ -111,15 +111,16 @@ def store_columns(
 ) -> None:
     """The output if the segment is a whole sequence, and else a partial result for the combine kernel."""
     WIDTH: gl.constexpr = padded(arguments.out.dim)
-    rows, heads = _own_rows(arguments, out[0].shape[1])
+    RUN: gl.constexpr = out[0].shape[1]
+    rows, heads = _own_rows(arguments, RUN)
     valid, columns = (rows < segment.queries.length)[:, None], FIRST + indices(out[0])[1][None, :]
     if segment.whole:
         at = address_in(arguments.out, segment.queries, rows, heads)[:, None] + columns
         for run in gl.static_range(len(out)):
-            wanted = valid & (columns < arguments.out.dim - run * PANEL)
-            gl.store(at + run * PANEL, scale_rows(out[run], factor).to(at.dtype.element_ty), wanted)
+            wanted = valid & (columns < arguments.out.dim - run * RUN)
+            gl.store(at + run * RUN, scale_rows(out[run], factor).to(at.dtype.element_ty), wanted)
     else:
         index = split_kv.own_partial_index(arguments.splits, arguments.attention.batch, segment, rows, heads)
         partial = arguments.splits.outs + index[:, None] * WIDTH + columns
         for run in gl.static_range(len(out)):
-            gl.store(partial + run * PANEL, out[run], valid & (columns < WIDTH - run * PANEL))
+            gl.store(partial + run * RUN, out[run], valid & (columns < WIDTH - run * RUN))

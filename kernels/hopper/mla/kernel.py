@@ -1,8 +1,10 @@
 """The MLA decode kernel: a producer warp streams a split of the latent, which three warp groups read as K and as V.
 
 An output of 512 columns fills two groups' registers. So the third computes the scores and P, and hands P to them
-through shared memory. It works on one block while they add P V of the block before. Shared memory holds Q and two
-blocks, and no more.
+through shared memory. It works on one block while they add P V of the block before.
+
+Shared memory holds Q and two blocks, and no more. So that a slot does not lie idle, a block moves in three *parts*: the
+columns that only K has, and V's halves. Q Kᵀ starts on the first to arrive, and each is freed by its last reader.
 """
 
 from typing import NamedTuple
@@ -10,12 +12,13 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
 
 from flashtune.core.problem import LATENT_DIMS
 
 from ...common import split_kv
 from ...common.gluon_base import Smem, start_copy, sync_warps
+from ...common.kv_layout import KVLayout
 from ...common.pdl import wait_for_earlier_kernels
 from ...common.sequences import Batch, readable_keys
 from ...common.split_kv import Segment, SplitKV
@@ -23,15 +26,18 @@ from ...common.tensors import address_in
 from ..decode.arguments import DecodeArguments
 from ..decode.kernel import find_own_split
 from ..decode.upright import add_values, empty_rows, finish_rows, softmax_step, store_columns
-from ..parts.kv_loader import TmaKV, load_kv_block
+from ..parts.kv_loader import load_kv_block
 from ..parts.mbarriers import Barriers, allocate_barriers
 from ..parts.pipeline import Pipeline, tma_pipeline
-from ..parts.tiles import PANEL, start_dot_rows
-from ..parts.wgmma import MMA_ROWS, accumulator, mma_layout
+from ..parts.tiles import PANEL, matrix
+from ..parts.wgmma import MMA_ROWS, accumulator, mma_layout, start_mma
 
 DIM, V_DIM = (gl.constexpr(dim) for dim in LATENT_DIMS)
 BLOCK_K, STAGES = gl.constexpr(64), gl.constexpr(2)
-RUNS = gl.constexpr(V_DIM.value // 2 // PANEL.value)  # of one group's half of the output
+HALF = gl.constexpr(V_DIM.value // 2)
+RUN = gl.constexpr(HALF.value // 2)  # ptxas takes no wider WGMMA where threads start with 128 registers
+FIRST_COLUMNS = gl.constexpr((V_DIM.value, 0, HALF.value))  # of the parts
+_OPERAND = gl.constexpr(gl.NVMMASharedLayout(128, 16))
 _SCORES = gl.constexpr(mma_layout(BLOCK_K.value))
 _ROWS = gl.constexpr(gl.SliceLayout(1, _SCORES.value))
 
@@ -46,21 +52,22 @@ class Exchange(NamedTuple):
 
 
 @gluon.jit
-def mla_kernel(arguments: DecodeArguments) -> None:
-    DTYPE: gl.constexpr = arguments.kv.k.descriptor.dtype
-    k_free, ready, free = allocate_barriers(((STAGES, 8), (1, 4), (1, 8)))
-    k = tma_pipeline(arguments.kv.k, BLOCK_K, DIM, k_free)
-    q = gl.allocate_shared_memory(DTYPE, [DIM // PANEL, MMA_ROWS, PANEL], gl.NVMMASharedLayout(128, 16))
-    p = gl.allocate_shared_memory(DTYPE, [MMA_ROWS, BLOCK_K], gl.NVMMASharedLayout(128, 16))
+def mla_kernel(arguments: DecodeArguments, tensors: gl.tuple) -> None:
+    """`tensors` has a `TmaTensor` for each part."""
+    DTYPE: gl.constexpr = tensors[0].descriptor.dtype
+    barriers = allocate_barriers(((STAGES, 4), (STAGES, 4), (STAGES, 4), (1, 4), (1, 8)))
+    parts = [tma_pipeline(tensors[n], BLOCK_K, HALF if n else PANEL, barriers[n]) for n in (0, 1, 2)]
+    q = [gl.allocate_shared_memory(DTYPE, [MMA_ROWS, HALF if n else PANEL], _OPERAND) for n in (0, 1, 2)]
+    p = gl.allocate_shared_memory(DTYPE, [MMA_ROWS, BLOCK_K], _OPERAND)
     factors = gl.allocate_shared_memory(gl.float32, [MMA_ROWS], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-    exchange = Exchange(p, factors, ready, free)
+    exchange = Exchange(p, factors, barriers[3], barriers[4])
     fence_async_shared()
     gl.warp_specialize(
         [
-            (_score, (arguments, q, k, exchange)),
-            (_add_half, (arguments, k, exchange, 0)),
-            (_add_half, (arguments, k, exchange, 1)),
-            (_produce, (arguments.kv, arguments.splits, arguments.attention.batch, k)),
+            (_score, (arguments, q, parts, exchange)),
+            (_add_half, (arguments, parts[1], exchange, 0)),
+            (_add_half, (arguments, parts[2], exchange, HALF)),
+            (_produce, (tensors, arguments.kv.layout, arguments.splits, arguments.attention.batch, parts)),
         ],
         [4, 4, 1],
         [176, 176, 56],
@@ -68,56 +75,65 @@ def mla_kernel(arguments: DecodeArguments) -> None:
 
 
 @gluon.jit
-def _produce(kv: TmaKV, splits: SplitKV, batch: Batch, k: Pipeline) -> None:
-    kv_head = split_kv.own_kv_head(splits)
+def _produce(tensors: gl.tuple, layout: KVLayout, splits: SplitKV, batch: Batch, parts: gl.tuple) -> None:
+    kv_head, k = split_kv.own_kv_head(splits), parts[0]
     wait_for_earlier_kernels()
     split = find_own_split(splits, batch)
     while split_kv.has_work(batch, split):
         segment, split = split_kv.next_segment(splits, batch, split)
         keys = readable_keys(segment.sequence)
         for n in range(segment.first, segment.end):
-            load_kv_block(k, kv.k, kv.layout, keys, kv_head, segment.sequence.key_begin + n * BLOCK_K)
+            first_key = segment.sequence.key_begin + n * BLOCK_K
+            for part in gl.static_range(len(parts)):
+                load_kv_block(parts[part].in_step_with(k), tensors[part], layout, keys, kv_head, first_key)
             k = k.advance()
 
 
 @gluon.jit
-def _score(arguments: DecodeArguments, q: Smem, k: Pipeline, exchange: Exchange) -> None:
-    splits, batch = arguments.splits, arguments.attention.batch
+def _score(arguments: DecodeArguments, q: gl.tuple, parts: gl.tuple, exchange: Exchange) -> None:
+    splits, batch, k = arguments.splits, arguments.attention.batch, parts[0]
     wait_for_earlier_kernels()
     split, sent = find_own_split(splits, batch), 0
     while split_kv.has_work(batch, split):
         segment, split = split_kv.next_segment(splits, batch, split)
-        queries, state = _load_queries(arguments, q, segment), empty_rows(BLOCK_K)
+        _load_queries(arguments, q, segment)
+        state = empty_rows(BLOCK_K)
         for n in range(segment.first, segment.end):
-            qk = warpgroup_mma_wait(0, deps=[start_dot_rows(queries, k.wait_for_runs(DIM))])
+            qk = start_mma(q[0], matrix(k.wait()).permute((1, 0)))
+            for part in gl.static_range(1, len(parts)):
+                keys = matrix(parts[part].in_step_with(k).wait())
+                qk = warpgroup_mma(q[part], keys.permute((1, 0)), qk, is_async=True)
+            qk = warpgroup_mma_wait(0, deps=[qk])
+            k.release()
             state, rescale, p = softmax_step(arguments, segment, state, qk, n)
-            _send(exchange, sent, rescale, p.to(q.dtype))
+            _send(exchange, sent, rescale, p.to(exchange.p.dtype))
             k, sent = k.advance(), sent + 1
         _send(exchange, sent, finish_rows(arguments, segment, state, BLOCK_K), None)
         sent += 1
 
 
 @gluon.jit
-def _add_half(arguments: DecodeArguments, k: Pipeline, exchange: Exchange, HALF: gl.constexpr) -> None:
+def _add_half(arguments: DecodeArguments, v: Pipeline, exchange: Exchange, FIRST: gl.constexpr) -> None:
     splits, batch = arguments.splits, arguments.attention.batch
     wait_for_earlier_kernels()
     split, received = find_own_split(splits, batch), 0
     while split_kv.has_work(batch, split):
         segment, split = split_kv.next_segment(splits, batch, split)
-        out = accumulator(PANEL), accumulator(PANEL), accumulator(PANEL), accumulator(PANEL)
+        out = accumulator(RUN), accumulator(RUN)
         for _ in range(segment.first, segment.end):
-            values = k.wait_for_runs(DIM)[HALF * RUNS : (HALF + 1) * RUNS]
+            half = matrix(v.wait())
+            values = half.slice(0, RUN, dim=1), half.slice(RUN, RUN, dim=1)
             exchange.ready.wait(received & 1)
             rescale, p = exchange.factors.load(_ROWS), exchange.p.load(_SCORES)
             exchange.free.arrive()
             out = add_values(out, rescale, p, values)
-            k.release()
-            k, received = k.advance(), received + 1
+            v.release()
+            v, received = v.advance(), received + 1
         exchange.ready.wait(received & 1)
         factor = exchange.factors.load(_ROWS)
         exchange.free.arrive()
         received += 1
-        store_columns(arguments, segment, out, factor, HALF * RUNS * PANEL)
+        store_columns(arguments, segment, out, factor, FIRST)
 
 
 @gluon.jit
@@ -130,20 +146,17 @@ def _send(exchange: Exchange, sent: gl.tensor, factors: gl.tensor, p: gl.tensor 
 
 
 @gluon.jit
-def _load_queries(arguments: DecodeArguments, buffers: Smem, segment: Segment) -> gl.tuple:
-    """Put Q into shared memory. Returns its runs."""
+def _load_queries(arguments: DecodeArguments, q: gl.tuple, segment: Segment) -> None:
+    """Into shared memory, in the same parts as K."""
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
     places = gl.arange(0, MMA_ROWS, gl.SliceLayout(1, LAYOUT))
     rows, heads = split_kv.own_rows(arguments.splits, arguments.attention.batch, places)
     at = address_in(arguments.q, segment.queries, rows, heads)[:, None]
-    at += gl.arange(0, PANEL, gl.SliceLayout(0, LAYOUT))[None, :]
     sync_warps()  # all are done with the last segment's
-    runs = ()
-    for run in gl.static_range(DIM // PANEL):
-        runs += (buffers.index(run),)  # type: ignore[assignment]
-        start_copy(runs[run], at + run * PANEL, (rows < segment.queries.length)[:, None])
+    for part in gl.static_range(len(q)):
+        columns = FIRST_COLUMNS[part] + gl.arange(0, q[part].shape[1], gl.SliceLayout(0, LAYOUT))[None, :]
+        start_copy(q[part], at + columns, (rows < segment.queries.length)[:, None])
     async_copy.commit_group()
     async_copy.wait_group(0)
     fence_async_shared()
     sync_warps()
-    return runs

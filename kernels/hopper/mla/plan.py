@@ -10,16 +10,16 @@ from flashtune.core.problem import Problem
 from ...common.attention import attention_argument
 from ...common.combine import plan_blank_rows, plan_combine
 from ...common.gluon_base import common_refusal
+from ...common.kv_layout import kv_argument
 from ...common.softmax import statistics_argument
 from ...common.split_kv import plan_splits
 from ...common.tensors import rows_arguments
 from ..decode.arguments import DecodeArguments
-from ..parts.kv_loader import tma_kv_argument
+from ..parts.kv_loader import TmaKV, block_tma_argument
 from ..parts.mbarriers import SPARE_BYTES
-from ..parts.tiles import PANEL
 from ..parts.tma import tma_refusal
 from ..parts.wgmma import MMA_ROWS
-from .kernel import BLOCK_K, DIM, STAGES, mla_kernel
+from .kernel import BLOCK_K, DIM, FIRST_COLUMNS, HALF, STAGES, mla_kernel
 
 _IDLE_SHARE = 0.05  # of the SMs; a split costs about that much in partial results
 
@@ -49,10 +49,11 @@ def plan(call: Call, device: Device) -> Plan:
     splits = plan_splits(found, call, MMA_ROWS.value, BLOCK_K.value, _programs(call.problem, device))
     plan_blank_rows(found, call, pdl=True)
     attention, (q, out) = attention_argument(call, found), rows_arguments(call, "q", "out")
-    kv = tma_kv_argument(call, device, BLOCK_K.value, (PANEL.value, PANEL.value), pointers=True)
-    kv = kv._replace(v=None)  # type: ignore[arg-type]
+    kv = TmaKV(None, None, kv_argument(call, device)._replace(k=None, v=None))  # type: ignore[arg-type]
+    parts = (call.views["k"].columns(first, min(first + HALF.value, DIM.value)) for first in FIRST_COLUMNS.value)
+    tensors = tuple(block_tma_argument(call, part, BLOCK_K.value, part.shape[-1]) for part in parts)
     arguments = DecodeArguments(q, out, kv, statistics_argument(call), attention, splits)
     options = {"registers": 128, "spare_shared": SPARE_BYTES, "rewrites": (share_operands,), "pdl": True}
-    found.add(mla_kernel, splits.count * splits.lanes, arguments, label=call.problem.label, **options)
+    found.add(mla_kernel, splits.count * splits.lanes, arguments, tensors, label=call.problem.label, **options)
     plan_combine(found, call, attention, splits, pdl=True)
     return found

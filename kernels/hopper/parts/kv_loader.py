@@ -57,18 +57,20 @@ def _as_16_bits(view: View) -> View:
     return view._replace(dtype="float16", shape=(*view.shape[:-1], view.shape[-1] // 2), strides=strides)
 
 
+def block_tma_argument(call: Call, view: View, block: int, width: int) -> TmaTensor:
+    """For `load_kv_block`, into buffers of `width` columns."""
+    if is_gathered(call):
+        return key_tma_argument(call, view, block, PANEL.value)._replace(rows=gathered_argument(view))
+    page = call.problem.page_size
+    box = (min(page, block), PANEL.value) if page else (block, width * call.problem.kv_item_bytes // 2)
+    return key_tma_argument(call, view, *box)
+
+
 def tma_kv_argument(call: Call, device: Device, block: int, widths: tuple[int, int], pointers: bool = False) -> TmaKV:
     """`widths` are of a buffer of K and of V. With `pointers` the layout has their plain addresses too."""
-    page, layout = call.problem.page_size, kv_argument(call, device)
-
-    def tensor(view: View, width: int) -> TmaTensor:
-        if is_gathered(call):
-            return key_tma_argument(call, view, block, PANEL.value)._replace(rows=gathered_argument(view))
-        box = (min(page, block), PANEL.value) if page else (block, width * call.problem.kv_item_bytes // 2)
-        return key_tma_argument(call, view, *box)
-
+    layout = kv_argument(call, device)
     views = (_as_16_bits(call.views[name]) if call.problem.fp8_cache else call.views[name] for name in "kv")
-    k, v = map(tensor, views, widths)
+    k, v = (block_tma_argument(call, view, block, width) for view, width in zip(views, widths, strict=True))
     return TmaKV(k, v, layout if pointers else layout._replace(k=None, v=None))  # type: ignore[arg-type]
 
 
