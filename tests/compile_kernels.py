@@ -42,7 +42,7 @@ GROUPS = {
     "fp8": [
         problem("forward", **LONG | FP8 | {"dim": 64}, varlen=True),
         problem("forward", **LONG | FP8 | {"dim": 256}),
-        problem("decode", **CACHE | FP8),
+        problem("forward", **LONG | FP8, page_size=16, varlen=True),
     ],
     "dims": [
         problem("forward", **LONG | {"dim": 64, "batch": 16}),

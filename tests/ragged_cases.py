@@ -30,7 +30,7 @@ DECODING += [{"dim": 576, "v_dim": 512, "kv_heads": 1, "page_size": size} for si
 STEP = {"batch": 4, "step": ((1, 131, 197), (2, 1, 65), (1, 3, 150)), "varlen": True, "causal": True}
 FP8 = {"fp8_cache": True, "fp8_queries": True}
 PREFILL = [STEP | {"page_size": 16}, STEP | {"page_size": 1, "window": (70, -1)}, FP8 | {"varlen": True}]
-PREFILL += [STEP | {"page_size": 16, "window": (70, -1), "dim": 128}]
+PREFILL += [STEP | {"page_size": 16, "window": (70, -1), "dim": 128}, STEP | FP8 | {"page_size": 16}]
 
 warnings.simplefilter("error", FlashtuneWarning)  # a fast kernel that does not compile must not be passed over
 if sys.argv[1] == "portable":

@@ -72,6 +72,22 @@ def test_a_window_may_begin_inside_a_page(page_size, dim):
 @pytest.mark.parametrize(
     "features",
     [
+        {"page_size": 16, "dim": 128, "window": (301, -1)},
+        {"page_size": 128, "dim": 256, "fp8_queries": True},
+        {"page_size": 5, "dim": 192, "v_dim": 128, "heads": 3},
+        {"page_size": 32, "dim": 80, "dtype": "float16"},
+    ],
+    ids=str,
+)
+def test_prefill_widens_fp8_pages(features):
+    with recorded() as ran:
+        assert_right(step_inputs("cuda", [(200, 1000), (1, 777), (40, 50), (900, 901)], fp8_cache=True, **features)[1])
+    assert [entry.kernel for entry in ran] == ["hopper.forward"]
+
+
+@pytest.mark.parametrize(
+    "features",
+    [
         {"queries": 16, "page_size": 16, "dim": 128},
         {"queries": 9, "window": (100, -1), "sinks": True, "softcap": 3.0, "dim": 80, "page_size": 5},
         {"queries": 40, "draft": True, "alibi": True, "dtype": "float16", "dim": 24},

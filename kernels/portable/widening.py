@@ -19,10 +19,9 @@ ELEMENTS = 8192  # of a tile
 
 def widening_refusal(call: Call) -> str | None:
     """The copy would cost as much as the cache has room, however little of it is used."""
-    is_cache = call.problem.page_size or (
-        not call.problem.varlen and call.views.keys() & {"cache_seqlens", "cache_batch_idx"}
-    )
-    return "it reads no FP8 cache" if call.problem.fp8_cache and is_cache else None
+    problem, has_lengths = call.problem, call.views.keys() & {"cache_seqlens", "cache_batch_idx"}
+    is_plain_cache = has_lengths and not (problem.varlen or problem.page_size)
+    return "it reads an FP8 cache only from pages" if problem.fp8_cache and is_plain_cache else None
 
 
 def plan_widening(plan: Plan, call: Call, device: Device, names: str) -> Call:

@@ -36,6 +36,7 @@ class ForwardTiling(Config, Tiling):
     descales: bool  # Q Kᵀ is of quantised values
     folds_descale: bool  # into the exponential's own factor, in a fixed step
     has_v_producer: bool  # one warp is too slow to load both K and V from small pages
+    widens: bool  # FP8 pages, with a warp for K and one for V
     q_stages: int
     out_through_q: bool  # there is no other room, so the output leaves through its buffer
 

@@ -21,13 +21,14 @@ from ..parts.compat import tma_store
 from ..parts.kv_loader import TmaKV
 from ..parts.mask_loader import TmaMask, mask_buffers
 from ..parts.mbarriers import allocate_barriers
-from ..parts.pipeline import Pipeline, tma_pipeline
+from ..parts.pipeline import Pipeline, open_pipeline, tma_pipeline
 from ..parts.scheduler import FALLBACK, IDLE, STOP, WORK_SLOTS, Work, read_work, work_pipeline
 from ..parts.tiles import PANEL, columns_of, in_panels, in_registers, start_dot_rows, tile_width
 from ..parts.tma import TmaTensor, coordinates, tma_buffers, wait_until_stored
 from ..parts.warps import own_warp_group
 from ..parts.wgmma import MMA_ROWS, scale_rows
 from .arguments import ForwardArguments, ForwardSmem, ForwardTiling
+from .fp8_pages import widen_blocks
 from .mainloop import QueryTile, finish_pv, first_step, own_rows, start_pv, step
 from .producer import blocks_to_load, first_head, first_query, produce_kv, produce_v, schedule_work
 
@@ -50,7 +51,7 @@ def forward_kernel(
     GROUPS: gl.constexpr = tiling.warp_groups
     Q_SLOTS: gl.constexpr = tiling.q_stages * GROUPS
     WARPS: gl.constexpr = 4 * GROUPS
-    READERS: gl.constexpr = WARPS + 1 + tiling.has_v_producer
+    READERS: gl.constexpr = WARPS + 1 + tiling.has_v_producer + 2 * tiling.widens
     work_free, q_free, k_free, v_free, near_end, idle = allocate_barriers(
         ((WORK_SLOTS, READERS), (Q_SLOTS, 4), (tiling.stages, WARPS), (tiling.stages, WARPS), (1, 1), (1, 1))
     )
@@ -65,10 +66,25 @@ def forward_kernel(
         ones.store(gl.full(ones.shape, 1, ones.dtype, gl.BlockedLayout([1, 4], [2, 16], [4, 1], [1, 0])))
     masks = mask_buffers(mask, tiling.stages, outs)
     smem = ForwardSmem(work_pipeline(work_free), queries, k, v, masks, outs, ones, unsafe, near_end, idle)
+    if tiling.widens:
+        landed_k, landed_v = open_pipeline(k.buffers, k_free), open_pipeline(v.buffers, v_free)
     fence_async_shared()
 
     arguments = ForwardArguments(q, out, kv, mask, statistics, attention, smem)
-    if tiling.has_v_producer:
+    if tiling.widens:
+        landed = ForwardSmem(smem.work, queries, landed_k, landed_v, masks, outs, ones, unsafe, near_end, idle)
+        gl.warp_specialize(
+            [
+                (_consume, (arguments, tiling)),
+                (produce_kv, (ForwardArguments(q, out, kv, mask, statistics, attention, landed), tiling)),
+                (schedule_work, (arguments, schedule, counter, tiling)),
+                (widen_blocks, (arguments, landed_k, k, tiling)),
+                (widen_blocks, (arguments, landed_v, v, tiling)),
+            ],
+            [1, 1, 1, 1],
+            [COMPILED_PRODUCER_REGISTERS for _ in (0, 1, 2, 3)],
+        )
+    elif tiling.has_v_producer:
         gl.warp_specialize(
             [
                 (_consume, (arguments, tiling)),

@@ -19,7 +19,7 @@ from ...common.scheduler import schedule_argument
 from ...common.softmax import statistics_argument
 from ...common.variant import fixed_max_options
 from ...portable.widening import plan_widening, widening_refusal
-from ..parts.kv_loader import aligned_to_pieces, tma_kv_argument, tma_moves_pages
+from ..parts.kv_loader import aligned_to_pieces, as_16_bits, tma_kv_argument, tma_moves_pages
 from ..parts.mask_loader import staged_bytes, tma_mask_argument
 from ..parts.mbarriers import SPARE_BYTES
 from ..parts.tiles import covered_dim, run_count, strip_width, tile_width
@@ -59,7 +59,21 @@ def suits_tall_tiles(problem: Problem, device: Device) -> bool:
 
 def multiplies_in_fp8(problem: Problem) -> bool:
     """Of Q Kᵀ. P V stays in 16 bits: FP8 would need V transposed, and has too little range for a small P."""
-    return problem.fp8_queries and problem.head_dim in (64, 128, 256) and problem.mask != "dense"
+    is_plain = problem.mask != "dense" and not problem.page_size
+    return problem.fp8_queries and problem.head_dim in (64, 128, 256) and is_plain
+
+
+def has_fp8_pages(problem: Problem) -> bool:
+    return problem.fp8_cache and problem.page_size > 0
+
+
+def _in_16_bits(plan: Plan, call: Call, device: Device) -> Call:
+    """With copies of the FP8 tensors that need one. Pages are widened in the kernel, and move as pairs."""
+    problem = call.problem
+    if has_fp8_pages(problem):
+        pairs = {name: as_16_bits(call.views[name], problem.dtype) for name in "kv"}
+        return plan_widening(plan, replace(call, views={**call.views, **pairs}), device, "q" * problem.fp8_queries)
+    return plan_widening(plan, call, device, "v" if multiplies_in_fp8(problem) else "q" * problem.fp8_queries + "kv")
 
 
 def _shared_bytes(problem: Problem, config: Config, q_stages: int, out_through_q: bool, mask_bytes: int = 0) -> int:
@@ -93,7 +107,8 @@ def tiling_of(problem: Problem, config: Config, biased: bool = False, mask_bytes
         always_fallback=biased or (bool(problem.score_mod) and not config.fixed_max),
         descales=problem.fp8_cache,
         folds_descale=problem.fp8_cache and config.fixed_max and not (problem.softcap or problem.alibi),
-        has_v_producer=problem.page_size > 0,
+        has_v_producer=problem.page_size > 0 and not problem.fp8_cache,
+        widens=has_fp8_pages(problem),
         q_stages=2 if _shared_bytes(problem, config, 2, False, mask_bytes) <= ROOM else 1,
         out_through_q=_shared_bytes(problem, config, 1, False, mask_bytes) > ROOM,
     )
@@ -112,16 +127,17 @@ class Forward(Kernel):
     def configs(self, problem: Problem, device: Device) -> list[Config]:
         width, v_width = tile_width(problem.head_dim), tile_width(problem.v_dim)
         found = CONFIGS[256 if v_width > 128 else max(width, v_width)]
-        if problem.is_custom:  # four warp groups have too few registers, and their tiles are taller than a usual block
+        # Four warp groups leave too few registers, and their tiles are taller than a usual block of a mask.
+        if problem.is_custom or has_fp8_pages(problem):
             found = [config for config in found if config.warp_groups == 2]
         if problem.mask == "dense":
             found = [replace(config, stages=2) for config in found] + [Config(2, 64, 3), Config(2, 64, 2)]
             found = [config for config in found if _fits_a_mask(problem, config)]
         if not suits_tall_tiles(problem, device):
             found = sorted(found, key=lambda config: config.warp_groups > 2)
-        if problem.page_size and width == v_width == 128:  # a third stage pays where TMA moves the pages
+        if problem.page_size and width == v_width == 128:  # a third stage pays, but not for a plain gather
             deep = [Config(2, 128, 3)]
-            found = deep + found if tma_moves_pages(problem.page_size) else found + deep
+            found = deep + found if tma_moves_pages(problem.page_size) or problem.fp8_cache else found + deep
         if problem.dropout:  # an MMA would sum only the kept P, and Philox keeps the FMA units busy
             found = [replace(config, row_sum_mma=False, polynomial_every=0) for config in found]
         by_max = {True: found, False: [replace(config, fixed_max=False, polynomial_every=0) for config in found]}
@@ -139,8 +155,7 @@ class Forward(Kernel):
         mask_bytes, biased = staged_bytes(call), problem.mask == "dense" and call.views["mask"].dtype != "bool"
         tiling = tiling_of(problem, config, biased, mask_bytes)
         if problem.fp8_cache:
-            names = "v" if multiplies_in_fp8(problem) else "qkv" if problem.fp8_queries else "kv"
-            call = plan_widening(plan, call, device, names)
+            call = _in_16_bits(plan, call, device)
         packed, rows = tiling.packed_heads, MMA_ROWS.value
         head_bytes = 4 * problem.keys * problem.head_dim * packed // problem.group
         schedule = schedule_argument(call, device, "q", tiling.block_q, problem.heads // packed, head_bytes)

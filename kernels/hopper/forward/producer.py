@@ -93,6 +93,15 @@ def schedule_work(arguments: ForwardArguments, schedule: Schedule, counter: gl.t
 
 
 @gluon.jit
+def _load_v(
+    arguments: ForwardArguments, v: Pipeline, sequence: Sequence, head: gl.tensor, key: gl.tensor, tiling: ForwardTiling
+) -> None:
+    """The scores of keys before a window are masked, but 0 × NaN is NaN."""
+    begin = None if arguments.attention.batch.window_left is None else sequence.key_begin
+    load_kv_block(v, arguments.kv.v, arguments.kv.layout, readable_keys(sequence), head, key, begin, tiling.widens)
+
+
+@gluon.jit
 def produce_kv(arguments: ForwardArguments, tiling: ForwardTiling) -> None:
     """K runs one block ahead of V, as the consumers need them. It leaves V alone if that has a warp of its own."""
     smem, batch, kv, mask = arguments.smem, arguments.attention.batch, arguments.kv, arguments.mask
@@ -115,9 +124,9 @@ def produce_kv(arguments: ForwardArguments, tiling: ForwardTiling) -> None:
                         k.advance(n).load(kv.k, keys, head, first_key, PARTS * mask.descriptor.block_type.nbytes)
                         load_mask(mask, smem.mask, k.advance(n), (work.number, work.head, work.start, first_key), False)
                     else:
-                        load_kv_block(k.advance(n), kv.k, kv.layout, keys, head, first_key)
+                        load_kv_block(k.advance(n), kv.k, kv.layout, keys, head, first_key, None, tiling.widens)
                 if not tiling.has_v_producer and n > 0:
-                    load_kv_block(smem.v.in_step_with(k).advance(n - 1), kv.v, kv.layout, keys, head, previous)
+                    _load_v(arguments, smem.v.in_step_with(k).advance(n - 1), sequence, head, previous, tiling)
                 previous = first_key
             k = k.advance(count)
         works = works.advance()
@@ -126,17 +135,16 @@ def produce_kv(arguments: ForwardArguments, tiling: ForwardTiling) -> None:
 
 @gluon.jit
 def produce_v(arguments: ForwardArguments, tiling: ForwardTiling) -> None:
-    batch, kv, works, v = arguments.attention.batch, arguments.kv, arguments.smem.work, arguments.smem.v
+    batch, works, v = arguments.attention.batch, arguments.smem.work, arguments.smem.v
     work = read_work(works.wait())
     while work.kind != STOP:
         works.release()
         if work.kind != IDLE:
             sequence = find_sequence(batch, work.number)
-            blocks, keys = blocks_to_load(arguments.attention, sequence, work, tiling), readable_keys(sequence)
+            blocks = blocks_to_load(arguments.attention, sequence, work, tiling)
             head = first_head(work, tiling) // batch.group
-            begin = None if batch.window_left is None else sequence.key_begin  # scores are masked, but 0 × NaN is NaN
             for n in range(block_count(blocks)):
-                load_kv_block(v, kv.v, kv.layout, keys, head, nth_block(blocks, n, tiling.block_k), begin)
+                _load_v(arguments, v, sequence, head, nth_block(blocks, n, tiling.block_k), tiling)
                 v = v.advance()
         works = works.advance()
         work = read_work(works.wait())

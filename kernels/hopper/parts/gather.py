@@ -43,6 +43,7 @@ def gather_block(
     span: Span,
     head: gl.tensor,
     first_key: gl.tensor,
+    NARROW: gl.constexpr,
 ) -> None:
     """For one warp. Rows past the sequence's end and columns past the head dim become zeros, as with TMA."""
     PIECES: gl.constexpr = pipeline.buffers.shape[4] // ROWS
@@ -58,7 +59,7 @@ def gather_block(
     for piece in gl.static_range(PIECES):
         rows = gl.convert_layout(places[piece], gl.SliceLayout(1, _BY_LINE))[:, None]
         at = first_row + rows.to(gl.uint32).to(gl.int64) * source.row.to(gl.uint32).to(gl.int64)
-        for panel in gl.static_range(PANELS):
+        for panel in gl.static_range((PANELS + 1) // 2 if NARROW else PANELS):
             wanted = (rows >= 0) & (columns < source.dim - panel * PANEL)
             target = pieces.index((pipeline.slot() * PANELS + panel) * PIECES + piece)
             start_copy(target, gl.max_contiguous(gl.multiple_of(at + panel * PANEL, [16, 16]), [1, 8]), wanted)

@@ -51,10 +51,10 @@ def aligned_to_pieces(attention: Attention, call: Call, block: int) -> Attention
     return attention
 
 
-def _as_16_bits(view: View) -> View:
+def as_16_bits(view: View, dtype: str = "float16") -> View:
     """An FP8 cache is moved in pairs, since neither TMA's swizzle nor ldmatrix can transpose single bytes."""
     strides = (*(stride // 2 for stride in view.strides[:-1]), 1)
-    return view._replace(dtype="float16", shape=(*view.shape[:-1], view.shape[-1] // 2), strides=strides)
+    return view._replace(dtype=dtype, shape=(*view.shape[:-1], view.shape[-1] // 2), strides=strides)
 
 
 def block_tma_argument(call: Call, view: View, block: int, width: int) -> TmaTensor:
@@ -69,7 +69,7 @@ def block_tma_argument(call: Call, view: View, block: int, width: int) -> TmaTen
 def tma_kv_argument(call: Call, device: Device, block: int, widths: tuple[int, int], pointers: bool = False) -> TmaKV:
     """`widths` are of a buffer of K and of V. With `pointers` the layout has their plain addresses too."""
     layout = kv_argument(call, device)
-    views = (_as_16_bits(call.views[name]) if call.problem.fp8_cache else call.views[name] for name in "kv")
+    views = (as_16_bits(call.views[name]) if call.problem.fp8_cache else call.views[name] for name in "kv")
     k, v = (block_tma_argument(call, view, block, width) for view, width in zip(views, widths, strict=True))
     return TmaKV(k, v, layout if pointers else layout._replace(k=None, v=None))  # type: ignore[arg-type]
 
@@ -83,28 +83,33 @@ def load_kv_block(
     head: gl.tensor,
     first_key: gl.tensor,
     key_begin: gl.tensor | None = None,
+    NARROW: gl.constexpr = False,
 ) -> None:
-    """Rows past the span's end become zeros, and so do those of a page that lie before `key_begin`."""
+    """Rows past the span's end become zeros, and so do those of a page that lie before `key_begin`.
+
+    `NARROW` pages fill only the first half of the panels.
+    """
     if layout.block_table is None:
         pipeline.load(tensor, span, head, first_key)
     elif tensor.rows is not None:
-        gather_block(pipeline, tensor, tensor.rows, layout, span, head, first_key)
+        gather_block(pipeline, tensor, tensor.rows, layout, span, head, first_key, NARROW)
     else:
         ROWS: gl.constexpr = tensor.descriptor.block_shape[3]
         PAGES: gl.constexpr = pipeline.buffers.shape[4] // ROWS
         PANELS: gl.constexpr = pipeline.buffers.shape[0] // pipeline.empty.count * pipeline.buffers.shape[5] // PANEL
+        FILLED: gl.constexpr = (PANELS + 1) // 2 if NARROW else PANELS
         SHAPE: gl.constexpr = [pipeline.empty.count * PANELS * PAGES, 1, 1, 1, ROWS, PANEL]
         pieces = reinterpret(pipeline.buffers, tensor.descriptor.dtype, SHAPE, tensor.descriptor.layout)
         # Each lane looks up one page, before the wait, so the table's latency is paid once and early.
         keys = first_key + gl.arange(0, PAGES, gl.BlockedLayout([1], [32], [1], [0])) * ROWS
         pages = locate(layout, span, keys, keys < span.length)[0]
         pipeline.acquire()
-        mbarrier.expect(pipeline.full_barrier(), tensor.descriptor.block_type.nbytes * PAGES * PANELS)
+        mbarrier.expect(pipeline.full_barrier(), tensor.descriptor.block_type.nbytes * PAGES * FILLED)
         for piece in range(PAGES):
             key = first_key + piece * ROWS
             page, row = gl.sum(gl.where(keys == key, pages, 0), 0), key % layout.page_size
             filled = Span(page, 0, clamp(span.length - (key - row), 0, layout.page_size))
-            for panel in gl.static_range(PANELS):
+            for panel in gl.static_range(FILLED):
                 at = coordinates(tensor, filled, head, row, panel * PANEL)
                 if key_begin is not None:
                     cut = coordinates_from(tensor, page, row + key_begin - key, head, row, panel * PANEL)

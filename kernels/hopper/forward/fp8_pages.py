@@ -1,0 +1,67 @@
+"""Prefill over FP8 pages. A block lands in the first panels of its slot as 16-bit pairs, and a warp widens it there."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
+
+from ...common.blocks import block_count
+from ...common.gluon_base import sync_warps
+from ...common.sequences import find_sequence
+from ..parts.compat import reinterpret
+from ..parts.pipeline import Pipeline
+from ..parts.scheduler import IDLE, STOP, read_work
+from ..parts.tiles import PANEL
+from .arguments import ForwardArguments, ForwardTiling
+from .producer import blocks_to_load
+
+WORDS = gl.constexpr(PANEL.value // 2)  # of a panel's row
+_BY_ROW = gl.constexpr(gl.BlockedLayout([1, 4], [8, 4], [1, 1], [0, 1]))  # free of bank conflicts under the swizzle
+
+
+@gluon.jit
+def widen_blocks(arguments: ForwardArguments, landed: Pipeline, wide: Pipeline, tiling: ForwardTiling) -> None:
+    """The role of one warp, for K or for V. The two pipelines differ only in their full barriers."""
+    attention, works = arguments.attention, arguments.smem.work
+    work = read_work(works.wait())
+    while work.kind != STOP:
+        works.release()
+        if work.kind != IDLE:
+            sequence = find_sequence(attention.batch, work.number)
+            for _ in range(block_count(blocks_to_load(attention, sequence, work, tiling))):
+                landed.in_step_with(wide).wait()
+                _widen_in_place(wide)
+                fence_async_shared()
+                sync_warps()
+                mbarrier.arrive(wide.full_barrier())
+                wide = wide.advance()
+        works = works.advance()
+        work = read_work(works.wait())
+
+
+@gluon.constexpr_function
+def _four_at_a_time(dtype: gl.dtype) -> str:
+    to_bf16 = " mov.b32 {{a, b}}, ${0}; cvt.f32.f16 x, a; cvt.f32.f16 y, b; cvt.rn.bf16x2.f32 ${0}, y, x;"
+    rest = to_bf16.format(0) + to_bf16.format(1) if dtype == gl.bfloat16 else ""
+    to_fp16 = "mov.b32 {a, b}, $2; cvt.rn.f16x2.e4m3x2 $0, a; cvt.rn.f16x2.e4m3x2 $1, b;"
+    return f"{{ .reg .b16 a, b; .reg .f32 x, y; {to_fp16}{rest} }}"
+
+
+@gluon.jit
+def _widen_in_place(pipeline: Pipeline) -> None:
+    """A few rows at a time, all of which are read before any is written. Half a panel of FP8 fills a panel."""
+    PANELS: gl.constexpr = pipeline.buffers.shape[0] // pipeline.empty.count * pipeline.buffers.shape[5] // PANEL
+    ROWS: gl.constexpr = 16 if PANELS <= 2 else 8
+    PIECES: gl.constexpr = pipeline.buffers.shape[4] // ROWS
+    SHAPE: gl.constexpr = [pipeline.empty.count * PANELS * PIECES, ROWS, WORDS]
+    TEXT: gl.constexpr = _four_at_a_time(pipeline.buffers.dtype)
+    pieces = reinterpret(pipeline.buffers, gl.int32, SHAPE, gl.NVMMASharedLayout(128, 32))
+    first = pipeline.slot() * (PANELS * PIECES)
+    for piece in range(first, first + PIECES):
+        narrow = ()
+        for panel in gl.static_range(PANELS):
+            half = pieces.index(piece + panel // 2 * PIECES).slice(panel % 2 * (WORDS // 2), WORDS // 2, dim=1)
+            narrow += (half.load(_BY_ROW),)  # type: ignore[assignment]
+        sync_warps()
+        for panel in gl.static_range(PANELS):
+            left, right = gl.inline_asm_elementwise(TEXT, "=r,=r,r", [narrow[panel]], (gl.int32, gl.int32), True, 1)
+            pieces.index(piece + panel * PIECES).store(gl.join(left, right).reshape([ROWS, WORDS]))
