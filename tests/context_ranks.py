@@ -140,7 +140,8 @@ def check_kernels(device):
         check_accuracy(device, "ring", length, causal=True, window=(length // 3, -1))
         check_accuracy(device, "ring", length, [5, length, 3, length - 8], causal=True, varlen=True)
     fast = device == "cuda" and torch.cuda.get_device_capability() == (9, 0)
-    assert {prepared.kernel.partition(".")[0] for prepared in ran} == {"hopper" if fast else "portable"}
+    long = [prepared for prepared in ran if prepared.call.problem.keys >= length // 8]  # short ones may be portable
+    assert {prepared.kernel.partition(".")[0] for prepared in long} == {"hopper" if fast else "portable"}
     check_accuracy(device, "ring", length, causal=True, alibi=True, softcap=5.0)
 
 
