@@ -53,6 +53,12 @@ def pytest_runtest_call(item):
 
 
 @pytest.fixture(autouse=True)
+def seeded():
+    """A test draws the same inputs whichever tests its worker ran before."""
+    torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
 def profile_dir(tmp_path, monkeypatch):
     """No test sees or changes the user's own profiles."""
     from flashtune.core import errors
