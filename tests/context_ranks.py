@@ -12,6 +12,7 @@ from torch.testing import assert_close
 from flashtune import flash_attn_func, flash_attn_varlen_func
 from flashtune.distributed import attention, shard, unshard
 from flashtune.measure.accuracy import Checker
+from flashtune.runtime import dispatch
 
 LENGTH, HEADS = 48, 12
 STRATEGIES = ("ring", "ulysses")
@@ -133,15 +134,16 @@ def check_accuracy(device, strategy, queries, lengths=None, extreme=False, **fea
 
 def check_kernels(device):
     length = 1024 if device == "cuda" else 64
+    fast = device == "cuda" and torch.cuda.get_device_capability() == (9, 0)
+    if fast:  # also on the short blocks that it would leave to the portable kernels
+        dispatch.in_default_order = lambda kernels, *_: list(kernels)
     with recorded() as ran:
         check_accuracy(device, "ulysses", length, causal=True)
         check_accuracy(device, "ring", length, causal=True)
         check_accuracy(device, "ring", length, causal=True, extreme=True)
         check_accuracy(device, "ring", length, causal=True, window=(length // 3, -1))
         check_accuracy(device, "ring", length, [5, length, 3, length - 8], causal=True, varlen=True)
-    fast = device == "cuda" and torch.cuda.get_device_capability() == (9, 0)
-    long = [prepared for prepared in ran if prepared.call.problem.keys >= length // 8]  # short ones may be portable
-    assert {prepared.kernel.partition(".")[0] for prepared in long} == {"hopper" if fast else "portable"}
+    assert {prepared.kernel.partition(".")[0] for prepared in ran} == {"hopper" if fast else "portable"}
     check_accuracy(device, "ring", length, causal=True, alibi=True, softcap=5.0)
 
 

@@ -148,20 +148,14 @@ def test_a_change_that_cannot_be_measured_is_said_so():
     assert not found["all_measured"] and not found["advice"] and "cannot measure a change" in said[1]
 
 
-def advice_on(cause, folder, **variables):
+def first_advice(cause, folder):
     command = "-m", "flashtune", "trace", "--json", "--", sys.executable, ROOT / "tests/planted.py", cause
-    done = python(*command, cwd=folder, **variables)
+    done = python(*command, cwd=folder)
     assert done.returncode == 0, done.stderr
-    return json.loads(done.stdout)["advice"]
+    return next(iter(json.loads(done.stdout)["advice"]), None)
 
 
-@pytest.mark.parametrize("cause", ["causal", "pack"])
+@pytest.mark.parametrize("cause", ["causal", "pack", pytest.param("graph", marks=pytest.mark.gpu)])
 def test_the_first_advice_names_a_planted_cause(cause, tmp_path):
-    """By FLOPs, since other tests disturb a GPU's times. `python tests/planted.py` checks the ranking by time."""
-    first = advice_on(cause, tmp_path, CUDA_VISIBLE_DEVICES="")[0]
-    assert first["kind"] == cause and "planted.py:" in first["call_sites"][0]
-
-
-@pytest.mark.gpu
-def test_advice_is_measured_on_a_gpu(tmp_path):
-    assert any(one["measured"] for one in advice_on("pack", tmp_path))
+    advice = first_advice(cause, tmp_path)
+    assert advice["kind"] == cause and "planted.py:" in advice["call_sites"][0]

@@ -35,7 +35,7 @@ def test_detect_tune_bench_and_import(tmp_path):
     assert card["shared_per_block"] > 48 * 1024 and card["sources"]["shared_per_block"] == "CUDA"
     (tuned,) = run("tune")["devices"]
     assert [result["status"] for result in tuned["results"]] == ["tuned"] * 3
-    assert all(result["pytorch_us"] > 0 and result["time_us"] > 0 for result in tuned["results"])
+    assert all(0.2 < result["pytorch_us"] / result["time_us"] < 10 for result in tuned["results"])
     for case in run("bench", "--peers", "standard,torch-varlen")["cases"]:
         assert case["profile"] == tuned["profile"]
         assert [result["status"] for result in case["results"].values()] == ["ok", "ok", "ok", "unsupported"]
