@@ -1,5 +1,6 @@
 """The host time of one tiny eager call, beside PyTorch's scaled_dot_product_attention. Needs a GPU."""
 
+import random
 import statistics
 import time
 from collections.abc import Callable
@@ -14,10 +15,10 @@ CALLS, ROUNDS = 50, 41
 
 
 def host_microseconds(calls: dict[str, Call]) -> dict[str, float]:
-    """The calls take turns. A round is short enough never to wait for room in the GPU's queue."""
+    """The calls take turns, in random order. A round is short enough never to wait for room in the GPU's queue."""
     samples: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(ROUNDS):
-        for name, call in calls.items():
+        for name, call in random.sample([*calls.items()], len(calls)):
             torch.cuda.synchronize()
             began = time.perf_counter()
             for _ in range(CALLS):

@@ -13,7 +13,7 @@ from transformers import AutoModel, BertConfig, GPT2Config, LlamaConfig
 import flashtune
 
 Step = Callable[[], object]
-ROUNDS, SECONDS = 9, 0.02
+ROUNDS, SECONDS = 21, 0.02
 
 
 def models() -> Iterator[tuple[str, nn.Module, tuple[Any, ...]]]:

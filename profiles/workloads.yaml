@@ -23,6 +23,10 @@ workloads:
   - {name: swin, batch: 4096, seq_len: 49, heads: 6, head_dim: 32}
   - {name: mqa, passes: decode, batch: 4, seq_len: 32k, heads: 16, kv_heads: 1, head_dim: 128}
   - {name: mha, passes: decode, batch: 16, seq_len: 4k, heads: 32, head_dim: 128}
+  - {name: latent, passes: decode, batch: 64, seq_len: 4k, heads: [16, 128], kv_heads: 1, head_dim: 576, v_dim: 512, page_size: 64}
+  - {name: fp8, passes: forward, batch: 2, seq_len: 8k, heads: 16, head_dim: 128, dtype: fp8, causal: true}
+  - {name: step, passes: forward, step: "1 x 2048:4096 + 63 x 1:4096", heads: 32, kv_heads: 8, head_dim: 128, page_size: 16}
+  - {name: fp32, batch: 8, seq_len: 1k, heads: 12, head_dim: 64, dtype: float32}
 
   # Common models.
   - {name: gpt2, batch: 16, seq_len: 1k, heads: 12, head_dim: 64, causal: true, dtype: float16}

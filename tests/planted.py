@@ -83,7 +83,8 @@ def check():
         program = str(Path(__file__).resolve()), cause
         advice = output("-m", "flashtune", "trace", "--json", "--", sys.executable, *program)["advice"]
         predicted = [f"{one['kind']} {(one['saves_us'] or 0) / 1e6:.3f} s" for one in advice]
-        print(f"{cause}: advised {predicted}; saved {output(*program) - output(*program, 'followed'):.3f} s")
+        saved = output(*program) - output(*program, "followed") if advice else 0
+        print(f"{cause}: advised {predicted}; saved {saved:.3f} s")
 
 
 if __name__ == "__main__":

@@ -1,8 +1,9 @@
-"""Measures the tuner against `--exhaustive` on a GPU, from cold caches, on problems that no bundled profile has.
+"""Measures the tuner against `--exhaustive` on a GPU, on problems that no bundled profile has.
 
     python tests/tuner_quality.py [PART PARTS]
 
-Under FLASHTUNE_EMULATE it measures that card's kernels. Both picks and the default are timed in turn at the end.
+The tuner starts from an empty cache, and the exhaustive search may use Triton's usual one. Both picks and the default
+are timed in turn at the end. Under FLASHTUNE_EMULATE it measures that card's kernels.
 """
 
 import os
@@ -12,6 +13,7 @@ import time
 from contextlib import closing
 from pathlib import Path
 from statistics import geometric_mean
+from unittest import mock
 
 
 def main(part=0, parts=1):
@@ -34,9 +36,11 @@ def main(part=0, parts=1):
         assert all(outcome.entry for outcome in outcomes), [outcome.reason for outcome in outcomes]
         return [outcome.entry.choice for outcome in outcomes]
 
-    began = time.monotonic()
-    quick = picks(False)
-    seconds, losses, gains = (time.monotonic() - began) / len(problems), [], []
+    with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, TRITON_CACHE_DIR=cache):
+        began = time.monotonic()
+        quick = picks(False)
+        seconds, losses, gains = (time.monotonic() - began) / len(problems), [], []
+    print(f"{device.name}: tuned in {seconds:.1f} s a problem")
     with closing(Worker(Benchmarker.__module__)) as worker:
         for problem, ours, best in zip(problems, quick, picks(True), strict=True):
             default = all_candidates(problem, device)[0].choice
@@ -44,11 +48,13 @@ def main(part=0, parts=1):
             losses.append(timings[ours].microseconds / timings[best].microseconds)
             gains.append(timings[default].microseconds / timings[ours].microseconds)
             print(f"{losses[-1]:.3f} of exhaustive's time, {gains[-1]:.3f}x the default's speed: {problem}")
+            if ours != best:
+                print(f"    {ours}, against {best}")
     print(f"{device.name}: {geometric_mean(losses):.3f} of exhaustive's time, and {max(losses):.3f} at worst")
-    print(f"{geometric_mean(gains):.3f}x the defaults' speed, in {seconds:.1f} s a problem")
+    print(f"{geometric_mean(gains):.3f}x the defaults' speed, and {max(gains):.3f}x at most")
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
-        os.environ |= {"TRITON_CACHE_DIR": f"{folder}/cache", "FLASHTUNE_PROFILE_DIR": f"{folder}/profiles"}
+        os.environ["FLASHTUNE_PROFILE_DIR"] = folder
         main(*map(int, sys.argv[1:]))

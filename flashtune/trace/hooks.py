@@ -37,7 +37,7 @@ def _sdpa_problem(arguments: dict[str, Any], backward: bool) -> Problem | None:
     from ..runtime.describe import mask_kind  # not at the top: that module may be the one that is importing torch
 
     tensors = [arguments[name] for name in ("query", "key", "value")]
-    if any(tensor.is_nested or tensor.is_meta or is_fake(tensor) or not tensor.numel() for tensor in tensors):
+    if is_fake(tensors[0]) or any(tensor.is_nested or tensor.is_meta or not tensor.numel() for tensor in tensors):
         return None
     shapes = tuple((1,) * (4 - tensor.ndim) + tuple(map(int, tensor.shape)) for tensor in tensors)
     features = bool(arguments.get("is_causal")), float(arguments.get("dropout_p", 0.0)), mask_kind(_mask(arguments))
@@ -60,8 +60,13 @@ def _mask(arguments: dict[str, Any]) -> Tensor | None:
     return arguments.get("attn_mask", arguments.get("attn_bias"))
 
 
+@functools.cache
+def _names(operator: Any) -> list[str]:
+    return [argument.name for argument in operator._schema.arguments]
+
+
 def _named(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    return dict(zip((argument.name for argument in operator._schema.arguments), args, strict=False)) | kwargs
+    return dict(zip(_names(operator), args, strict=False), **kwargs)
 
 
 def _fused(operator: Any, via: str, keys: Any, *args: Any, **kwargs: Any) -> Any:

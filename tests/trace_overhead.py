@@ -1,0 +1,49 @@
+"""What `trace`'s recorder adds to a training step of GPT-2 on a GPU. Steps with it and without take turns."""
+
+import os
+import tempfile
+import time
+from statistics import median
+
+import torch
+from torch.optim.optimizer import _global_optimizer_post_hooks
+from transformers import GPT2Config, GPT2LMHeadModel
+
+from flashtune.program import TRACE_VARIABLE
+
+ROUNDS, STEPS = 7, 5
+
+
+def compare(model, optimizer, batch, length):
+    from flashtune.trace import hooks
+
+    tokens = torch.randint(1000, (batch, length), device=model.device)
+
+    def milliseconds():
+        began = time.perf_counter()
+        for _ in range(STEPS):
+            optimizer.zero_grad()
+            (loss := model(tokens, labels=tokens).loss).backward()
+            optimizer.step()
+        loss.item()
+        return 1e3 * (time.perf_counter() - began) / STEPS
+
+    plain, traced = [], []
+    for _ in range(ROUNDS):
+        plain.append(milliseconds())
+        hooks.watch_pytorch()
+        traced.append(milliseconds())
+        hooks._libraries.pop()._destroy()
+        _global_optimizer_post_hooks.clear()
+    without, with_it = median(plain[1:]), median(traced[1:])
+    print(f"{batch} x {length}: {without:.2f} ms without, {with_it:.2f} ms with: {with_it / without - 1:+.1%}")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ[TRACE_VARIABLE] = folder
+        with torch.device("cuda"):
+            gpt2 = GPT2LMHeadModel(GPT2Config()).bfloat16()
+        adam = torch.optim.AdamW(gpt2.parameters(), fused=True)
+        for shape in (16, 1024), (4, 1024), (2, 256):
+            compare(gpt2, adam, *shape)
