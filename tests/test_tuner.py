@@ -6,17 +6,20 @@ import subprocess
 import sys
 import time
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
 import pytest
 import triton
 from stand_ins import Scripted, skip_compiling, small
-from support import ROOT, entry, environment, python
+from support import ROOT, entry, environment, problem, python
 
-from flashtune.hardware.cards import INTERPRETER
+from flashtune.hardware.cards import CARDS, INTERPRETER
 from flashtune.store import files, lookup
+from flashtune.tune.benchmarker import check_problem
 from flashtune.tune.job import Job, Target
 from flashtune.tune.space import all_candidates, shortlist
+from flashtune.workloads.file import read_workloads
 
 SHORT_SEQUENCES = """
 from stand_ins import skip_compiling
@@ -136,3 +139,17 @@ def test_the_same_command_resumes(tmp_path, profile_dir, ending):
     assert not any(
         Path(f"/proc/{pid}/cmdline").exists() and Path(f"/proc/{pid}/cmdline").read_bytes() for pid in workers
     )
+
+
+@pytest.mark.parametrize("card", ["h200", "a100", "rtx4090", "b200"])
+def test_every_candidate_can_be_checked(card, monkeypatch):
+    """A config that is not offered at the check's lengths would be rejected, though it may be the best."""
+    monkeypatch.setattr("flashtune.kernels.common.gluon_base.INTERPRETED", False)
+    device, lengths = CARDS[card].device, (7, 49, 64, 65, 128, 129, 5000)
+    shapes = product(("forward", "backward"), (1, 4096), lengths, lengths, (8, 1), (32, 128))
+    problems = [problem(pass_, b, q, k, heads=8, kv_heads=g, dim=d) for pass_, b, q, k, g, d in shapes]
+    for path in ("profiles/workloads.yaml", "tests/data/unbundled.yaml"):
+        problems += read_workloads(ROOT / path).problems
+    for wanted in problems:
+        real, checked = ({one.choice for one in all_candidates(p, device)} for p in (wanted, check_problem(wanted)))
+        assert real <= checked, wanted

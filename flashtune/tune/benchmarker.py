@@ -20,15 +20,23 @@ from ..runtime.passes import Policy, using
 
 _SPREADS = (1.0, 6.0)  # unit normals, and peaked scores
 _AGREEMENT = 0.02  # RMS, relative; two right kernels differ by a tenth of this
+_SHORT = 64, 128  # a sequence that fits one tile has configs of its own
+
+
+def _ragged(length: int, if_long: int) -> int:
+    return next((tile - 3 for tile in _SHORT if length <= tile), if_long)
 
 
 def check_problem(problem: Problem) -> Problem:
     """The same compiled kernel on lengths that fit no tile, with more tiles than a card has SMs."""
     kv_heads = max(1, 12 // problem.group)
-    queries = problem.queries if problem.pass_ == "decode" else 1099
+    queries, keys = _ragged(problem.queries, 1099), _ragged(problem.keys, 1211)
+    batch = 13 if min(queries, keys) < _SHORT[-1] else 3
+    if problem.pass_ == "decode":
+        batch, queries, keys = 3, problem.queries, 1211
     left, right = (min(size, 401) for size in problem.window)
     heads = kv_heads * problem.group
-    sizes = replace(problem, batch=3, heads=heads, kv_heads=kv_heads, queries=queries, keys=1211, step=())
+    sizes = replace(problem, batch=batch, heads=heads, kv_heads=kv_heads, queries=queries, keys=keys, step=())
     return replace(sizes, window=(left, right))
 
 
