@@ -148,6 +148,17 @@ def test_a_change_that_cannot_be_measured_is_said_so():
     assert not found["all_measured"] and not found["advice"] and "cannot measure a change" in said[1]
 
 
+def test_a_gpu_that_others_use_is_said_so(monkeypatch):
+    monkeypatch.setattr(stopwatch.Worker, "call", lambda _, seconds, function, *arguments: function(*arguments))
+    monkeypatch.setattr(stopwatch.Stopwatch, "_index", lambda *_: 0)
+    monkeypatch.setattr(stopwatch, "measure_ceilings", lambda _: Ceilings(3000.0, 700.0))
+    monkeypatch.setattr(stopwatch, "uuid_of", lambda _: "a")
+    monkeypatch.setattr(nvml, "_ask", lambda name, *_: [1, 2] if "Processes" in name else None)
+    with stopwatch.Stopwatch((said := []).append) as watch:
+        assert watch.ceilings(CARD) == Ceilings(3000.0, 700.0)
+    assert len(said) == 1 and said[0].startswith("another process is using the GPU")
+
+
 def first_advice(cause, folder):
     command = "-m", "flashtune", "trace", "--json", "--", sys.executable, ROOT / "tests/planted.py", cause
     done = python(*command, cwd=folder)
@@ -155,6 +166,7 @@ def first_advice(cause, folder):
     return next(iter(json.loads(done.stdout)["advice"]), None)
 
 
+@pytest.mark.alone
 @pytest.mark.parametrize("cause", ["causal", "pack", pytest.param("graph", marks=pytest.mark.gpu)])
 def test_the_first_advice_names_a_planted_cause(cause, tmp_path):
     advice = first_advice(cause, tmp_path)

@@ -69,6 +69,16 @@ def test_every_call_is_recorded_and_can_be_tuned(tmp_path):
     assert set(map(str, read_workloads(tmp_path / "flashtune-trace.yaml").problems)) == shapes.keys()
 
 
+def test_a_log_keeps_every_line_as_it_grows(tmp_path):
+    from flashtune.trace.log import Log
+
+    log, records = Log(str(tmp_path)), [["call", n, "é" * (300_000 if n == 7 else n % 50)] for n in range(9000)]
+    for record in records:
+        log.append(json.dumps(record))
+    (path,) = tmp_path.iterdir()
+    assert list(map(json.loads, path.read_text().split("\n")[1:])) == records
+
+
 FLEX_PROGRAM = """
 import torch, flashtune
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention

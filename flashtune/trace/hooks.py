@@ -34,21 +34,26 @@ _libraries: list[Any] = []  # a registration lasts as long as its library
 @never_raises
 def _sdpa_problem(arguments: dict[str, Any], backward: bool) -> Problem | None:
     """None for a call that does no work or has no one shape. It runs no operator, which a tracer would record."""
-    from ..runtime.describe import mask_kind  # not at the top: that module may be the one that is importing torch
-
-    tensors = [arguments[name] for name in ("query", "key", "value")]
-    if is_fake(tensors[0]) or any(tensor.is_nested or tensor.is_meta or not tensor.numel() for tensor in tensors):
+    q, k, v, mask = arguments["query"], arguments["key"], arguments["value"], _mask(arguments)
+    if q.is_nested or q.is_meta or is_fake(q):
         return None
-    shapes = tuple((1,) * (4 - tensor.ndim) + tuple(map(int, tensor.shape)) for tensor in tensors)
-    features = bool(arguments.get("is_causal")), float(arguments.get("dropout_p", 0.0)), mask_kind(_mask(arguments))
-    training = backward or any(tensor.requires_grad for tensor in tensors)
-    return _routed(shapes, tensors[0].dtype, *features, backward, training)
+    kind = "none"
+    if mask is not None:
+        from ..runtime.describe import mask_kind  # not at the top: that module may be the one that is importing torch
+
+        kind = mask_kind(mask)
+    features = bool(arguments.get("is_causal")), float(arguments.get("dropout_p", 0.0)), kind
+    training = backward or q.requires_grad or k.requires_grad or v.requires_grad
+    return _routed((q.shape, k.shape, v.shape), q.dtype, *features, backward, training)
 
 
 @functools.lru_cache(256)
 def _routed(
     shapes: Any, dtype: torch.dtype, causal: bool, dropout: float, mask: str, backward: bool, training: bool
-) -> Problem:
+) -> Problem | None:
+    if any(0 in shape for shape in shapes):
+        return None
+    shapes = [(1,) * (4 - len(shape)) + tuple(map(int, shape)) for shape in shapes]
     (q, k, v), pass_ = shapes, "backward" if backward else "forward"
     batch = max(prod(shape[:-3]) for shape in shapes)  # leading axes broadcast
     sizes = batch, max(q[-3], k[-3]), k[-3], q[-2], k[-2], q[-1], v[-1]
@@ -72,7 +77,7 @@ def _named(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict
 def _fused(operator: Any, via: str, keys: Any, *args: Any, **kwargs: Any) -> Any:
     arguments = _named(operator, args, kwargs)
     run = functools.partial(operator.redispatch, keys.remove(torch.DispatchKey.BackendSelect), *args, **kwargs)
-    if (problem := _sdpa_problem(arguments, "backward" in operator.name())) is None:
+    if (problem := _sdpa_problem(arguments, "backward" in operator.__name__)) is None:
         return run()
     readers = Readers(mask=mask_reader(problem, _mask(arguments)))
     with _recorder.watching(problem, via, arguments["query"].device, readers):

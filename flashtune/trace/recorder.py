@@ -12,7 +12,7 @@ import threading
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
@@ -26,6 +26,7 @@ from ..hardware.emulation import planned_device
 from ..integrations import switch
 from ..program import TRACE_VARIABLE
 from .lengths import MOST_LENGTHS, kind_of, rounded_up
+from .log import Log
 from .sites import call_site
 from .steps import step_of
 from .summary import SPIN_US
@@ -52,9 +53,10 @@ def never_raises(function: Callable[Parameters, Result]) -> Callable[Parameters,
 
     @functools.wraps(function)
     def guarded(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result | None:
-        with suppress(Exception):
+        try:
             return function(*args, **kwargs)
-        return None
+        except Exception:
+            return None
 
     return guarded
 
@@ -99,7 +101,7 @@ class Recorder:
         atexit.register(self._collect, wait=True)
 
     def _reset(self) -> None:
-        self._log_name = f"{os.getpid()}-{os.urandom(4).hex()}.jsonl"
+        self._log = Log(self._folder) if self._folder else None
         self._shapes: dict[tuple[Any, ...], _Shape] = {}
         self._lengths_met: Counter[tuple[Any, ...]] = Counter()
         self._group_turns: dict[tuple[Any, ...], list[int]] = {}
@@ -109,10 +111,12 @@ class Recorder:
 
     @never_raises
     def write(self, *record: Any) -> None:
-        """No descriptor is kept, since the program may close it and get its number for a file of its own."""
-        if self._folder:
-            with open(os.path.join(self._folder, self._log_name), "ab", buffering=0) as log:
-                log.write(b"\n" + json.dumps(record).encode())
+        self._append(json.dumps(record))
+
+    def _append(self, line: str) -> None:
+        if self._log:
+            with self._lock:
+                self._log.append(line)
 
     @contextmanager
     def watching(
@@ -154,7 +158,7 @@ class Recorder:
         with self._lock:
             if sample is not None and sample.end is not None:  # first, or the log's write would count as GPU time
                 sample.end.record(torch.cuda.current_stream(shape.where))
-            self.write("call", shape.number, call_site(), round(time.time(), 3), round(host_seconds, 6))
+            self._append(f'["call",{shape.number},{json.dumps(call_site())},{time.time():.3f},{host_seconds:.6f}]')
             shape.calls += 1
             shape.turns[0] += 1
             if prepared is not shape.prepared:

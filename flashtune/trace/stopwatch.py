@@ -14,7 +14,8 @@ from ..core.device import Device
 from ..core.errors import FlashtuneError
 from ..core.kernel import Choice
 from ..core.problem import Problem
-from ..hardware.cuda import cuda_device, device_count
+from ..hardware import nvml
+from ..hardware.cuda import cuda_device, device_count, uuid_of
 from ..measure.ceilings import Ceilings, measure_ceilings
 from ..measure.inputs import Inputs
 from ..measure.timing import Work, race
@@ -50,6 +51,10 @@ def work_of(setup: Setup, where: torch.device, choice: Choice | None = None) -> 
     return timed_work(sets, [peer(inputs) for inputs in sets])
 
 
+def _survey(index: int) -> tuple[Ceilings, list[str]]:
+    return measure_ceilings(torch.device("cuda", index)), nvml.disturbances(uuid_of(index))
+
+
 def _time_ratio(index: int, before: Setup, after: Setup, choice: Choice | None) -> float:
     torch.cuda.set_device(index)
     where = torch.device("cuda", index)
@@ -78,10 +83,13 @@ class Stopwatch(ExitStack):
 
     def ceilings(self, device: Device) -> Ceilings | None:
         try:
-            return self._worker.call(_SECONDS, measure_ceilings, torch.device("cuda", self._index(device)))
+            ceilings, disturbances = self._worker.call(_SECONDS, _survey, self._index(device))
         except (WorkFailed, FlashtuneError) as error:
             self._fail(f"the roofline of {device.name}", error)
             return None
+        for cause in disturbances:
+            self._notify(f"{cause}, which may have spoilt the times and the advice; trace again when the GPU is quiet")
+        return ceilings
 
     def _best(self, problem: Problem, index: int) -> Choice:
         """What `tune` would store."""
