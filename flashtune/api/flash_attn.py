@@ -65,7 +65,8 @@ def flash_attn_func(
             FP8 has no backward pass.
     """
     tensors = {"q": q, "k": k, "v": v}
-    add_given(tensors, attn_mask=attn_mask, sinks=sinks, alibi_slopes=alibi_slopes)
+    if attn_mask is not None or sinks is not None or alibi_slopes is not None:
+        add_given(tensors, attn_mask=attn_mask, sinks=sinks, alibi_slopes=alibi_slopes)
     if q_descale is not None or k_descale is not None or v_descale is not None:
         add_given(tensors, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale)
     scoring = read_scoring(tensors, softmax_scale, causal, window_size, softcap)

@@ -19,6 +19,7 @@ from .operators import APPEND, ATTENTION, BACKWARD, FLEX_ATTENTION, FLEX_BACKWAR
 
 Pass = Callable[[Tensors, Options], Tensors]
 
+_ONLY_QKV = "q", "k", "v", "out"  # how the saved tensors begin when there is no other input
 _USE_MATH = "Use torch.nn.functional.scaled_dot_product_attention under sdpa_kernel(SDPBackend.MATH)"
 NO_SECOND_DERIVATIVE = f"flashtune has no second derivative (double backward). {_USE_MATH} for that."
 NO_FORWARD_MODE = (
@@ -97,6 +98,8 @@ class _Attention(_ReverseMode):
         direct = eager and not torch.is_grad_enabled() and passes.is_plain(incoming)
         direct = direct and not any(map(is_legacy_batchedtensor, incoming.values()))  # from is_grads_batched=True
         results = (passes.backward if direct else operators.backward)(tensors, options)
+        if names[:4] == _ONLY_QKV:
+            return None, None, results["d_q"], results["d_k"], results["d_v"]
         gradients: list[Tensor | None] = [None, None]
         for name, needed in zip(names, needs[2:], strict=False):
             if not needed:
@@ -129,10 +132,10 @@ def with_gradient(tensors: Tensors, options: Options, run: Pass) -> tuple[Tensor
     options = tuple.__new__(Options, (*options[:-1], True))  # sets `training`, several times as fast as _replace
     if "sinks" in tensors:
         options = options._replace(wants_lse=True)
-    inputs = tensors.copy()
+    inputs = tensors
     for name in tensors:
         if name not in DIFFERENTIABLE and (tensor := tensors[name]).requires_grad:
-            inputs[name] = without_gradient(NO_INPUT_GRADIENT.format(name), tensor.detach, tensor)
+            inputs = inputs | {name: without_gradient(NO_INPUT_GRADIENT.format(name), tensor.detach, tensor)}
     return _Attention.apply(run, (tensors, options), *inputs.values())  # type: ignore[attr-defined]
 
 
