@@ -42,6 +42,9 @@ workloads:
   - {name: gpt2, batch: 16, seq_len: 1k, heads: 12, head_dim: 64, causal: true, dropout: 0.1}
   - {name: bert-base, batch: 64, seq_len: 512, heads: 12, head_dim: 64, mask: keys, dropout: [0, 0.1]}
   - {name: vit-base, batch: 128, seq_len: 197, heads: 12, head_dim: 64}
+  - {name: vit-base, batch: 64, seq_len: 197, heads: 12, head_dim: 64, dtype: float32}
+  - {name: swin, batch: 1024, seq_len: 49, heads: 6, head_dim: 32, dtype: float32}
+  - {name: gpt2, batch: 8, seq_len: 1k, heads: 12, head_dim: 64, causal: true, dtype: float32}
   - {name: t5-base, batch: 16, seq_len: 512, heads: 12, head_dim: 64, mask: dense}
   - {name: phi-3-mini, passes: [forward, backward, decode], batch: 2, seq_len: 4k, heads: 32, head_dim: 96, causal: true}
   - {name: gemma-3-4b, passes: [forward, backward, decode], batch: 2, seq_len: 4k, heads: 8, kv_heads: 4, head_dim: 256, causal: true}

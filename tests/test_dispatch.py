@@ -47,12 +47,12 @@ print(chosen[0].passed_over["hopper.forward"])
     assert summary == "1 portable.forward portable.forward" and "no such instruction" in reason
 
 
-def test_an_h100s_entries_on_a_small_card_give_a_config_that_fits():
+def test_an_h200s_entries_on_a_small_card_give_a_config_that_fits():
     script = """
 card, shape = CARDS["rtx4090"].device, {"queries": 4096, "dim": 128, "causal": True}
 os.environ["FLASHTUNE_KERNELS"] = "portable"
 large = entry(problem("forward", **shape), {"block_q": 128, "block_k": 128, "warps": 8, "stages": 3})
-files.update(card, [*files.read(files.BUNDLED / "nvidia-h100-80gb-hbm3.json").entries, large])
+files.update(card, [*files.read(files.BUNDLED / "nvidia-h200.json").entries, large])
 chosen = choose(card, **shape)
 print(chosen.choice.kernel, chosen.choice != large.choice, chosen.binaries[0].shared_bytes <= 101376)
 """
