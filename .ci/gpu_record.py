@@ -14,7 +14,8 @@ ROOT = Path(__file__).resolve().parents[1]
 RECORD = ROOT / ".ci/gpu-passed.json"
 SOURCES = ("flashtune/**/*.py", "kernels/**/*.py", "profiles/*.json")
 
-PYTEST = ("-m", "pytest", "-n", "logical", "--dist", "worksteal", "-m", "not host")
+TOGETHER, ALONE = ("-n", "logical", "--dist", "worksteal", "-m", "not host and not alone"), ("-n", "0", "-m", "alone")
+NO_TESTS = 5  # pytest's exit status
 # The options that leave no test out, and the variables that do or that change which kernels run.
 HARMLESS = re.compile(r"( (-[xqvs]+|-r\w+|-n ?\w+|--(durations|maxfail|tb|color|junitxml|timeout)[= ]\S+))*")
 NARROWING = ("PYTEST_ADDOPTS", "FLASHTUNE_TEST_VARIANTS", "FLASHTUNE_KERNELS", "FLASHTUNE_EMULATE", "TRITON_INTERPRET")
@@ -36,7 +37,9 @@ def run(arguments: list[str]) -> int | str:
     if not torch.cuda.is_available():
         return f"{sys.executable} sees no GPU, so every GPU test would skip; `flashtune detect` says why"
     sources, began = source_hash(), time.monotonic()
-    if status := subprocess.run([sys.executable, *PYTEST, *arguments], cwd=ROOT).returncode:
+    rounds = [*TOGETHER, *arguments], [*arguments, *ALONE]
+    statuses = [subprocess.run([sys.executable, "-m", "pytest", *words], cwd=ROOT).returncode for words in rounds]
+    if status := max((abs(one) for one in statuses if one != NO_TESTS), default=NO_TESTS):
         return status
     if not HARMLESS.fullmatch("".join(f" {word}" for word in arguments)) or any(map(os.environ.get, NARROWING)):
         print("Not recorded: an argument or a variable may have left tests out.")

@@ -30,6 +30,8 @@ def pytest_collection_modifyitems(items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs an NVIDIA GPU")
+    if item.get_closest_marker("alone") and HAS_GPU and "PYTEST_XDIST_WORKER" in os.environ:
+        pytest.skip("needs the GPU to itself; .ci/gpu runs it after the others")
     is_slow = not HAS_GPU and "ampere-" in item.name and not any(name in item.nodeid for name in INTERPRETED_AMPERE)
     if is_slow and not os.environ.get("FLASHTUNE_TEST_AMPERE"):
         pytest.skip("needs an NVIDIA GPU, or FLASHTUNE_TEST_AMPERE=1 and some minutes in the interpreter")

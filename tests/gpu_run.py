@@ -7,7 +7,7 @@ _HOST_FILES = """
 """
 # Tests that compile many kernels one after another, or that start processes. The longest come first.
 _LONG = """
-    test_detect_tune test_memcheck test_every_config deadlocks test_on_a_gpu.py test_examples.py fresh_process
+    test_memcheck test_every_config deadlocks test_on_a_gpu.py test_examples.py fresh_process
     test_trace.py
 """.split()
 

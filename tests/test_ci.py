@@ -20,6 +20,8 @@ TESTS = """
 import os, pytest
 def test_passes(): assert "FAIL" not in os.environ
 def test_edits(): open("kernels/forward.py", "a").write(os.environ.get("EDIT", ""))
+@pytest.mark.alone
+def test_is_timed(): assert "FAIL_ALONE" not in os.environ
 @pytest.mark.host
 def test_is_left_out(): assert False
 """
@@ -54,7 +56,8 @@ def status(project):
 def test_a_whole_run_is_recorded_until_a_source_changes(project):
     assert "No run of the GPU tests is on record" in status(project)
     done = gpu(project, "-xq", "--durations=5")
-    assert done.returncode == 0 and "2 passed, 1 deselected" in done.stdout, done.stdout + done.stderr
+    assert done.returncode == 0 and "2 passed, 2 deselected" in done.stdout, done.stdout + done.stderr
+    assert "1 passed, 3 deselected" in done.stdout
     assert json.loads((project / ".ci/gpu-passed.json").read_text())["card"] == "Toy H100"
     assert status(project) == "These sources passed the GPU tests on Toy H100 with torch 2.11.0 and Triton 3.6.0.\n"
     (project / "kernels/forward.py").write_text("causal = False\n")
@@ -65,6 +68,8 @@ def test_a_whole_run_is_recorded_until_a_source_changes(project):
     ("arguments", "variables", "returned", "said"),
     [
         ((), {"FAIL": "1"}, 1, "1 failed"),
+        ((), {"FAIL_ALONE": "1"}, 1, "1 failed"),
+        (("-k", "nothing"), {}, 5, "4 deselected"),
         ((), {"NO_GPU": "1"}, 1, "sees no GPU"),
         ((), {"EDIT": "#"}, 0, "changed during the run"),
         ((), {"FLASHTUNE_KERNELS": "portable"}, 0, "Not recorded"),

@@ -24,6 +24,7 @@ print(flashtune.explain(q, q, q))
 """
 
 
+@pytest.mark.alone
 def test_detect_tune_bench_and_import(tmp_path):
     def run(*arguments):
         done = python("-m", "flashtune", *arguments, "--json", cwd=tmp_path)
