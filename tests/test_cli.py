@@ -127,6 +127,9 @@ def test_tuning_a_program_leaves_its_kernels_compiled_and_explain_tells_of_them(
     assert len(result["trials"]) > 1 and result["trials"][str(stored.choice)] == round(stored.time_us, 2)
     assert 16 < main["registers"] < 256 and main["waves"] == round(main["tiles"] / 58 / main["blocks_per_sm"], 2)
     assert f"{main['registers']} registers" in flashtune("explain", "--target", "l4", **options).stdout
+    assert result["borrowed_from"] is None
+    files.update(replace(CARDS["l4"].device, name="Twin"), [replace(stored, measured=True)])
+    assert "its own entry, measured on the Twin" in flashtune("explain", "--target", "l4", **options).stdout
 
 
 def test_tunes_table_fits_100_columns(capsys):

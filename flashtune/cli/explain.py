@@ -59,7 +59,9 @@ def _origin(result: dict[str, Any]) -> str:
     if result["source"] == "default":
         return "the card's default; no stored entry fits"
     entry = "its own entry" if result["source"] == "exact" else f"the entry for {result['tuned_for']}"
-    return ", ".join([entry, "estimated" if result["estimated"] else "measured", *["stale"] * result["stale"]])
+    how = "estimated for" if result["estimated"] else "measured on"
+    how = f"{how} the {result['borrowed_from']}" if result["borrowed_from"] else how.split()[0]
+    return ", ".join([entry, how, *["stale"] * result["stale"]])
 
 
 def _lines(result: dict[str, Any]) -> list[tuple[str, str]]:
@@ -79,8 +81,8 @@ def _lines(result: dict[str, Any]) -> list[tuple[str, str]]:
         verdict = ", so the switch leaves it there" if 0 < (result["pytorch_us"] or 0) < result["time_us"] else ""
         lines.append(("time", f"{figure(result['time_us'], 1)} µs{theirs}{verdict}"))
     lines += [("bound", result["bound"]), ("try", result["remedy"])]
-    if not result["time_us"] or result["stale"]:
-        lines.append(("", "`flashtune tune` on the card, since this problem has no current measurement"))
+    if not result["time_us"] or result["stale"] or result["borrowed_from"]:
+        lines.append(("", "`flashtune tune` on the card, since this problem has no current measurement there"))
     tried = [f"{figure(us, 1):>8} µs  {choice}" for choice, us in result["trials"].items()]
     tried += [f"{'dropped':>11}  {reason}" for reason in result["rejected"]]
     title = "ranked" if result["estimated"] else "tried"
