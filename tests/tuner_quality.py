@@ -17,9 +17,10 @@ from unittest import mock
 
 
 def main(part=0, parts=1):
+    from flashtune.core.profile import Profile
     from flashtune.hardware.cuda import cuda_device
     from flashtune.hardware.emulation import planned_device
-    from flashtune.store import files, lookup
+    from flashtune.store import files
     from flashtune.tune.benchmarker import Benchmarker
     from flashtune.tune.job import Job, Target
     from flashtune.tune.space import all_candidates
@@ -30,9 +31,8 @@ def main(part=0, parts=1):
     device, benchmarker = planned_device(cuda_device(0)), Benchmarker(0)
 
     def picks(exhaustive):
-        outcomes = Job(problems, exhaustive=exhaustive).run([Target(device, benchmarker)])[device]
-        files.profile_path(device).unlink()
-        lookup.forget()
+        with mock.patch.object(files, "update", return_value=Profile(device)):  # an emulated card has no profile
+            outcomes = Job(problems, exhaustive=exhaustive).run([Target(device, benchmarker)])[device]
         assert all(outcome.entry for outcome in outcomes), [outcome.reason for outcome in outcomes]
         return [outcome.entry.choice for outcome in outcomes]
 
