@@ -14,7 +14,9 @@ import triton
 from stand_ins import Scripted, skip_compiling, small
 from support import ROOT, entry, environment, problem, python
 
+from flashtune.compiler.signature import variant_of
 from flashtune.hardware.cards import CARDS, INTERPRETER
+from flashtune.runtime.describe import call_of
 from flashtune.store import files, lookup
 from flashtune.tune.benchmarker import check_problem
 from flashtune.tune.job import Job, Target
@@ -153,3 +155,17 @@ def test_every_candidate_can_be_checked(card, monkeypatch):
     for wanted in problems:
         real, checked = ({one.choice for one in all_candidates(p, device)} for p in (wanted, check_problem(wanted)))
         assert real <= checked, wanted
+
+
+@pytest.mark.parametrize("card", ["h200", "rtx4090"])
+@pytest.mark.parametrize("keys", [64, 100, 1400, 1401, 4096])
+def test_a_mask_is_checked_on_the_kernel_that_will_run(card, keys, monkeypatch):
+    """The alignment of a mask's rows is compiled in."""
+    monkeypatch.setattr("flashtune.kernels.common.gluon_base.INTERPRETED", False)
+    device = CARDS[card].device
+    for pass_, mask in product(("forward", "backward"), ("dense", "keys")):
+        wanted = problem(pass_, 64, keys, keys, heads=8, kv_heads=8, dim=64, mask=mask)
+        for kernel, call, config in all_candidates(wanted, device):
+            plans = (kernel.plan(one, config, device) for one in (call, call_of(check_problem(wanted))))
+            real, checked = ([variant_of(launch) for launch in plan.launches if launch.label] for plan in plans)
+            assert real and real == checked, (wanted, config)

@@ -3,10 +3,10 @@
 import os
 import tempfile
 import time
+from contextlib import ExitStack
 from statistics import median
 
 import torch
-from torch.optim.optimizer import _global_optimizer_post_hooks
 from transformers import GPT2Config, GPT2LMHeadModel
 
 from flashtune.program import TRACE_VARIABLE
@@ -31,10 +31,9 @@ def compare(model, optimizer, batch, length):
     plain, traced = [], []
     for _ in range(ROUNDS):
         plain.append(milliseconds())
-        hooks.watch_pytorch()
-        traced.append(milliseconds())
-        hooks._libraries.pop()._destroy()
-        _global_optimizer_post_hooks.clear()
+        with ExitStack() as undo:
+            hooks.watch_pytorch(undo)
+            traced.append(milliseconds())
     without, with_it = median(plain[1:]), median(traced[1:])
     print(f"{batch} x {length}: {without:.2f} ms without, {with_it:.2f} ms with: {with_it / without - 1:+.1%}")
 

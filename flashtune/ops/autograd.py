@@ -19,7 +19,6 @@ from .operators import APPEND, ATTENTION, BACKWARD, FLEX_ATTENTION, FLEX_BACKWAR
 
 Pass = Callable[[Tensors, Options], Tensors]
 
-_ONLY_QKV = "q", "k", "v", "out"  # how the saved tensors begin when there is no other input
 _USE_MATH = "Use torch.nn.functional.scaled_dot_product_attention under sdpa_kernel(SDPBackend.MATH)"
 NO_SECOND_DERIVATIVE = f"flashtune has no second derivative (double backward). {_USE_MATH} for that."
 NO_FORWARD_MODE = (
@@ -98,8 +97,6 @@ class _Attention(_ReverseMode):
         direct = eager and not torch.is_grad_enabled() and passes.is_plain(incoming)
         direct = direct and not any(map(is_legacy_batchedtensor, incoming.values()))  # from is_grads_batched=True
         results = (passes.backward if direct else operators.backward)(tensors, options)
-        if names[:4] == _ONLY_QKV:
-            return None, None, results["d_q"], results["d_k"], results["d_v"]
         gradients: list[Tensor | None] = [None, None]
         for name, needed in zip(names, needs[2:], strict=False):
             if not needed:

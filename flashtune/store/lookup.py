@@ -24,6 +24,7 @@ _MINOR_FEATURES = {"causal", "window", "sinks", "varlen", "key-mask"}
 class Match(NamedTuple):
     entry: Entry
     path: Path
+    card: str  # the name of the one that the profile is for
     exact: bool
 
 
@@ -70,13 +71,14 @@ def _kind(problem: Problem) -> tuple[object, ...]:
 
 
 @functools.cache
-def _index(device: Device, directory: Path) -> dict[object, tuple[list[tuple[Entry, Path]], Neighbours]]:
+def _index(device: Device, directory: Path) -> dict[object, tuple[list[Match], Neighbours]]:
     """For each kind of problem, measured or not: its entries in the order that settles ties, and their search tree."""
     triton, groups = installed_triton(), defaultdict(list)
-    stored = [(entry, path) for path, profile in profiles_for(device, directory) for entry in profile.entries]
-    for entry, path in sorted(stored, key=lambda pair: pair[0].release_gap(triton)):
-        groups[_kind(entry.problem), entry.measured].append((entry, path))
-    return {key: (group, Neighbours([entry.problem for entry, _ in group])) for key, group in groups.items()}
+    profiles = profiles_for(device, directory)
+    stored = [Match(entry, path, profile.device.name, False) for path, profile in profiles for entry in profile.entries]
+    for match in sorted(stored, key=lambda match: match.entry.release_gap(triton)):
+        groups[_kind(match.entry.problem), match.entry.measured].append(match)
+    return {key: (group, Neighbours([match.entry.problem for match in group])) for key, group in groups.items()}
 
 
 def matches(problem: Problem, device: Device) -> Iterator[Match]:
@@ -89,8 +91,7 @@ def matches(problem: Problem, device: Device) -> Iterator[Match]:
         if (kind, measured) in index:
             group, neighbours = index[kind, measured]
             for number in neighbours.around(problem):
-                entry, path = group[number]
-                yield Match(entry, path, entry.problem == problem)
+                yield group[number]._replace(exact=group[number].entry.problem == problem)
 
 
 def forget() -> None:

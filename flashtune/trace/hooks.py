@@ -6,7 +6,8 @@ and the backward pass are seen too, and torch.compile and TorchScript find nothi
 
 import functools
 import sys
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
 from math import prod
 from typing import Any
@@ -17,6 +18,7 @@ from torch._subclasses.fake_tensor import is_fake
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ..core.problem import Problem
+from ..integrations.dispatcher import Arguments, register, surround
 from . import flash_style
 from .masks import mask_reader
 from .recorder import Reader, Readers, Recorder, never_raises
@@ -27,12 +29,13 @@ _FUSED = {
     "efficient_attention": "efficient",
     "flash_attention_for_cpu": "cpu",
 }
+_MATH = torch.ops.aten._scaled_dot_product_attention_math.default
 _recorder = Recorder()
-_libraries: list[Any] = []  # a registration lasts as long as its library
+_registrations = ExitStack()  # each lasts as long as its library is kept
 
 
 @never_raises
-def _sdpa_problem(arguments: dict[str, Any], backward: bool) -> Problem | None:
+def _sdpa_problem(arguments: Arguments, backward: bool) -> Problem | None:
     """None for a call that does no work or has no one shape. It runs no operator, which a tracer would record."""
     q, k, v, mask = arguments["query"], arguments["key"], arguments["value"], _mask(arguments)
     if q.is_nested or q.is_meta or is_fake(q):
@@ -61,40 +64,26 @@ def _routed(
     return problem.routed(may_decode=not training, top_left=True)
 
 
-def _mask(arguments: dict[str, Any]) -> Tensor | None:
+def _mask(arguments: Arguments) -> Tensor | None:
     return arguments.get("attn_mask", arguments.get("attn_bias"))
 
 
-@functools.cache
-def _names(operator: Any) -> list[str]:
-    return [argument.name for argument in operator._schema.arguments]
-
-
-def _named(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    return dict(zip(_names(operator), args, strict=False), **kwargs)
-
-
-def _fused(operator: Any, via: str, keys: Any, *args: Any, **kwargs: Any) -> Any:
-    arguments = _named(operator, args, kwargs)
-    run = functools.partial(operator.redispatch, keys.remove(torch.DispatchKey.BackendSelect), *args, **kwargs)
-    if (problem := _sdpa_problem(arguments, "backward" in operator.__name__)) is None:
+def _watched(via: str, backward: bool, arguments: Arguments, run: Callable[[], Any]) -> Any:
+    if (problem := _sdpa_problem(arguments, backward)) is None:
         return run()
     readers = Readers(mask=mask_reader(problem, _mask(arguments)))
     with _recorder.watching(problem, via, arguments["query"].device, readers):
         return run()
 
 
-def _math(operator: Any, *args: Any, **kwargs: Any) -> Any:
+def _math(*args: Any, **kwargs: Any) -> Any:
     """The fallback is made of ordinary operators, so its backward pass can be counted but not timed."""
-    arguments = _named(operator, args, kwargs)
-    run = functools.partial(operator._op_dk, torch.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
-    if (problem := _sdpa_problem(arguments, False)) is None:
-        return run()
-    where = arguments["query"].device
-    with _recorder.watching(problem, "sdpa math", where, Readers(mask=mask_reader(problem, _mask(arguments)))):
-        results = run()
-    if results[0].requires_grad:
-        results[0].register_hook(lambda _: _recorder.count(replace(problem, pass_="backward"), "sdpa math", where))
+    arguments = dict(zip((argument.name for argument in _MATH._schema.arguments), args, strict=False), **kwargs)
+    run = functools.partial(_MATH._op_dk, torch.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+    results, problem = _watched("sdpa math", False, arguments, run), _sdpa_problem(arguments, False)
+    if problem is not None and results[0].requires_grad:
+        backward = replace(problem, pass_="backward"), "sdpa math", arguments["query"].device
+        results[0].register_hook(lambda _: _recorder.count(*backward))
     return results
 
 
@@ -103,17 +92,14 @@ def _count_step(optimizer: Any, *_: Any) -> None:
         _recorder.write("optimizer", id(optimizer))
 
 
-def watch_pytorch() -> None:
-    register_optimizer_step_post_hook(_count_step)
-    library = torch.library.Library("aten", "IMPL")
-    _libraries.append(library)
+def watch_pytorch(undo: ExitStack = _registrations) -> None:
+    undo.enter_context(register_optimizer_step_post_hook(_count_step))
     for stem, backend in _FUSED.items():
-        for name in (f"_scaled_dot_product_{stem}", f"_scaled_dot_product_{stem}_backward"):
-            kernel = functools.partial(_fused, getattr(torch.ops.aten, name).default, f"sdpa {backend}")
-            library.impl(name, kernel, "BackendSelect", with_keyset=True)
-    math = torch.ops.aten._scaled_dot_product_attention_math.default
+        for suffix in ("", "_backward"):
+            operator = getattr(torch.ops.aten, f"_scaled_dot_product_{stem}{suffix}").default
+            surround(operator, functools.partial(_watched, f"sdpa {backend}", bool(suffix)), undo)
     for key in ("CPU", "CUDA", "AutogradCPU", "AutogradCUDA"):
-        library.impl("_scaled_dot_product_attention_math", functools.partial(_math, math), key)
+        register(_MATH, _math, key, undo)
 
 
 def _lengths(problem: Problem, tensors: dict[str, Tensor], appended: int) -> Reader | None:
@@ -164,4 +150,4 @@ def watch_flex_attention() -> None:
 def watch_inductor() -> None:
     from .flex import watch_compiled
 
-    _libraries.append(watch_compiled(_recorder))
+    _registrations.callback(watch_compiled(_recorder)._destroy)

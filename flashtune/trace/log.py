@@ -16,15 +16,16 @@ class Log:
 
     def __init__(self, folder: str) -> None:
         self._path = os.path.join(folder, f"{os.getpid()}-{os.urandom(4).hex()}.jsonl")
-        self._address = self._size = self._used = 0
+        self._bytes, self._used = memoryview(b""), 0
 
     def append(self, line: str) -> None:
         data = f"\n{line}".encode()
         end = self._used + len(data)
-        if end > self._size:
+        if end > len(self._bytes):
             with open(self._path, "ab") as file:  # real blanks, or a full disk would crash a write to the mapping
                 file.write(b" " * (len(data) + _GROWTH))
             self._mapping = torch.UntypedStorage.from_file(self._path, True, os.path.getsize(self._path))
-            self._address, self._size = self._mapping.data_ptr(), self._mapping.nbytes()
-        ctypes.memmove(self._address + self._used, data, len(data))
+            array = (ctypes.c_char * self._mapping.nbytes()).from_address(self._mapping.data_ptr())
+            self._bytes = memoryview(array).cast("B")
+        self._bytes[self._used : end] = data
         self._used = end

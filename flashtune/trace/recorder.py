@@ -91,6 +91,7 @@ class _Sample(NamedTuple):
 
 
 _NO_READERS = Readers()
+_quoted = functools.lru_cache(1024)(json.dumps)
 
 
 class Recorder:
@@ -158,7 +159,8 @@ class Recorder:
         with self._lock:
             if sample is not None and sample.end is not None:  # first, or the log's write would count as GPU time
                 sample.end.record(torch.cuda.current_stream(shape.where))
-            self._append(f'["call",{shape.number},{json.dumps(call_site())},{time.time():.3f},{host_seconds:.6f}]')
+            site, when_ms = _quoted(call_site()), time.time_ns() // 10**6  # floats are slow to format
+            self._append(f'["call",{shape.number},{site},{when_ms}e-3,{int(1e6 * host_seconds)}e-6]')
             shape.calls += 1
             shape.turns[0] += 1
             if prepared is not shape.prepared:

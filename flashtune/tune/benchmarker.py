@@ -9,6 +9,7 @@ from torch import Tensor
 from ..bench.peers.contract import UnsupportedError
 from ..bench.peers.pytorch import pytorch_default
 from ..core.kernel import Choice
+from ..core.plan import ceil_div
 from ..core.problem import Problem
 from ..hardware import nvml
 from ..hardware.cuda import uuid_of
@@ -20,20 +21,22 @@ from ..runtime.passes import Policy, using
 
 _SPREADS = (1.0, 6.0)  # unit normals, and peaked scores
 _AGREEMENT = 0.02  # RMS, relative; two right kernels differ by a tenth of this
-_SHORT = 64, 128  # a sequence that fits one tile has configs of its own
-
-
-def _ragged(length: int, if_long: int) -> int:
-    return next((tile - 3 for tile in _SHORT if length <= tile), if_long)
+_QUERIES, _KEYS = 1099, 1211  # the most in a check
+_ALIGNMENT = 16  # bytes; the kernels read a mask in another way if its rows start between them
 
 
 def check_problem(problem: Problem) -> Problem:
-    """The same compiled kernel on lengths that fit no tile, with more tiles than a card has SMs."""
+    """The same configs and main loop on lengths that fit no tile, with more tiles than a card has SMs.
+
+    A short sequence has configs of its own, so it loses at most a token.
+    """
     kv_heads = max(1, 12 // problem.group)
-    queries, keys = _ragged(problem.queries, 1099), _ragged(problem.keys, 1211)
-    batch = 13 if min(queries, keys) < _SHORT[-1] else 3
+    queries, keys = ((length - 1) | 1 for length in (min(problem.queries, _QUERIES), min(problem.keys, _KEYS)))
+    batch = min(13, ceil_div(3 * _QUERIES, min(queries, keys)))
     if problem.pass_ == "decode":
-        batch, queries, keys = 3, problem.queries, 1211
+        batch, queries, keys = 3, problem.queries, _KEYS
+    if problem.mask != "none":
+        keys += (problem.keys - keys) % _ALIGNMENT
     left, right = (min(size, 401) for size in problem.window)
     heads = kv_heads * problem.group
     sizes = replace(problem, batch=batch, heads=heads, kv_heads=kv_heads, queries=queries, keys=keys, step=())

@@ -17,8 +17,6 @@ from ..measure.bounds import HOST, REMEDIES, gpu_bound
 from ..runtime.describe import call_of
 from ..runtime.dispatch import first_candidate, select
 from ..store.codec import problem_to_json
-from ..store.files import user_directory
-from ..store.lookup import profiles_for
 from .building import Builder
 from .space import all_candidates
 
@@ -65,11 +63,10 @@ def inspect(problem: Problem, device: Device) -> dict[str, Any]:
     time_us = tuned.time_us if tuned else chosen.estimate_us(device)
     tiles = max(launch["tiles"] for launch in launches if launch["main"])
     bound = HOST if time_us < _LAUNCH_US else gpu_bound(problem, device, tiles)
-    owner = dict(profiles_for(device, user_directory()))[match.path].device.name if match else device.name
     return {
         "problem": problem_to_json(problem),
         **selection.described(),
-        "borrowed_from": None if owner == device.name else owner,
+        "borrowed_from": match.card if match and match.card != device.name else None,
         "launches": launches,
         "bound": bound,
         "remedy": REMEDIES[bound],

@@ -1,8 +1,9 @@
 """Finds the best candidate for one problem: by measuring, or for a card that is not present by the cost model."""
 
 import math
+from concurrent.futures import wait
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from datetime import datetime, timezone
 
 import torch
@@ -14,7 +15,8 @@ from ..core.problem import Problem
 from ..core.profile import Entry
 from ..kernels.registry import source_hash
 from ..measure.inputs import memory_needed
-from .benchmarker import Benchmarker
+from ..runtime.describe import call_of
+from .benchmarker import Benchmarker, check_problem
 from .building import Build, Builder
 from .journal import Journal
 from .space import Candidate, all_candidates, shortlist
@@ -61,8 +63,9 @@ class Search:
             chosen = everything if self.exhaustive else shortlist(everything, self.device)
             if self.benchmarker is None:  # a drawback was measured, so no estimate overrules it
                 chosen = chosen[:1] + [one for one in chosen[1:] if not one.kernel.drawback(problem, self.device)]
-            for candidate in [*self._prerequisites(problem), *chosen]:
-                self.builder.submit(*candidate, self.device)
+            for candidate in chosen:
+                for one in [candidate, *self._prerequisites(candidate)]:
+                    self.builder.submit(*one, self.device)
             self._lists[problem] = chosen, [candidate for candidate in everything if candidate not in chosen]
         return self._lists[problem]
 
@@ -80,11 +83,14 @@ class Search:
         finally:
             self._lists.pop(problem, None)
 
-    def _prerequisites(self, problem: Problem) -> list[Candidate]:
-        """The forward pass that must run before a backward candidate can."""
-        if self.benchmarker is None or problem.pass_ != "backward":
+    def _prerequisites(self, candidate: Candidate) -> list[Candidate]:
+        """What else a trial launches: the candidate at the check's size, and before a backward pass a forward one."""
+        if self.benchmarker is None:
             return []
-        return all_candidates(replace(problem, pass_="forward", deterministic=False), self.device)[:1]
+        problem, small = candidate.call.problem, check_problem(candidate.call.problem)
+        backwards = (problem, small) if problem.pass_ == "backward" else ()
+        forwards = (all_candidates(one.in_pass("forward"), self.device)[0] for one in backwards)
+        return [candidate._replace(call=call_of(small)), *forwards]
 
     def _refusal(self, problem: Problem) -> str | None:
         if self.benchmarker is not None:
@@ -108,9 +114,9 @@ class Search:
         for number, candidate in enumerate([*chosen, *reserve]):
             if number >= len(chosen) and times:
                 break
+            for other in self._prerequisites(candidate):  # or the timing worker would compile them, on one core
+                wait(self.builder.submit(*other, self.device))
             try:
-                for forward in [] if number else self._prerequisites(problem):
-                    self.builder.build(*forward, self.device)  # or the worker would compile it a second time
                 build = self.builder.build(*candidate, self.device)
             except WorkFailed as error:
                 rejected.append(f"{candidate.choice}: compiling {error}")

@@ -13,11 +13,10 @@ from torch import Tensor
 
 from ...runtime import passes
 from ...runtime.request import Options, Tensors
+from ..dispatcher import Arguments, intercept
 from ..flash_attn import low_level
 from . import verdict
-from .hooks import intercept
 
-Arguments = dict[str, Any]
 _TENSORS = {"query": "q", "key": "k", "value": "v", "alibi_slopes": "alibi_slopes"}
 _TENSORS |= {f"{stem}_seq_{side}": f"cu_seqlens_{side}" for stem in ("cu", "cum") for side in "qk"}
 _TENSORS |= {"seqused_k": "cache_seqlens", "block_table": "block_table"}

@@ -10,8 +10,8 @@ from torch.nn.functional import linear
 
 from ...api.attend import attend
 from ...runtime.request import Options
+from ..dispatcher import intercept
 from . import verdict
-from .hooks import intercept
 
 _KEY_PADDING = 1  # a `mask_type`
 

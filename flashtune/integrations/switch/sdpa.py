@@ -8,8 +8,8 @@ import torch
 from torch.backends import cuda
 
 from ...api.sdpa import read_arguments, scaled_dot_product_attention
+from ..dispatcher import register
 from . import verdict
-from .hooks import register
 
 _OPERATOR = torch.ops.aten.scaled_dot_product_attention.default
 _pytorch = partial(_OPERATOR._op_dk, torch.DispatchKey.CompositeImplicitAutograd)

@@ -2,10 +2,13 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
 from torch._C._dynamo import eval_frame
+
+Arguments = dict[str, Any]
 
 
 def register(operator: Any, kernel: Callable[..., Any], key: str, undo: ExitStack, with_keyset: bool = False) -> None:
@@ -20,14 +23,17 @@ def register(operator: Any, kernel: Callable[..., Any], key: str, undo: ExitStac
     operator._dispatch_cache.clear()
 
 
-def intercept(operator: Any, ours: Callable[[dict[str, Any]], Any], undo: ExitStack) -> None:
-    """`ours` runs just before the operator's own kernel, with the arguments by name. By giving None it passes."""
-    names = [argument.name for argument in operator._schema.arguments]
+def surround(operator: Any, around: Callable[[Arguments, Callable[[], Any]], Any], undo: ExitStack) -> None:
+    """`around` gets the arguments by name, and a function that runs the operator's own kernel on them."""
+    names, key = [argument.name for argument in operator._schema.arguments], torch.DispatchKey.BackendSelect
 
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        result = ours(dict(zip(names, args, strict=False), **kwargs))
-        if result is None:
-            return operator.redispatch(keys.remove(torch.DispatchKey.BackendSelect), *args, **kwargs)
-        return result
+        theirs = partial(operator.redispatch, keys.remove(key), *args, **kwargs)
+        return around(dict(zip(names, args, strict=False), **kwargs), theirs)
 
-    register(operator, kernel, "BackendSelect", undo, with_keyset=True)
+    register(operator, kernel, key.name, undo, with_keyset=True)
+
+
+def intercept(operator: Any, ours: Callable[[Arguments], Any], undo: ExitStack) -> None:
+    """`ours` runs just before the operator's own kernel. By giving None it passes."""
+    surround(operator, lambda arguments, theirs: theirs() if (result := ours(arguments)) is None else result, undo)
