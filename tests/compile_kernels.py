@@ -7,6 +7,7 @@ from dataclasses import replace
 from support import problem
 
 from flashtune.compiler.executable import compile_plan
+from flashtune.compiler.resources import resources_of
 from flashtune.compiler.sass import disassemble
 from flashtune.core.call import View
 from flashtune.hardware.cards import CARDS
@@ -16,6 +17,7 @@ from flashtune.runtime.dispatch import select, select_append
 from flashtune.runtime.request import Options
 from flashtune.tune.space import all_candidates
 
+MOST_SPILL_BYTES = 400
 LONG = {"queries": 4096, "heads": 8, "dim": 128, "causal": True}
 CACHE = {"queries": 1, "keys": 4096, "heads": 8, "kv_heads": 2, "dim": 128}
 MLA = {"queries": 2, "keys": 4096, "heads": 64, "kv_heads": 1, "dim": 576, "v_dim": 512, "causal": True}
@@ -26,6 +28,7 @@ FUNCTIONS = {"score_mod": TABLE, "mask_mod": "t0: int64; t0[batch, query] == t0[
 GROUPS = {
     "plain": [problem(**LONG), problem("decode", **CACHE)],
     "defaults": [problem(**LONG | {"dim": dim, "batch": 8}) for dim in (64, 80, 128, 256)],
+    "fp32-defaults": [problem(**LONG | {"dim": dim}, dtype="float32") for dim in (32, 64)],
     "features": [problem(**LONG | EVERYTHING, kv_heads=1, dropout=0.1, varlen=True)],
     "masks": [problem(**LONG, mask="keys"), problem(**LONG | {"dim": 64}, mask="dense")],
     "functions": [problem(**LONG | {"causal": False}, **FUNCTIONS), problem("decode", **CACHE, score_mod=TABLE)],
@@ -100,8 +103,11 @@ def main(card, group):
         options = options._replace(captured_gradients=int(training and bool(wanted.score_mod)))
         for one in [replace(wanted, pass_="forward"), wanted] if training else [wanted.as_dispatched()]:
             call = call_of(one, None, options._replace(splits=3 * one.draft))
-            chosen = select(call, device, use_profiles=group != "defaults")
-            assert group != "defaults" or chosen.choice == all_candidates(one, device)[0].choice, "it does not fit"
+            chosen = select(call, device, use_profiles=not group.endswith("defaults"))
+            if group.endswith("defaults"):
+                assert chosen.choice == all_candidates(one, device)[0].choice, "it does not fit"
+                for launch, binary in zip(chosen.plan.launches, chosen.binaries, strict=True):
+                    assert resources_of(launch, binary).spill_bytes <= MOST_SPILL_BYTES, f"{binary.name} spills"
             report(chosen)
             if rest := decode_call(call):
                 report(select(rest, device))

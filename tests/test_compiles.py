@@ -11,6 +11,7 @@ DECODE = ["portable.decode", "append"]
 CASES = [
     *((card, "plain", AMPERE + DECODE) for card in ("a100", "rtx5090")),
     *((card, "defaults", AMPERE * 4) for card in ("a100", "rtx3090", "rtx4090", "rtx5090")),
+    ("a100", "fp32-defaults", PORTABLE * 2),
     ("b200", "plain", PORTABLE + DECODE),
     ("h100", "plain", [*HOPPER, "hopper.decode", "append"]),
     ("a100", "features", AMPERE),

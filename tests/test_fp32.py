@@ -21,7 +21,7 @@ def tf32():
     torch.set_float32_matmul_precision("highest")
 
 
-@pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.parametrize("dim", [32, 64, 128, 256])
 def test_long_sums_keep_the_accuracy_rule(card, dim):
     assert_accurate(inputs_for("cuda", batch=1, queries=3000, heads=2, dim=dim, dtype="float32", spread=2.0))
 

@@ -169,3 +169,10 @@ def test_a_mask_is_checked_on_the_kernel_that_will_run(card, keys, monkeypatch):
             plans = (kernel.plan(one, config, device) for one in (call, call_of(check_problem(wanted))))
             real, checked = ([variant_of(launch) for launch in plan.launches if launch.label] for plan in plans)
             assert real and real == checked, (wanted, config)
+
+
+@pytest.mark.parametrize("card", ["h200", "a100"])
+@pytest.mark.parametrize("pass_", ["forward", "backward"])
+def test_a_short_fp32_sequence_gets_no_tile_that_is_half_empty(card, pass_):
+    kernel, call, config = all_candidates(problem(pass_, 1024, 49, 49, dim=32, dtype="float32"), CARDS[card].device)[0]
+    assert kernel.footprint(call.problem, config).block_outer <= 64

@@ -27,7 +27,7 @@ from ..common.products import is_split, multiply
 from ..common.scheduler import Schedule, find_tile, first_slot, schedule_argument
 from ..common.sequences import Batch, Sequence
 from ..common.tensors import Rows, rows_argument, store_rows, zero_tile
-from .budget import fits, mask_bytes, row_widths, safe_block, split_bytes
+from .budget import fits, mask_bytes, row_widths, safe_block, split_bytes, split_configs
 from .captured_gradients import plan_captured_gradients
 from .few_keys import plan_one_sweep
 from .gradients import RowStatistics, Saved, load_keys, load_queries, load_statistics, saved_argument, score_gradients
@@ -153,16 +153,23 @@ CONFIGS = [
     Config(32, 16, 8, 2, separate_dk_dv=True),
     Config(16, 16, 4, 2),
 ]
-# For fp32 on the tensor cores, by the width of a row.
 SPLIT = {
-    64: [Config(128, 64, 8, 2), Config(64, 64, 4, 2), Config(64, 32, 4, 2), Config(128, 32, 8, 2)],
-    128: [
-        Config(128, 32, 8, 1),
-        Config(128, 32, 8, 1, separate_dk_dv=True),
-        Config(32, 32, 4, 1, separate_dk_dv=True),
-        Config(64, 32, 4, 2, separate_dk_dv=True),
-    ],
-    256: [Config(16, 16, 4, 2)],
+    "shared": {
+        64: [Config(128, 64, 8, 2), Config(64, 64, 4, 2), Config(64, 32, 4, 2), Config(128, 32, 8, 2)],
+        128: [
+            Config(128, 32, 8, 1),
+            Config(128, 32, 8, 1, separate_dk_dv=True),
+            Config(32, 32, 4, 1, separate_dk_dv=True),
+            Config(64, 32, 4, 2, separate_dk_dv=True),
+        ],
+        256: [Config(16, 16, 4, 2)],
+    },
+    "registers": {
+        32: [Config(128, 16, 4, 2), Config(64, 16, 4, 2), Config(64, 32, 4, 2)],
+        64: [Config(32, 32, 4, 1), Config(32, 32, 4, 2), Config(64, 16, 4, 1)],
+        128: [Config(32, 32, 4, 1, separate_dk_dv=True), Config(16, 32, 4, 1)],
+        256: [Config(16, 16, 4, 2)],
+    },
 }
 ONE_SWEEP = [
     Config(64, 64, 4, 2, one_sweep=True),
@@ -188,9 +195,7 @@ class Backward(Kernel):
             return 0 < problem.keys <= c.block_outer and fits(problem, device, self.footprint(problem, c), accumulators)
 
         if is_split(problem):
-            found = [
-                c for c in SPLIT[max(64, *row_widths(problem))] if fits(problem, device, self.footprint(problem, c), 0)
-            ]
+            found = split_configs(problem, device, SPLIT, self.footprint)
         else:
             found = list(filter(feasible, CONFIGS))[:MOST_CONFIGS]
         found.append(SMALLEST)

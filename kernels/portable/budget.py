@@ -1,11 +1,16 @@
 """Estimates of what a tile shape needs of an SM, to bound the configs before any is compiled."""
 
+from collections.abc import Callable
+from typing import TypeVar
+
 from flashtune.core.device import Device
 from flashtune.core.kernel import Footprint
 from flashtune.core.plan import padded_dim
 from flashtune.core.problem import Problem
 
 ACCUMULATOR_REGISTERS = 208  # of a thread's 255; addresses and statistics take the rest
+
+Config = TypeVar("Config")
 
 
 def row_widths(problem: Problem) -> tuple[int, int]:
@@ -30,6 +35,20 @@ def split_bytes(problem: Problem, held: int, inner: int, stages: int) -> int:
     """For fp32 tiles in three parts: `held` values stay, and blocks of `inner` rows are staged whole and then split."""
     widths = row_widths(problem)
     return 6 * held + 4 * (stages - 1) * inner * sum(widths) + 6 * inner * max(widths)
+
+
+def split_configs(
+    problem: Problem, device: Device, tables: dict[str, dict[int, list[Config]]], footprint: Callable[..., Footprint]
+) -> list[Config]:
+    """For fp32 on the tensor cores. `tables` are by where an MMA reads its operands, then by the width of a row.
+
+    `mma.sync` needs all three parts of each in registers, where the larger tiles would spill by the kilobyte.
+    """
+    table = tables["shared" if device.capability // 10 in (9, 10) else "registers"]
+    listed = next(configs for width, configs in table.items() if width >= max(row_widths(problem)))
+    fitting = [config for config in listed if fits(problem, device, footprint(problem, config), 0)]
+    rows = problem.keys if problem.pass_ == "backward" else problem.queries
+    return sorted(fitting, key=lambda config: footprint(problem, config).block_outer > max(rows, 64))
 
 
 def mask_bytes(problem: Problem, rows: int, columns: int, stages: int) -> int:

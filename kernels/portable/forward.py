@@ -35,7 +35,7 @@ from ..common.sequences import Sequence, key_exists
 from ..common.softmax import Softmax, Statistics, exp_below, finish_softmax, statistics_argument
 from ..common.tensors import Rows, load_rows, rows_argument, store_rows, zero_tile
 from ..common.variant import ScoreIndex, modify_scores, read_draft, read_mask
-from .budget import fits, mask_bytes, row_widths, split_bytes
+from .budget import fits, mask_bytes, row_widths, split_bytes, split_configs
 
 
 class Queries(NamedTuple):
@@ -169,11 +169,18 @@ CONFIGS = [
     Config(16, 32, 4, 2),
     Config(16, 16, 4, 2),
 ]
-# For fp32 on the tensor cores, by the width of a row.
 SPLIT = {
-    64: [Config(128, 64, 8, 2), Config(64, 64, 4, 2), Config(128, 32, 8, 2), Config(64, 32, 4, 2)],
-    128: [Config(64, 32, 4, 2), Config(128, 32, 8, 2), Config(64, 16, 4, 2), Config(32, 32, 4, 2)],
-    256: [Config(16, 32, 4, 2), Config(64, 32, 4, 1), Config(16, 16, 4, 2)],
+    "shared": {
+        64: [Config(128, 64, 8, 2), Config(64, 32, 4, 2), Config(64, 64, 4, 2), Config(128, 32, 8, 2)],
+        128: [Config(64, 32, 4, 2), Config(128, 32, 8, 2), Config(64, 16, 4, 2), Config(32, 32, 4, 2)],
+        256: [Config(16, 32, 4, 2), Config(64, 32, 4, 1), Config(16, 16, 4, 2)],
+    },
+    "registers": {
+        32: [Config(128, 32, 4, 2), Config(64, 32, 4, 2)],
+        64: [Config(128, 16, 4, 2), Config(64, 32, 4, 2)],
+        128: [Config(32, 32, 4, 2), Config(64, 32, 4, 2), Config(32, 64, 4, 1)],
+        256: [Config(16, 32, 4, 1), Config(16, 16, 4, 2)],
+    },
 }
 SHORT = Config(64, 64, 4, 1)  # a sequence is one block, so there is nothing to stage
 SMALLEST = Config(16, 16, 8, 1)
@@ -190,9 +197,7 @@ class Forward(Kernel):
 
         short = [SHORT] if problem.queries <= SHORT.block_q and problem.keys <= SHORT.block_k else []
         if is_split(problem):
-            tall = [
-                c for c in SPLIT[max(64, *row_widths(problem))] if fits(problem, device, self.footprint(problem, c), 0)
-            ]
+            tall = split_configs(problem, device, SPLIT, self.footprint)
         else:
             tall = list(filter(feasible, CONFIGS))[:MOST_CONFIGS]
         return [*filter(feasible, short), *tall, SMALLEST]
