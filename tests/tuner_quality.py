@@ -2,8 +2,8 @@
 
     python tests/tuner_quality.py [PART PARTS]
 
-The tuner starts from an empty cache, and the exhaustive search may use Triton's usual one. Both picks and the default
-are timed in turn at the end. Under FLASHTUNE_EMULATE it measures that card's kernels.
+The tuner starts from an empty cache, and the exhaustive search may use Triton's usual one and times no PyTorch.
+Both picks and the default are timed in turn at the end. Under FLASHTUNE_EMULATE it measures that card's kernels.
 """
 
 import os
@@ -23,6 +23,7 @@ def main(part=0, parts=1):
     from flashtune.store import files
     from flashtune.tune.benchmarker import Benchmarker
     from flashtune.tune.job import Job, Target
+    from flashtune.tune.search import Search
     from flashtune.tune.space import all_candidates
     from flashtune.tune.worker import Worker
     from flashtune.workloads.file import read_workloads
@@ -41,7 +42,8 @@ def main(part=0, parts=1):
         quick = picks(False)
         seconds, losses, gains = (time.monotonic() - began) / len(problems), [], []
     print(f"{device.name}: tuned in {seconds:.1f} s a problem")
-    with closing(Worker(Benchmarker.__module__)) as worker:
+    with closing(Worker(Benchmarker.__module__)) as worker, mock.patch.object(Search, "_speedup", return_value=0.0):
+        worker.start()
         for problem, ours, best in zip(problems, quick, picks(True), strict=True):
             default = all_candidates(problem, device)[0].choice
             timings, _ = worker.call(120, benchmarker.final, problem, list({default, ours, best}))
