@@ -80,6 +80,14 @@ def test_an_estimate_never_picks_a_kernel_that_has_a_drawback():
     assert done.stdout.split()[-1:] == ["portable.backward"], done.stderr
 
 
+def test_an_estimate_keeps_the_default_fp32_tile(monkeypatch):
+    """The model prefers another, which takes 1.4 times as long."""
+    skip_compiling(monkeypatch.setattr)
+    card, wanted = CARDS["a100"].device, problem("forward", 8, 1024, heads=12, dim=64, dtype="float32")
+    (outcome,) = Job([wanted]).run([Target(card, None)])[card]
+    assert outcome.entry.choice == all_candidates(wanted, card)[0].choice
+
+
 def test_the_winner_of_a_near_problem_is_tried_first():
     candidates = all_candidates(small(), INTERPRETER)
     unlikely = next(one for one in reversed(candidates) if one not in shortlist(candidates, INTERPRETER))
