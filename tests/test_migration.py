@@ -52,7 +52,7 @@ dispatch.compile_plan = lambda plan, device: []
 ((path, profile),) = files.readable_profiles(files.user_directory())
 for stored in {stored.choice.kernel: stored for stored in profile.entries}.values():
     chosen = dispatch.select(all_candidates(stored.problem, profile.device)[0].call, profile.device)
-    print((chosen.choice, *chosen.match) == (stored.choice, stored, path, True))
+    print((chosen.choice, *chosen.match) == (stored.choice, stored, path, profile.device.name, True))
 """
 
 
