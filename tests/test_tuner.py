@@ -4,7 +4,9 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
+from contextlib import closing
 from dataclasses import replace
 from itertools import product
 from pathlib import Path
@@ -19,6 +21,7 @@ from flashtune.hardware.cards import CARDS, INTERPRETER
 from flashtune.runtime.describe import call_of
 from flashtune.store import files, lookup
 from flashtune.tune.benchmarker import check_problem
+from flashtune.tune.building import Builder
 from flashtune.tune.job import Job, Target
 from flashtune.tune.space import all_candidates, shortlist
 from flashtune.workloads.file import read_workloads
@@ -86,6 +89,11 @@ def test_an_estimate_keeps_the_default_fp32_tile(monkeypatch):
     card, wanted = CARDS["a100"].device, problem("forward", 8, 1024, heads=12, dim=64, dtype="float32")
     (outcome,) = Job([wanted]).run([Target(card, None)])[card]
     assert outcome.entry.choice == all_candidates(wanted, card)[0].choice
+
+
+def test_compiling_gives_way_to_timing():
+    with closing(Builder(threading.Event())) as builder:
+        assert builder._workers[0].call(60, os.nice, 0) == min(os.nice(0) + 10, 19)
 
 
 def test_the_winner_of_a_near_problem_is_tried_first():

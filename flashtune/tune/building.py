@@ -16,6 +16,7 @@ from .worker import Worker
 
 _COMPILE_SECONDS = 180
 _MAX_WORKERS = 32
+_NICENESS = 10  # if the timing process has to wait for a core, its launches come late and count as GPU time
 
 
 class Build(NamedTuple):
@@ -37,7 +38,9 @@ class Builder:
     def __init__(self, ended: threading.Event) -> None:
         cores = len(os.sched_getaffinity(0)) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))  # ranks share a machine's
         self._threads = ThreadPoolExecutor(max(1, min(cores, _MAX_WORKERS)))
-        self._workers: dict[int, Worker] = defaultdict(lambda: Worker(__name__, ended, survives_errors=True))
+        self._workers: dict[int, Worker] = defaultdict(
+            lambda: Worker(__name__, ended, survives_errors=True, niceness=_NICENESS)
+        )
         self._started: dict[Any, Future[Build]] = {}
         self._lock = threading.Lock()
 

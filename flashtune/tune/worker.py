@@ -35,8 +35,11 @@ class Worker:
     Once any thread sets `ended`, the current call and all later ones give up.
     """
 
-    def __init__(self, preload: str, ended: threading.Event | None = None, survives_errors: bool = False) -> None:
+    def __init__(
+        self, preload: str, ended: threading.Event | None = None, survives_errors: bool = False, niceness: int = 0
+    ) -> None:
         self._preload, self._ended, self._survives_errors = preload, ended or threading.Event(), survives_errors
+        self._niceness = niceness
         self._running: tuple[subprocess.Popen[bytes], Connection, IO[bytes]] | None = None
         self._ready = False
 
@@ -47,6 +50,7 @@ class Worker:
                 command = [sys.executable, "-c", _BOOTSTRAP, str(theirs.fileno()), self._preload, *sys.path]
                 streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": said, "stderr": said}
                 process = subprocess.Popen(command, pass_fds=[theirs.fileno()], **streams)
+            os.setpriority(os.PRIO_PROCESS, process.pid, os.nice(0) + self._niceness)
             self._running, self._ready = (process, ours, said), False
 
     def call(self, seconds: float, function: Callable[..., Any], *arguments: Any) -> Any:
