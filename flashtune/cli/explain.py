@@ -59,8 +59,9 @@ def _origin(result: dict[str, Any]) -> str:
     if result["source"] == "default":
         return "the card's default; no stored entry fits"
     entry = "its own entry" if result["source"] == "exact" else f"the entry for {result['tuned_for']}"
-    how = "estimated for" if result["estimated"] else "measured on"
-    how = f"{how} the {result['borrowed_from']}" if result["borrowed_from"] else how.split()[0]
+    how, preposition = ("estimated", "for") if result["estimated"] else ("measured", "on")
+    if result["borrowed_from"]:
+        how += f" {preposition} the {result['borrowed_from']}"
     return ", ".join([entry, how, *["stale"] * result["stale"]])
 
 

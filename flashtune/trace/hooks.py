@@ -30,6 +30,7 @@ _FUSED = {
     "flash_attention_for_cpu": "cpu",
 }
 _MATH = torch.ops.aten._scaled_dot_product_attention_math.default
+_MATH_ARGUMENTS = [argument.name for argument in _MATH._schema.arguments]
 _recorder = Recorder()
 _registrations = ExitStack()  # each lasts as long as its library is kept
 
@@ -68,22 +69,29 @@ def _mask(arguments: Arguments) -> Tensor | None:
     return arguments.get("attn_mask", arguments.get("attn_bias"))
 
 
-def _watched(via: str, backward: bool, arguments: Arguments, run: Callable[[], Any]) -> Any:
+def _watching(problem: Problem, via: str, arguments: Arguments) -> AbstractContextManager[None]:
+    readers = Readers(mask=mask_reader(problem, _mask(arguments)))
+    return _recorder.watching(problem, via, arguments["query"].device, readers)
+
+
+def _fused(via: str, backward: bool, arguments: Arguments, run: Callable[[], Any]) -> Any:
     if (problem := _sdpa_problem(arguments, backward)) is None:
         return run()
-    readers = Readers(mask=mask_reader(problem, _mask(arguments)))
-    with _recorder.watching(problem, via, arguments["query"].device, readers):
+    with _watching(problem, via, arguments):
         return run()
 
 
 def _math(*args: Any, **kwargs: Any) -> Any:
     """The fallback is made of ordinary operators, so its backward pass can be counted but not timed."""
-    arguments = dict(zip((argument.name for argument in _MATH._schema.arguments), args, strict=False), **kwargs)
+    arguments = dict(zip(_MATH_ARGUMENTS, args, strict=False), **kwargs)
     run = functools.partial(_MATH._op_dk, torch.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
-    results, problem = _watched("sdpa math", False, arguments, run), _sdpa_problem(arguments, False)
-    if problem is not None and results[0].requires_grad:
-        backward = replace(problem, pass_="backward"), "sdpa math", arguments["query"].device
-        results[0].register_hook(lambda _: _recorder.count(*backward))
+    if (problem := _sdpa_problem(arguments, False)) is None:
+        return run()
+    with _watching(problem, "sdpa math", arguments):
+        results = run()
+    if results[0].requires_grad:
+        where = arguments["query"].device
+        results[0].register_hook(lambda _: _recorder.count(replace(problem, pass_="backward"), "sdpa math", where))
     return results
 
 
@@ -97,7 +105,7 @@ def watch_pytorch(undo: ExitStack = _registrations) -> None:
     for stem, backend in _FUSED.items():
         for suffix in ("", "_backward"):
             operator = getattr(torch.ops.aten, f"_scaled_dot_product_{stem}{suffix}").default
-            surround(operator, functools.partial(_watched, f"sdpa {backend}", bool(suffix)), undo)
+            surround(operator, functools.partial(_fused, f"sdpa {backend}", bool(suffix)), undo)
     for key in ("CPU", "CUDA", "AutogradCPU", "AutogradCUDA"):
         register(_MATH, _math, key, undo)
 

@@ -22,7 +22,7 @@ from ..runtime.passes import Policy, using
 _SPREADS = (1.0, 6.0)  # unit normals, and peaked scores
 _AGREEMENT = 0.02  # RMS, relative; two right kernels differ by a tenth of this
 _QUERIES, _KEYS = 1099, 1211  # the most in a check
-_ALIGNMENT = 16  # bytes; the kernels read a mask in another way if its rows start between them
+_ALIGNMENT = 16  # keys: a bool mask's 16 bytes. Whether a mask's rows are aligned is compiled in.
 
 
 def check_problem(problem: Problem) -> Problem:
