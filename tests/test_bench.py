@@ -1,6 +1,7 @@
 """The benchmark's report, plot and baseline, from made-up timings; and its peers, on a GPU."""
 
 import json
+import time
 from dataclasses import replace
 
 import pytest
@@ -17,6 +18,7 @@ from flashtune.cli.bench import _show
 from flashtune.core.errors import FlashtuneError
 from flashtune.hardware.cards import CARDS
 from flashtune.measure.ceilings import Ceilings
+from flashtune.measure.timing import race
 
 CEILINGS = Ceilings(3000.0, 800.0)
 
@@ -92,3 +94,15 @@ def test_peers_are_deterministic_when_flashtune_is():
     results = run_case(case, torch.device("cuda", 0), chosen, CEILINGS).results
     assert {result.status for result in results.values()} == {"ok"}, results
     assert not torch.are_deterministic_algorithms_enabled()
+
+
+@pytest.mark.gpu
+@pytest.mark.alone
+def test_a_slow_hosts_time_stays_out_of_a_kernels():
+    counter, pause_us = torch.zeros(1, device="cuda"), 10_000
+
+    def work():
+        time.sleep(pause_us / 1e6)
+        counter.add_(1)
+
+    assert race({"slow host": work})["slow host"].microseconds < pause_us / 10

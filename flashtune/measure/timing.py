@@ -13,6 +13,7 @@ Work = Callable[[], object]
 
 _SPIN_CYCLES_PER_US = 2000
 _MOST_CALLS = 200  # well within the driver's launch queue
+_MOST_IDLE = 0.01  # of a burst's time
 
 
 class Timing(NamedTuple):
@@ -42,10 +43,14 @@ class Graphed:
         self._graph.replay()
 
 
+def _spin_us(count: int, host_us: float) -> float:
+    return 200 + 1.5 * host_us * count
+
+
 def _burst(work: Work, count: int, host_us: float) -> tuple[float, float]:
     """Device and host microseconds of one call. The calls queue up behind a spin, so the host's time stays out."""
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    torch.cuda._sleep(int(_SPIN_CYCLES_PER_US * (200 + 1.5 * host_us * count)))
+    torch.cuda._sleep(int(_SPIN_CYCLES_PER_US * _spin_us(count, host_us)))
     start.record()
     began = time.perf_counter()
     for _ in range(count):
@@ -54,6 +59,14 @@ def _burst(work: Work, count: int, host_us: float) -> tuple[float, float]:
     end.record()
     end.synchronize()
     return start.elapsed_time(end) * 1e3 / count, host_us
+
+
+def _sample(work: Work, count: int, host_us: float) -> float:
+    """Device microseconds of one call. A burst that the GPU may have waited for is repeated behind a longer spin."""
+    device_us, queued_us = _burst(work, count, host_us)
+    if queued_us - _spin_us(count, host_us) / count > _MOST_IDLE * device_us:
+        device_us, _ = _burst(work, count, queued_us)
+    return device_us
 
 
 def race(
@@ -70,6 +83,6 @@ def race(
     for _ in range(rounds):
         for name in order.sample(list(rivals), len(rivals)):
             time.sleep(rest_s)
-            samples[name].append(_burst(rivals[name], *pace[name])[0] / getattr(rivals[name], "count", 1))
+            samples[name].append(_sample(rivals[name], *pace[name]) / getattr(rivals[name], "count", 1))
     medians = {name: median(times) for name, times in samples.items()}
     return {name: Timing(us, median(abs(one - us) for one in samples[name]) / us) for name, us in medians.items()}
