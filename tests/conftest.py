@@ -61,6 +61,15 @@ def seeded():
 
 
 @pytest.fixture(autouse=True)
+def gpu_memory_is_returned():
+    """The workers share one card, which would fill up if each kept what its largest test needed."""
+    yield
+    if torch.cuda.memory_reserved() > 2**30:
+        gc.collect()
+        torch.cuda.empty_cache()
+
+
+@pytest.fixture(autouse=True)
 def profile_dir(tmp_path, monkeypatch):
     """No test sees or changes the user's own profiles."""
     from flashtune.core import errors
