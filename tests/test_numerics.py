@@ -25,6 +25,14 @@ def test_one_hot_rows(device, dtype, nats, key):
     assert_accurate(inputs)
 
 
+@pytest.mark.parametrize("nats", [21, 22, 23])
+@pytest.mark.parametrize("shape", [{"queries": 32}, {"pass_": "decode", "queries": 1}], ids=["forward", "decode"])
+def test_fp32_counts_blocks_that_each_weigh_less_than_a_sums_last_bit(device, shape, nats):
+    inputs = inputs_for(device, **{"pass_": "forward"} | shape, batch=1, heads=2, keys=4096, dtype="float32")
+    raise_scores(inputs, (torch.arange(4096, device=device) == 0) * nats)
+    assert_accurate(inputs)
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize("slope", [1.0, -1.0, -0.05])

@@ -153,6 +153,7 @@ CONFIGS = [
     Config(32, 16, 8, 2, separate_dk_dv=True),
     Config(16, 16, 4, 2),
 ]
+# For fp32: by where an MMA reads its operands, then by the widest row.
 SPLIT = {
     "shared": {
         64: [Config(128, 64, 8, 2), Config(64, 64, 4, 2), Config(64, 32, 4, 2), Config(128, 32, 8, 2)],

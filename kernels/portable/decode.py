@@ -20,7 +20,7 @@ from ..common.pdl import has_pdl, wait_for_earlier_kernels
 from ..common.softmax import Statistics, finish_softmax, statistics_argument
 from ..common.tensors import Rows, load_rows, rows_argument, store_rows
 from .budget import fits, mask_bytes, row_widths
-from .forward import Queries, attend, empty_softmax
+from .forward import Queries, attend, empty_state
 
 
 @triton.jit
@@ -42,7 +42,7 @@ def decode_kernel(
     split = split_kv.find_split(splits, batch, split_kv.own_split(splits), tl.arange(0, split_kv.SEQUENCES))
     while split_kv.has_work(batch, split):
         segment, split = split_kv.next_segment(splits, batch, split)
-        sequence, state = segment.sequence, empty_softmax(out, ROWS)
+        sequence, state = segment.sequence, empty_state(out, ROWS)
         tile, tail = widen(load_rows(q, segment.queries, rows, heads), out.base.dtype.element_ty), None
         if q_tail is not None:
             tail = widen(load_rows(q_tail, segment.queries, rows, heads), tile.dtype)
@@ -55,13 +55,13 @@ def decode_kernel(
         if attention.variant.draft is not None:
             for n in tl.range(end, segment.end, num_stages=1):
                 state = attend(state, queries, kv, attention, begin + n * splits.block, splits.block, True, None, True)
-        result = descale(kv.v_descale, sequence.number, kv_head, state.out)
+        result = descale(kv.v_descale, sequence.number, kv_head, state.softmax.out)
 
         if segment.whole:
-            factor = finish_softmax(statistics, attention, state, segment.queries, rows, heads)
+            factor = finish_softmax(statistics, attention, state.softmax, segment.queries, rows, heads)
             store_rows(out, segment.queries, rows, heads, result * factor[:, None])
         else:
-            index = split_kv.store_partial_statistics(splits, batch, segment, state, rows, heads)
+            index = split_kv.store_partial_statistics(splits, batch, segment, state.softmax, rows, heads)
             at = splits.outs + index[:, None] * result.shape[1] + tl.arange(0, result.shape[1])[None, :]
             tl.store(at, result, (rows < segment.queries.length)[:, None])
 

@@ -51,6 +51,11 @@ class Queries(NamedTuple):
     tail: tl.tensor | None = None  # MLA's last 64 columns, which are multiplied apart from the first 512
 
 
+class State(NamedTuple):
+    softmax: Softmax
+    carry: tl.tensor  # what rounding has dropped from the row sums, for fp32 inputs
+
+
 @triton.jit
 def forward_kernel(
     q: Rows, out: Rows, kv: KVLayout, stats: Statistics, attention: Attention, schedule: Schedule, BLOCK_K: tl.constexpr
@@ -64,21 +69,21 @@ def forward_kernel(
     tile = widen(load_rows(q, sequence.q, work.start + rows, head), out.base.dtype.element_ty)
     queries = Queries(tile, sequence, work.start, rows, head, head // batch.group, philox)
 
-    state, blocks = empty_softmax(out, schedule.block), key_blocks(batch, sequence, work.start, schedule.block, BLOCK_K)
+    state, blocks = empty_state(out, schedule.block), key_blocks(batch, sequence, work.start, schedule.block, BLOCK_K)
     blocks = listed(attention.lists, sequence, head, work.start, blocks)
     for PARTIAL in tl.static_range(2):
         for n in range(count_of_kind(blocks, PARTIAL)):
             first_key = nth_of_kind(blocks, n, BLOCK_K, PARTIAL)
             state = attend(state, queries, kv, attention, first_key, BLOCK_K, PARTIAL, nth_entry(blocks, n))
 
-    factor = finish_softmax(stats, attention, state, sequence.q, work.start + rows, head)
+    factor = finish_softmax(stats, attention, state.softmax, sequence.q, work.start + rows, head)
     factor = descale(kv.v_descale, sequence.number, queries.kv_head, factor)
-    store_rows(out, sequence.q, work.start + rows, head, state.out * factor[:, None])
+    store_rows(out, sequence.q, work.start + rows, head, state.softmax.out * factor[:, None])
 
 
 @triton.jit
 def attend(
-    state: Softmax,
+    state: State,
     q: Queries,
     kv: KVLayout,
     attention: Attention,
@@ -87,7 +92,7 @@ def attend(
     PARTIAL: tl.constexpr,
     entry: tl.tensor | None = None,
     DRAFT: tl.constexpr = False,
-) -> Softmax:
+) -> State:
     """One step of the online softmax: fold in a block of keys. `entry` is a partial block's, in its list."""
     sequence, variant, columns = q.sequence, attention.variant, tl.arange(0, BLOCK_K)
     keys, queries = first_key + columns, q.first + q.rows
@@ -110,15 +115,26 @@ def attend(
         scores = apply_mask_mod(attention, scores, at, entry)
         scores = mask_block(attention.batch, sequence, scores, queries, first_key, columns)
 
-    row_max = tl.maximum(state.row_max, tl.max(scores, 1))
-    rescale, p = exp_below(variant, state.row_max, row_max), exp_below(variant, scores, row_max[:, None])
-    row_sum = state.row_sum * rescale + tl.sum(p, 1)
+    old, carry = state.softmax, state.carry
+    row_max = tl.maximum(old.row_max, tl.max(scores, 1))
+    rescale, p = exp_below(variant, old.row_max, row_max), exp_below(variant, scores, row_max[:, None])
+    if q.tile.dtype == tl.float32:
+        row_sum, carry = _add_with_carry(old.row_sum * rescale, carry * rescale + tl.sum(p, 1))
+    else:
+        row_sum = old.row_sum * rescale + tl.sum(p, 1)
 
     if attention.dropout is not None:
         p = tl.where(kept(q.philox, q.first, q.rows[:, None], first_key, columns[None, :]), p, 0.0)
     v = k if kv.v is None else load_block(kv.v, place, q.kv_head, exists, q.tile.dtype)
-    out = multiply(attention.products, round_to(p, v.dtype), v, state.out * rescale[:, None], NEAREST=True)
-    return Softmax(row_max, row_sum, out)
+    out = multiply(attention.products, round_to(p, v.dtype), v, old.out * rescale[:, None], NEAREST=True)
+    return State(Softmax(row_max, row_sum, out), carry)
+
+
+@triton.jit
+def _add_with_carry(total: tl.tensor, term: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Kahan's sum. Beside a key that leads by 20 nats, a plain one would drop all later blocks."""
+    rounded = total + term
+    return rounded, term - (rounded - total)
 
 
 @triton.jit
@@ -139,8 +155,9 @@ def _halves(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def empty_softmax(out: Rows, ROWS: tl.constexpr) -> Softmax:
-    return Softmax(tl.full([ROWS], -INF, tl.float32), tl.zeros([ROWS], tl.float32), zero_tile(out, ROWS))
+def empty_state(out: Rows, ROWS: tl.constexpr) -> State:
+    zeros = tl.zeros([ROWS], tl.float32)
+    return State(Softmax(tl.full([ROWS], -INF, tl.float32), zeros, zero_tile(out, ROWS)), zeros)
 
 
 @dataclass(frozen=True)
@@ -169,6 +186,7 @@ CONFIGS = [
     Config(16, 32, 4, 2),
     Config(16, 16, 4, 2),
 ]
+# For fp32: by where an MMA reads its operands, then by the widest row.
 SPLIT = {
     "shared": {
         64: [Config(128, 64, 8, 2), Config(64, 32, 4, 2), Config(64, 64, 4, 2), Config(128, 32, 8, 2)],
