@@ -3,7 +3,7 @@
 import lzma
 
 import pytest
-from support import ROOT
+from support import ROOT, python
 
 from flashtune.compiler.ptx import add_descriptors_in_halves
 from flashtune.compiler.sass import find_fault
@@ -11,6 +11,14 @@ from flashtune.compiler.sass import find_fault
 DESCRIPTOR = ["UMOV UR6, 0x40", "UMOV UR7, 0x40000040"]
 MMA = "HGMMA.64x32x16.F32.BF16 R24, {}, gdesc[UR4], R24, gsb0"
 WAIT = "WARPGROUP.DEPBAR.LE gsb0, {:#x}"
+HOPPER_FORWARD = """
+from support import problem
+from flashtune.hardware.cards import CARDS
+from flashtune.runtime.describe import call_of
+from flashtune.runtime.dispatch import select
+
+print(select(call_of(problem("forward", queries=1024)), CARDS["h100"].device).choice.kernel)
+"""
 
 
 def fault_of(*lines):
@@ -20,6 +28,12 @@ def fault_of(*lines):
 def test_a_kernel_that_crashed_on_an_h200_is_found_out():
     sass = lzma.decompress((ROOT / "tests/data/ptx/miscompiled-12.8.sass.xz").read_bytes()).decode()
     assert find_fault(sass) == "a WGMMA's descriptor comes from UR59, which is unset"
+
+
+@pytest.mark.compiles
+def test_compiling_a_hopper_kernel_prints_nothing(tmp_path):
+    done = python("-c", HOPPER_FORWARD, TRITON_CACHE_DIR=tmp_path)
+    assert (done.stdout, done.stderr) == ("hopper.forward\n", "")
 
 
 def test_a_descriptor_is_followed_through_spills():

@@ -46,10 +46,12 @@ def miscompilation(ptx: str, cubin: bytes) -> str | None:
 
 
 def disassemble(cubin: bytes) -> str:
+    """Triton 3.8's nvdisasm is newer than its ptxas. It warns of each cubin's old format, but lists it all the same."""
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(cubin)
         file.flush()
-        return subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, "-c", file.name], text=True)
+        command = [triton.knobs.nvidia.nvdisasm.path, "-c", file.name]
+        return subprocess.check_output(command, stderr=subprocess.PIPE, text=True)
 
 
 def find_fault(sass: str) -> str | None:
