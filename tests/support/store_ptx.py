@@ -12,7 +12,7 @@ from flashtune.hardware.cards import CARDS
 from flashtune.kernels.registry import kernels_for
 from flashtune.runtime.describe import call_of
 
-FOLDER = Path(__file__).parent / "data/ptx"
+FOLDER = Path(__file__).parents[1] / "data/ptx"
 PROBLEMS = [problem("forward", batch=16, queries=4096, heads=8, causal=True), problem("decode", queries=1, keys=4096)]
 
 

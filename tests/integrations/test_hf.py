@@ -25,7 +25,7 @@ calls = pytest.fixture(record_calls, name="calls")
 @pytest.mark.parametrize("name", [*TINY, *(pytest.param(name, marks=WEIGHTS) for name in PRETRAINED)])
 def test_a_model_agrees_in_a_fresh_process(name):
     interpret = name not in ("qwen3", "llama4_text")  # these two add nothing that a kernel sees
-    done = python(ROOT / "tests/hf_models.py", name, interpret=interpret, timeout=1800)
+    done = python(ROOT / "tests/support/hf_models.py", name, interpret=interpret, timeout=1800)
     assert done.stdout.endswith("agrees\n"), done.stderr[-3000:]
 
 

@@ -134,7 +134,10 @@ def test_like_cards_share_the_work(tune):
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
 def test_the_same_command_resumes(tmp_path, profile_dir, ending):
-    command, log = [sys.executable, ROOT / "tests/stand_ins.py", tmp_path / "log"], Scripted(tmp_path / "log", ())
+    command, log = (
+        [sys.executable, ROOT / "tests/support/stand_ins.py", tmp_path / "log"],
+        Scripted(tmp_path / "log", ()),
+    )
     process = subprocess.Popen(command, env=environment(), stderr=subprocess.DEVNULL)
     while len(log.tried()) < 3:
         assert process.poll() is None
@@ -166,7 +169,7 @@ def test_every_candidate_can_be_checked(card, monkeypatch):
     device, lengths = CARDS[card].device, (7, 49, 64, 65, 128, 129, 5000)
     shapes = product(("forward", "backward"), (1, 4096), lengths, lengths, (8, 1), (32, 128))
     problems = [problem(pass_, b, q, k, heads=8, kv_heads=g, dim=d) for pass_, b, q, k, g, d in shapes]
-    for path in ("profiles/workloads.yaml", "tests/data/unbundled.yaml"):
+    for path in ("profiles/workloads.yaml", "benchmarks/unbundled.yaml"):
         problems += read_workloads(ROOT / path).problems
     for wanted in problems:
         real, checked = ({one.choice for one in all_candidates(p, device)} for p in (wanted, check_problem(wanted)))

@@ -1,6 +1,6 @@
 """Measures the tuner against `--exhaustive` on a GPU, on problems that no bundled profile has.
 
-    python tests/tuner_quality.py [PART PARTS]
+    python benchmarks/tuner_quality.py [PART PARTS]
 
 The tuner starts from an empty cache, and the exhaustive search may use Triton's usual one and times no PyTorch.
 Both picks and the default are timed in turn at the end. Under FLASHTUNE_EMULATE it measures that card's kernels.
@@ -28,7 +28,7 @@ def main(part=0, parts=1):
     from flashtune.tune.worker import Worker
     from flashtune.workloads.file import read_workloads
 
-    problems = list(read_workloads(Path(__file__).parent / "data/unbundled.yaml").problems)[part::parts]
+    problems = list(read_workloads(Path(__file__).parent / "unbundled.yaml").problems)[part::parts]
     device, benchmarker = planned_device(cuda_device(0)), Benchmarker(0)
 
     def picks(exhaustive):

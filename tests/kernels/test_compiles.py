@@ -55,7 +55,7 @@ print(find_fault(disassemble(compile_plan(plan, CARDS["h100"].device)[0].cubin))
 @pytest.mark.compiles
 @pytest.mark.parametrize(("card", "group", "kernels"), CASES, ids=[f"{card}-{group}" for card, group, _ in CASES])
 def test_compiles_from_an_empty_cache(card, group, kernels, tmp_path):
-    done = python(ROOT / "tests/compile_kernels.py", card, group, TRITON_CACHE_DIR=tmp_path / "cache")
+    done = python(ROOT / "tests/support/compile_kernels.py", card, group, TRITON_CACHE_DIR=tmp_path / "cache")
     assert done.returncode == 0, done.stderr[-3000:]
     assert done.stdout.split() == kernels
     hopper = [ptx for path in tmp_path.glob("cache/*/*.ptx") if "setmaxnreg" in (ptx := path.read_text())]

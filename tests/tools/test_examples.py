@@ -51,5 +51,5 @@ def test_custom_masks():
 
 @pytest.mark.skipif(not importlib.util.find_spec("transformers"), reason="needs transformers")
 def test_model_benchmark():
-    done = python(EXAMPLES / "model_benchmark.py", "--only", "bert-padded", "--shrink=64", "--rounds=1")
+    done = python(ROOT / "benchmarks/model_benchmark.py", "--only", "bert-padded", "--shrink=64", "--rounds=1")
     assert all(kind in done.stdout for kind in ("ftune", "sdpa", "eager")), done.stderr

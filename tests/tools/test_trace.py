@@ -149,7 +149,7 @@ def test_output_status_and_the_users_own_sitecustomize_pass_through(tmp_path):
 
 
 def test_odd_calls_harm_neither_the_program_nor_the_report(tmp_path):
-    program = [ROOT / "tests/odd_calls.py", tmp_path / "own.txt"]
+    program = [ROOT / "tests/support/odd_calls.py", tmp_path / "own.txt"]
     plain, traced = python(*program), trace("--json", "-o", tmp_path / "w.yaml", "--", sys.executable, *program)
     assert (plain.returncode, traced.returncode) == (0, 0), traced.stderr
     assert [line for line in traced.stderr.splitlines() if line.startswith("> ")] == plain.stdout.splitlines()

@@ -174,5 +174,5 @@ def test_a_changed_calling_convention_is_noticed(change):
     reason="Triton's launcher needs a C compiler and Python.h",
 )
 def test_both_launchers_on_compiled_kernels(tmp_path):
-    done = python(ROOT / "tests/launch_compiled.py", tmp_path, TRITON_LIBCUDA_PATH=tmp_path)
+    done = python(ROOT / "tests/support/launch_compiled.py", tmp_path, TRITON_LIBCUDA_PATH=tmp_path)
     assert (done.returncode, done.stdout.count("passed")) == (0, 4), done.stdout + done.stderr

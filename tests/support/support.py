@@ -15,7 +15,7 @@ from flashtune.measure.accuracy import Checker
 from flashtune.measure.inputs import make_inputs
 from flashtune.runtime import passes
 
-ROOT = Path(__file__).resolve().parents[1]
+ROOT = Path(__file__).resolve().parents[2]
 NAN, INF = float("nan"), float("inf")
 
 
@@ -74,6 +74,6 @@ def python(*arguments, interpret=False, cwd=None, timeout=600, **variables):
 
 
 def environment(interpret=False, **variables):
-    paths = [str(ROOT), str(ROOT / "tests"), *filter(None, [os.environ.get("PYTHONPATH")])]
+    paths = [str(ROOT), str(ROOT / "tests/support"), *filter(None, [os.environ.get("PYTHONPATH")])]
     kept = {name: value for name, value in os.environ.items() if interpret or name != "TRITON_INTERPRET"}
     return kept | {"PYTHONPATH": os.pathsep.join(paths), "COLUMNS": "200"} | {n: str(v) for n, v in variables.items()}

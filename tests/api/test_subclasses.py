@@ -141,5 +141,5 @@ def test_a_lazily_negated_tensor_is_negated(device):
 
 
 def test_dtensors_and_context_parallel_on_two_ranks(tmp_path):
-    done = python(ROOT / "tests" / "two_ranks.py", tmp_path / "rendezvous", timeout=300)
+    done = python(ROOT / "tests/support/two_ranks.py", tmp_path / "rendezvous", timeout=300)
     assert done.returncode == 0 and done.stdout.count("passed") == 2, done.stderr

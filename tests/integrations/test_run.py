@@ -57,7 +57,7 @@ def test_a_program_without_torch_does_not_load_it():
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the models are for the CPU and Triton's interpreter")
 def test_models_run_unchanged(tmp_path):
-    script = ROOT / "tests/unchanged_models.py"
+    script = ROOT / "tests/support/unchanged_models.py"
     without, switched = python(script, tmp_path / "without"), run(script, tmp_path / "with", interpret=True)
     assert without.stdout.split()[1::2] == ["True"] * 6, without.stderr
     assert switched.stdout.split()[1::2] == ["False"] * 6, switched.stderr

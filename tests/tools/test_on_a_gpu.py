@@ -101,7 +101,7 @@ def test_memcheck_and_racecheck_are_clean_on_older_cards(older_card, tool, part)
 
 
 def assert_sanitizer_finds_nothing(tool, family, part):
-    script = [sys.executable, ROOT / "tests/ragged_cases.py", family, str(part), "3"]
+    script = [sys.executable, ROOT / "tests/support/ragged_cases.py", family, str(part), "3"]
     options = ["--tool", tool, "--error-exitcode", "3", "--kernel-name", "regex=^flashtune_"]
     command = ["compute-sanitizer", *options, *script]
     done = subprocess.run(command, env=environment(PYTORCH_NO_CUDA_MEMORY_CACHING=1), capture_output=True, text=True)

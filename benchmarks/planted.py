@@ -1,7 +1,7 @@
 """Programs with one cause of slowness each. With no argument, it checks `trace`'s advice on them, on a GPU.
 
-python tests/planted.py
-python tests/planted.py CAUSE [followed]
+python benchmarks/planted.py
+python benchmarks/planted.py CAUSE [followed]
 """
 
 import json

@@ -13,7 +13,7 @@ from flashtune.runtime.request import Options
 
 
 def run_ranks(tmp_path, size, what, interpret=False):
-    done = python(ROOT / "tests/context_ranks.py", tmp_path / "rendezvous", size, what, interpret=interpret)
+    done = python(ROOT / "tests/support/context_ranks.py", tmp_path / "rendezvous", size, what, interpret=interpret)
     assert done.returncode == 0 and done.stdout.count("passed") == size, done.stderr[-3000:]
 
 

@@ -160,7 +160,7 @@ def test_a_gpu_that_others_use_is_said_so(monkeypatch):
 
 
 def first_advice(cause, folder):
-    command = "-m", "flashtune", "trace", "--json", "--", sys.executable, ROOT / "tests/planted.py", cause
+    command = "-m", "flashtune", "trace", "--json", "--", sys.executable, ROOT / "benchmarks/planted.py", cause
     done = python(*command, cwd=folder)
     assert done.returncode == 0, done.stderr
     return next(iter(json.loads(done.stdout)["advice"]), None)

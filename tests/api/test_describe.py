@@ -63,7 +63,7 @@ def test_the_score_terms_mean_what_flash_attn_says():
 
 
 def test_a_new_score_term_needs_only_its_description():
-    done = python(ROOT / "tests" / "new_score_terms.py")
+    done = python(ROOT / "tests/support/new_score_terms.py")
     assert done.returncode == 0 and done.stdout == "passed\n", done.stderr
 
 
