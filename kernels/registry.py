@@ -6,6 +6,7 @@ A family is a package with `PRIORITY` (the highest is tried first), `supports(de
 import functools
 import hashlib
 import importlib
+import re
 from pathlib import Path
 
 import triton
@@ -16,6 +17,9 @@ from flashtune.core.kernel import Kernel
 from flashtune.core.profile import Entry
 
 _ROOT = Path(__file__).resolve().parent
+# Strings are matched too, and kept, since a # in one starts no comment. With `ast`, each Python would get its own hash.
+_DOCSTRING, _STRING = r'(?:\A|(?<=:)\n +)""".*?"""', r'""".*?"""|"[^"\n]*"|' + r"'[^'\n]*'"
+_PROSE = re.compile(f"{_DOCSTRING}|({_STRING})|#[^\n]*", re.DOTALL)
 
 
 @functools.cache
@@ -36,13 +40,18 @@ def kernels_for(device: Device, pass_: str) -> tuple[Kernel, ...]:
     return tuple(kernel for kernel in found if kernel.pass_ == pass_)
 
 
+def bare_code(source: str) -> str:
+    """The source without its comments, docstrings and blank lines."""
+    return "\n".join(filter(None, map(str.rstrip, _PROSE.sub(r"\1", source).splitlines())))
+
+
 @functools.cache
 def source_hash(kernel_name: str) -> str:
-    """Changes when the source of the kernel's family, or the code that all families share, changes."""
+    """Changes with the code of the kernel's family and the code that all families share, but not with comments."""
     digest, folders = hashlib.sha256(), ("common", kernel_name.partition(".")[0])
     for path in sorted(_ROOT.rglob("*.py")):
         if path.relative_to(_ROOT).parts[0] in folders:
-            digest.update(path.read_bytes().replace(b"\r\n", b"\n"))
+            digest.update(bare_code(path.read_text("utf-8")).encode())
     return digest.hexdigest()[:12]
 
 

@@ -1,6 +1,6 @@
-# What the bundled profiles were tuned for. From the repository's root:
+# What the bundled profile was tuned for. Only measurements are bundled. From the repository's root, this renews them
+# for the card that is present and the installed Triton:
 #   FLASHTUNE_PROFILE_DIR=profiles flashtune tune --config profiles/workloads.yaml
-# That measures the card that is present. Add --target CARD to estimate for another.
 workloads:
   # The benchmark suites.
   - {name: sweep, batch: 16, seq_len: 1k, heads: 32, head_dim: 64, causal: [false, true]}

@@ -66,7 +66,7 @@ def show(name: Annotated[str | None, typer.Argument(help=_NAME_HELP)] = None, as
     """Show a profile's entries. The name may be left out if you have only one."""
     from ..store import codec, files, names
 
-    path = names.find(name)
+    path = names.find(name, or_borrowed=True)
     profile = files.read(path)
     if as_json:
         entries = [codec.entry_to_json(entry) | {"stale": _is_stale(entry)} for entry in profile.entries]

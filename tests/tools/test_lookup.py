@@ -1,16 +1,17 @@
 """Which stored entry comes first: across Triton's releases, across like cards, and among thousands."""
 
+import ast
 import random
 from dataclasses import replace
 
 import pytest
 import triton
-from support import entry, problem
+from support import ROOT, entry, problem
 
 from flashtune.cli.profiles import describe_profile
 from flashtune.core.profile import Profile
 from flashtune.hardware.cards import CARDS
-from flashtune.kernels.registry import is_stale, source_hash
+from flashtune.kernels.registry import bare_code, is_stale, source_hash
 from flashtune.store import codec, files, lookup, nearest
 
 H100, H200 = CARDS["h100"].device, CARDS["h200"].device
@@ -81,6 +82,25 @@ def test_a_problem_is_stale_only_if_its_best_entry_is(bundle, tmp_path):
     profile = Profile(H100, (on("3.6.0"), on("3.8.0"), on("3.10.0", problem(batch=9))))
     described = describe_profile(tmp_path, profile)
     assert (described["measured"], described["stale"], described["triton"]) == (2, 1, ["3.6", "3.8", "3.10"])
+
+
+def test_only_a_change_of_code_makes_an_entry_stale():
+    plain = 'def f(x):\n    return asm(\n        """mov #1""", "#2", \'#3\')'
+    explained = '"""A module."""\n\n' + plain.replace(":\n", ':\n    """It\'s\n    so."""\n    # "\n') + "  # it's"
+    assert bare_code(explained) == plain
+
+
+def test_no_code_of_the_kernels_is_taken_for_a_comment():
+    def statements(source):
+        tree = ast.parse(source)
+        for node in ast.walk(tree):
+            if isinstance(node, (ast.Module, ast.ClassDef, ast.FunctionDef)) and ast.get_docstring(node):
+                del node.body[0]
+        return [ast.dump(node) for node in tree.body]
+
+    for path in (ROOT / "kernels").rglob("*.py"):
+        source = path.read_text("utf-8")
+        assert statements(bare_code(source)) == statements(source), path
 
 
 def draw(rng, pass_):

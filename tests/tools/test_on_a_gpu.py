@@ -75,12 +75,17 @@ def test_every_config_meets_the_accuracy_rule(pass_, dim):
 
 @pytest.mark.parametrize("part", range(8))
 def test_the_bundled_choices_meet_the_accuracy_rule(part):
-    """On the installed Triton, which may not be the one that they were tuned with."""
+    """On the installed Triton, which may not be the one that they were tuned with. A stale one may be gone."""
     capability = cuda_device(0).capability
     profiles = [p for _, p in files.readable_profiles(files.BUNDLED) if p.device.capability == capability]
     if not profiles:
         pytest.skip("no bundled profile is for this card")
-    pairs = dict.fromkeys((check_problem(e.problem), e.choice) for profile in profiles for e in profile.entries)
+    pairs = dict.fromkeys(
+        (check_problem(e.problem), e.choice)
+        for profile in profiles
+        for e in profile.entries
+        if e.choice in [candidate.choice for candidate in all_candidates(e.problem, profile.device)]
+    )
     for wanted, choice in list(pairs)[part::8]:
         result = Benchmarker(0).trial(wanted, choice, None)
         assert isinstance(result, float), f"{wanted}, {choice}: {result}"

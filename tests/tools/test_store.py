@@ -14,23 +14,33 @@ from flashtune.core.errors import FlashtuneError, FlashtuneWarning
 from flashtune.core.profile import Profile
 from flashtune.hardware.cards import CARDS
 from flashtune.runtime.dispatch import device_of
-from flashtune.store import codec, files, lookup
+from flashtune.store import codec, files, lookup, names
 
 CARD = replace(CARDS["a100"].device, name="Test Card", shared_per_block=160000)
 
 
-def test_bundled_profiles_open_and_hold_configs_that_exist():
+def test_bundled_profiles_are_measured_and_hold_configs_that_exist():
+    """A stale entry's config may have been withdrawn, but a renamed knob needs a migration."""
     from flashtune.core.kernel import Choice
-    from flashtune.kernels.registry import kernels_for
+    from flashtune.kernels.registry import kernels_for, source_hash
 
-    bundled = [(path, files.read(path)) for path in files.profile_files(files.BUNDLED)]
-    assert any(stored.measured for _, profile in bundled for stored in profile.entries)
-    for _, profile in bundled:
+    profiles = list(map(files.read, files.profile_files(files.BUNDLED)))
+    assert profiles
+    for profile in profiles:
         for stored in profile.entries:
-            kernels = kernels_for(profile.device, stored.problem.pass_)
-            assert stored.choice in {
-                Choice.of(k, c) for k in kernels for c in k.configs(stored.problem, profile.device)
-            }
+            (kernel,) = (k for k in kernels_for(profile.device, stored.problem.pass_) if k.name == stored.choice.kernel)
+            offered = [Choice.of(kernel, config) for config in kernel.configs(stored.problem, profile.device)]
+            assert stored.measured and dict(stored.choice.settings).keys() == dict(offered[0].settings).keys()
+            assert stored.choice in offered or stored.source_hash != source_hash(kernel.name)
+
+
+def test_an_h100_borrows_the_h200s_bundle_and_cannot_remove_a_borrowed_profile():
+    h100, h200 = CARDS["h100"].device, CARDS["h200"].device
+    match = next(lookup.matches(problem("forward", batch=4, queries=4096, heads=32), h100))
+    assert (match.card, match.exact) == (h200.name, True) and match.path == names.find("h100", or_borrowed=True)
+    files.update(h200, [entry(problem())])
+    with pytest.raises(FlashtuneError, match="no profile 'h100'"):
+        names.find("h100")
 
 
 @pytest.mark.parametrize("name", ["A/B", "Grafikkarte Ü 显卡", "../..", "", "x" * 500, "[red]a"])
@@ -64,8 +74,9 @@ def test_the_users_entry_beats_the_bundled_one():
     assert next(lookup.matches(stored.problem, bundled.device)).path == files.profile_path(bundled.device)
 
 
-def test_a_like_cards_measurement_beats_a_bundled_estimate():
+def test_a_like_cards_measurement_beats_an_estimate():
     card, wanted = CARDS["a100"].device, problem("forward", batch=4, queries=4096, heads=32)
+    files.update(card, [entry(wanted, measured=False)])
     assert not next(lookup.matches(wanted, card)).entry.measured
     files.update(replace(card, name="NVIDIA A30", sms=56), [entry(wanted)])
     lookup.forget()
@@ -125,7 +136,7 @@ def test_a_profile_that_an_editor_saved_reads_the_same(encoding):
 
 def test_profiles_are_read_without_importing_all_of_pydantic():
     script = "from flashtune.store import files; import sys; found = list(files.readable_profiles(files.BUNDLED))"
-    assert python("-c", f"{script}; print(len(found) > 1, 'pydantic' in sys.modules)").stdout == "True False\n"
+    assert python("-c", f"{script}; print(bool(found), 'pydantic' in sys.modules)").stdout == "True False\n"
 
 
 def store(text):
