@@ -1,4 +1,32 @@
-"""What `.ci/gpu` leaves out, and the order that lets its workers finish together."""
+"""The parts of `.ci/gpu`, what it leaves out, and the order that lets its workers finish together."""
+
+import re
+from typing import NamedTuple
+
+
+class Part(NamedTuple):
+    tests: str  # a regular expression for their ids
+    sources: tuple[str, ...]  # a change to one of these calls for a new run
+
+
+def _kernels(*families):
+    """Every family leaves some launches to the portable one."""
+    folders = "flashtune/compiler", *(f"kernels/{name}" for name in ("common", "portable", *families))
+    return "kernels/*.py", *(f"{folder}/**/*.py" for folder in folders)
+
+
+_QUICK = r"""test_end_to_end\.py test_the_readmes_first_command test_paged_generation
+    (test_a_training_step_replays_in_a_graph|test_threads_on_side_streams|test_a_call_never_synchronises)\[hopper]"""
+# A test belongs to the first part that matches it, but one that is marked `alone` belongs to `alone`.
+PARTS = {
+    "quick": Part("|".join(_QUICK.split()), ("flashtune/**/*.py", "kernels/**/*.py", "profiles/*.json")),
+    "sanitizer": Part("test_memcheck", _kernels("*")),
+    "configs": Part("test_every_config|test_the_bundled_choices", (*_kernels("*"), "profiles/*.json")),
+    "ampere": Part(r"test_emulation\.py|[\[-](a100|rtx4090)[]-]", _kernels("ampere")),
+    "portable": Part(r"[\[-]portable[]-]", _kernels()),
+    "hopper": Part("", _kernels("hopper")),
+    "alone": Part("", _kernels("*")),
+}
 
 # These files ask nothing of a GPU, but for their tests that are marked `gpu`.
 _HOST_FILES = """
@@ -20,15 +48,25 @@ def is_host_only(item):
     )
 
 
+def part_of(test_id):
+    return next(name for name, part in PARTS.items() if re.search(part.tests, test_id))
+
+
 def long_tests_first(items, workers):
-    """Work stealing gives each worker an equal run of the tests to begin with. Each run gets long ones at its head.
+    """Work stealing gives each worker an equal run of the tests to begin with. Each run gets a share of every part, in
+    the parts' order, so that those end one after another. Each share gets long tests at its head.
 
     The others stay in order, since neighbours share compiled kernels.
     """
-    long = list(dict.fromkeys(item for name in _LONG for item in items if name in item.nodeid))
-    rest, ordered = [item for item in items if item not in long], []
-    for worker in range(workers):
-        head = long[worker::workers]
-        room = max((len(items) - len(ordered)) // (workers - worker) - len(head), 0)
-        ordered, rest = ordered + head + rest[:room], rest[room:]
-    return ordered + rest
+    parts, runs, count = {name: [] for name in PARTS}, [[] for _ in range(workers)], 0
+    for item in items:
+        parts[part_of(item.nodeid)].append(item)
+    for tests in parts.values():
+        count += len(tests)
+        long = list(dict.fromkeys(item for name in _LONG for item in tests if name in item.nodeid))
+        rest = (item for item in tests if item not in long)
+        places = [(depth, n) for n, run in enumerate(runs) for depth in range((count + n) // workers - len(run))]
+        heads = dict(zip(sorted(places), long, strict=False))
+        for depth, n in places:
+            runs[n].append(heads.get((depth, n)) or next(rest))
+    return [item for run in runs for item in run]
