@@ -1,11 +1,15 @@
 """Seconds of the first `flex_attention` calls with a new mask and score function. Needs a GPU.
 
-Run it twice with TRITON_CACHE_DIR naming an empty folder: the first process compiles, and the second finds the kernels.
+Two processes share a Triton cache that begins empty: the first compiles, and the second finds the kernels.
 """
 
+import multiprocessing
+import os
+import tempfile
 import time
 
 import torch
+from report import Row, report
 from torch import Tensor
 from torch.nn.attention.flex_attention import create_block_mask
 
@@ -19,7 +23,7 @@ def now() -> float:
     return time.perf_counter()
 
 
-def time_both_passes(tokens: int) -> None:
+def time_both_passes(process: str, tokens: int = 4096) -> Row:
     document = torch.arange(tokens, device="cuda") // 700
     bias = torch.randn(HEADS, REACH + 1, device="cuda")
 
@@ -35,8 +39,14 @@ def time_both_passes(tokens: int) -> None:
     out = flex_attention(x, x, x, distance, mask)
     between = now()
     out.sum().backward()
-    print(f"{tokens} tokens: forward {between - began:.2f} s, backward {now() - between:.2f} s")
+    forward, backward = between - began, now() - between
+    seconds = {"forward": forward, "backward": backward, "both": forward + backward}
+    return {"process": process, **{name: round(value, 1) for name, value in seconds.items()}}
 
 
 if __name__ == "__main__":
-    time_both_passes(4096)
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["TRITON_CACHE_DIR"] = cache
+        with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+            rows = pool.imap(time_both_passes, ["the first, with an empty cache", "the second"])
+            report("Seconds of the first calls with a new mask and score function.", rows)

@@ -1,70 +1,102 @@
-"""The host time of one tiny eager call, beside PyTorch's scaled_dot_product_attention. Needs a GPU."""
+"""The host's time for each attention call of a 12-layer step, by name and under the switch, beside PyTorch's.
 
-import random
-import statistics
+Needs a GPU. A step never fills the GPU's queue and nothing in it waits, so the kernels' own times play no part.
+"""
+
 import time
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from functools import partial
+from statistics import median
 
 import torch
-from torch.nn.functional import scaled_dot_product_attention as sdpa
+import torch.nn.functional as F
+from report import Row, report
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import flashtune
 
-Call = Callable[[], object]
-CALLS, ROUNDS = 50, 41
+Attend = Callable[..., Tensor]
+LAYERS, TURNS, ROUNDS, WARM_UP, NEW_LENGTHS = 12, 3, 40, 10, 7
+LARGE, SMALL, TINY = (16, 12, 1024, 64), (4, 12, 512, 64), (1, 4, 64, 64)  # batch, heads, length, dim
+NEW_LENGTH = "the first call at a new length"
+CAPTION = (
+    "Microseconds of the host for each causal call of a 12-layer step, and that as a multiple of PyTorch's in the "
+    "same run. Calls are 16 × 1k, 12 × 64 unless stated."
+)
 
 
-def host_microseconds(calls: dict[str, Call]) -> dict[str, float]:
-    """The calls take turns, in random order. A round is short enough never to wait for room in the GPU's queue."""
-    samples: dict[str, list[float]] = {name: [] for name in calls}
-    for _ in range(ROUNDS):
-        for name, call in random.sample([*calls.items()], len(calls)):
-            torch.cuda.synchronize()
-            began = time.perf_counter()
-            for _ in range(CALLS):
-                call()
-            samples[name].append((time.perf_counter() - began) * 1e6 / CALLS)
-    return {name: statistics.median(times) for name, times in samples.items()}
+def draw(shape: tuple[int, ...], training: bool = False) -> Tensor:
+    return torch.randn(shape, device="cuda", dtype=torch.bfloat16, requires_grad=training)
 
 
-def rivals(queries: int, keys: int) -> dict[str, Call]:
-    q, k, v = (torch.randn(1, n, 8, 128, device="cuda", dtype=torch.bfloat16) for n in (queries, keys, keys))
-    heads_first = [tensor.transpose(1, 2) for tensor in (q, k, v)]
-    lengths = torch.tensor([keys], device="cuda", dtype=torch.int32)
-    calls: dict[str, Call] = {
-        "PyTorch": lambda: sdpa(*heads_first),
-        "scaled_dot_product_attention": lambda: flashtune.scaled_dot_product_attention(*heads_first),
-        "flash_attn_func": lambda: flashtune.flash_attn_func(q, k, v),
-    }
-    if queries == 1:
-        calls["flash_attn_with_kvcache"] = lambda: flashtune.flash_attn_with_kvcache(q, k, v, cache_seqlens=lengths)
-    return calls
+def host_us(work: Callable[[], object]) -> float:
+    torch.cuda.synchronize()
+    began = time.perf_counter()
+    work()
+    return 1e6 * (time.perf_counter() - began)
 
 
-def training_rivals(length: int) -> dict[str, Call]:
-    shape = 1, length, 8, 128
-    *inputs, d_out = (torch.randn(shape, device="cuda", dtype=torch.bfloat16) for _ in range(4))
+def layers(attend: Attend, x: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    for _ in range(LAYERS):
+        x = attend(x, k.detach(), v.detach(), is_causal=True)
+    return x
 
-    def step(attend: Callable[..., torch.Tensor], heads_axis: int) -> Call:
-        leaves = [tensor.transpose(2, heads_axis).requires_grad_() for tensor in inputs]
-        gradient = d_out.transpose(2, heads_axis)
-        return lambda: torch.autograd.grad(attend(*leaves), leaves, gradient)
 
+def call_us(model: Attend, attend: Attend, shape: tuple[int, ...], training: bool = False) -> float:
+    q, k, v = (draw(shape, training) for _ in range(3))
+
+    def step() -> None:
+        out = model(attend, q, k, v)
+        if training:
+            torch.autograd.grad(out, q, k)
+
+    return median([host_us(step) for _ in range(ROUNDS)][WARM_UP:]) / LAYERS
+
+
+def new_length_us(attend: Attend, lengths: Iterator[int]) -> float:
+    """Each call has a length that none before it had, as in `generate` or with ragged batches."""
+    inputs = (draw((*LARGE[:2], next(lengths), LARGE[3])) for _ in range(NEW_LENGTHS))
+    return median(host_us(partial(attend, x, x, x, is_causal=True)) for x in inputs)
+
+
+def one_turn(attend: Attend, lengths: Iterator[int]) -> dict[str, float]:
+    torch.compiler.reset()  # so that no graph is left from another contender
+    compiled = torch.compile(layers, fullgraph=True, dynamic=False)
     return {
-        "PyTorch": step(sdpa, 1),
-        "scaled_dot_product_attention": step(flashtune.scaled_dot_product_attention, 1),
-        "flash_attn_func": step(flashtune.flash_attn_func, 2),
+        "inference": call_us(layers, attend, LARGE),
+        "forward and backward": call_us(layers, attend, LARGE, training=True),
+        "inference, 4 × 512, 12 × 64": call_us(layers, attend, SMALL),
+        "inference, 1 × 64, 4 × 64": call_us(layers, attend, TINY),
+        "compiled inference": call_us(compiled, attend, LARGE),
+        "compiled forward and backward": call_us(compiled, attend, LARGE, training=True),
+        NEW_LENGTH: new_length_us(attend, lengths),
     }
+
+
+def row(call: str, theirs: float, ours: dict[str, float]) -> Row:
+    times = {f"{who}, µs": round(us, 1) for who, us in {"PyTorch": theirs, **ours}.items()}
+    return {"call": call, **times, **{f"{who}, ×": round(us / theirs, 2) for who, us in ours.items()}}
+
+
+def rows() -> Iterator[Row]:
+    """The contenders take turns, and each figure is the median of its turns."""
+    turns, fa2, lengths = defaultdict(list), [], iter(range(1100, 2000))
+    for _ in range(TURNS):
+        turns["PyTorch"].append(one_turn(F.scaled_dot_product_attention, lengths))
+        with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+            fa2.append(new_length_us(F.scaled_dot_product_attention, lengths))
+        turns["by name"].append(one_turn(flashtune.scaled_dot_product_attention, lengths))
+        flashtune.enable()
+        turns["under the switch"].append(one_turn(F.scaled_dot_product_attention, lengths))
+        flashtune.disable()
+    for call in turns["PyTorch"][0]:
+        ours = {who: median(turn[call] for turn in found) for who, found in turns.items()}
+        yield row(call, ours.pop("PyTorch"), ours)
+        if call == NEW_LENGTH:
+            yield row(f"{call}, with PyTorch held to FA2", median(fa2), ours)
 
 
 if __name__ == "__main__":
-    cases = {
-        "forward, 128 tokens": rivals(128, 128),
-        "forward and backward, 128 tokens": training_rivals(128),
-        "decode, 256 keys": rivals(1, 256),
-        "decode, 1024 keys": rivals(1, 1024),
-    }
-    for label, calls in cases.items():
-        times = host_microseconds(calls)
-        for name, microseconds in times.items():
-            print(f"{label:33} {name:30} {microseconds:5.1f} µs  {microseconds / times['PyTorch']:.2f}×")
+    report(CAPTION, rows())

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+from report import report
 from torch import Tensor
 
 from flashtune import flash_attn_func
@@ -40,6 +41,6 @@ if __name__ == "__main__":
     ranks = {rank: step(partial(ring, Alone(rank)), TOKENS // RANKS) for rank in range(RANKS)}
     times = race({"whole": step(partial(flash_attn_func, causal=True), TOKENS), **ranks}, rounds=3, rest_s=0)
     share = times.pop("whole").microseconds / RANKS
-    print(f"forward plus backward: the whole takes {RANKS} × {share / 1e3:.1f} ms")
-    for rank, timing in times.items():
-        print(f"rank {rank}: {timing.microseconds / 1e3:.1f} ms, {timing.microseconds / share:.3f}×")
+    slowest = max(timing.microseconds for timing in times.values())
+    row = {"ranks": RANKS, "the slowest, ms": round(slowest / 1e3), "over an even share, ×": round(slowest / share, 2)}
+    report("Forward plus backward over 128k causal tokens, with 32/8 heads of 128.", [row])

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 
 import torch
+from report import Row, report
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
@@ -32,6 +33,8 @@ if __name__ == "__main__":
     with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
         for call in rivals.values():
             call()
+        row: Row = {"case": "4 × 4k, 16 × 128, causal"}
         for name, call in rivals.items():
             tflops(call, 3.0)
-            print(f"{name:10} {tflops(call, 2.0):.0f} TFLOP/s")
+            row[name] = round(tflops(call, 2.0))
+    report("TFLOP/s after three seconds without a rest.", [row])

@@ -7,6 +7,7 @@ from typing import Any
 
 import timm
 import torch
+from report import Row, report
 from torch import nn
 from transformers import AutoModel, BertConfig, GPT2Config, LlamaConfig
 
@@ -44,33 +45,37 @@ def seconds(step: Step, count: int) -> float:
     return (time.perf_counter() - began) / count
 
 
-def report(name: str, step: Step) -> None:
+def without_and_with(name: str, step: Step) -> Row:
     """The two take turns."""
     count, times = max(1, round(SECONDS / seconds(step, 1))), {flashtune.enable: [], flashtune.disable: []}
     for turn in [*times] * ROUNDS:
         turn()
         times[turn].append(seconds(step, count))
     on, off = (1e3 * statistics.median(found) for found in times.values())
-    print(f"{name:48} without {off:7.2f} ms  with {on:7.2f} ms  {off / on:.3f}×", flush=True)
+    return {f"{name}, without": round(off, 2), f"{name}, with": round(on, 2)}
 
 
-def compare(name: str, model: nn.Module, inputs: tuple[Any, ...]) -> None:
+def compare(name: str, model: nn.Module, inputs: tuple[Any, ...]) -> Row:
     def train() -> None:
         model.zero_grad()
         out = model(*inputs)
         getattr(out, "last_hidden_state", out).sum().backward()
 
-    report(f"{name}, training", train)
+    training = without_and_with("training", train)
     model.eval()
     with torch.no_grad():
-        report(f"{name}, inference", lambda: model(*inputs))
+        return {"model, batch × tokens": name, **training, **without_and_with("inference", lambda: model(*inputs))}
 
 
-if __name__ == "__main__":
+def rows() -> Iterator[Row]:
     made = models()
     while True:
         with torch.device("cuda"):
             chosen = next(made, None)
         if chosen is None:
-            break
-        compare(*chosen)
+            return
+        yield compare(*chosen)
+
+
+if __name__ == "__main__":
+    report("Milliseconds for a step, in bf16 unless stated.", rows(), ["transformers", "timm"])

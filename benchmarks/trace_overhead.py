@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from statistics import median
 
 import torch
+from report import Row, report
 from transformers import GPT2Config, GPT2LMHeadModel
 
 from flashtune.program import TRACE_VARIABLE
@@ -14,12 +15,12 @@ from flashtune.program import TRACE_VARIABLE
 ROUNDS, STEPS = 7, 5
 
 
-def compare(model, optimizer, batch, length):
+def compare(model: GPT2LMHeadModel, optimizer: torch.optim.Optimizer, batch: int, length: int) -> Row:
     from flashtune.trace import hooks
 
     tokens = torch.randint(1000, (batch, length), device=model.device)
 
-    def milliseconds():
+    def milliseconds() -> float:
         began = time.perf_counter()
         for _ in range(STEPS):
             optimizer.zero_grad()
@@ -35,7 +36,8 @@ def compare(model, optimizer, batch, length):
             hooks.watch_pytorch(undo)
             traced.append(milliseconds())
     without, with_it = median(plain[1:]), median(traced[1:])
-    print(f"{batch} x {length}: {without:.2f} ms without, {with_it:.2f} ms with: {with_it / without - 1:+.1%}")
+    figures = {"without": without, "traced": with_it, "added, %": 100 * (with_it / without - 1)}
+    return {"batch × tokens": f"{batch} × {length:,}", **{name: round(value, 1) for name, value in figures.items()}}
 
 
 if __name__ == "__main__":
@@ -44,5 +46,5 @@ if __name__ == "__main__":
         with torch.device("cuda"):
             gpt2 = GPT2LMHeadModel(GPT2Config()).bfloat16()
         adam = torch.optim.AdamW(gpt2.parameters(), fused=True)
-        for shape in (16, 1024), (4, 1024), (2, 256):
-            compare(gpt2, adam, *shape)
+        rows = (compare(gpt2, adam, *shape) for shape in ((16, 1024), (4, 1024), (2, 256)))
+        report("Milliseconds for a training step of GPT-2.", rows, ["transformers"])

@@ -15,8 +15,11 @@ from pathlib import Path
 from statistics import geometric_mean
 from unittest import mock
 
+from report import Row, report
 
-def main(part=0, parts=1):
+
+def measure(part: int = 0, parts: int = 1) -> Row:
+    from flashtune.core.kernel import Choice
     from flashtune.core.profile import Profile
     from flashtune.hardware.cuda import cuda_device
     from flashtune.hardware.emulation import planned_device
@@ -31,7 +34,7 @@ def main(part=0, parts=1):
     problems = list(read_workloads(Path(__file__).parent / "unbundled.yaml").problems)[part::parts]
     device, benchmarker = planned_device(cuda_device(0)), Benchmarker(0)
 
-    def picks(exhaustive):
+    def picks(exhaustive: bool) -> list[Choice]:
         with mock.patch.object(files, "update", return_value=Profile(device)):  # an emulated card has no profile
             outcomes = Job(problems, exhaustive=exhaustive).run([Target(device, benchmarker)])[device]
         assert all(outcome.entry for outcome in outcomes), [outcome.reason for outcome in outcomes]
@@ -41,7 +44,6 @@ def main(part=0, parts=1):
         began = time.monotonic()
         quick = picks(False)
         seconds, losses, gains = (time.monotonic() - began) / len(problems), [], []
-    print(f"{device.name}: tuned in {seconds:.1f} s a problem")
     with closing(Worker(Benchmarker.__module__)) as worker, mock.patch.object(Search, "_speedup", return_value=0.0):
         worker.start()
         for problem, ours, best in zip(problems, quick, picks(True), strict=True):
@@ -49,14 +51,14 @@ def main(part=0, parts=1):
             timings, _ = worker.call(120, benchmarker.final, problem, list({default, ours, best}))
             losses.append(timings[ours].microseconds / timings[best].microseconds)
             gains.append(timings[default].microseconds / timings[ours].microseconds)
-            print(f"{losses[-1]:.3f} of exhaustive's time, {gains[-1]:.3f}x the default's speed: {problem}")
-            if ours != best:
-                print(f"    {ours}, against {best}")
-    print(f"{device.name}: {geometric_mean(losses):.3f} of exhaustive's time, and {max(losses):.3f} at worst")
-    print(f"{geometric_mean(gains):.3f}x the defaults' speed, and {max(gains):.3f}x at most")
+            print(f"{problem}: {ours} takes {losses[-1]:.3f} of the time of {best}", file=sys.stderr)
+    figures = {"over exhaustive": geometric_mean(losses), "worst": max(losses)}
+    figures |= {"gain": geometric_mean(gains), "best": max(gains)}
+    return {"card": device.name, "seconds a problem": round(seconds, 1), **{k: round(x, 3) for k, x in figures.items()}}
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         os.environ["FLASHTUNE_PROFILE_DIR"] = folder
-        main(*map(int, sys.argv[1:]))
+        caption = "The picks' time over `--exhaustive`'s, and their gain over the defaults: geometric means."
+        report(caption, [measure(*map(int, sys.argv[1:]))])

@@ -1,4 +1,4 @@
-# For benchmarks/tuner_quality.py: 24 problems that no bundled profile has.
+# For benchmarks/tuner_quality.py: 24 problems that the bundled profile lacks.
 workloads:
   - {name: short, batch: 24, seq_len: 700, heads: 10, head_dim: 64, causal: true}
   - {name: long, batch: 1, seq_len: 12000, heads: 24, kv_heads: 4, head_dim: 128, causal: true}

@@ -19,6 +19,7 @@ def _case_json(report: CaseReport, workload: str) -> dict[str, Any]:
     return {
         "workload": workload,
         "case": str(report.case),
+        "title": report.case.title or report.case.name,
         "problem": problem_to_json(report.case.problem),
         "flops": report.flops,
         "bytes": report.bytes_moved,

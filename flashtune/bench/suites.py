@@ -15,6 +15,7 @@ class Case(NamedTuple):
     lead: tuple[int, int] | None = None  # a key, and by how many nats its scores lead
     bias: str = ""  # a dense mask: "learned" or "fixed", for each head; or a bool "triangle" for each sequence
     name: str = ""  # of its functions
+    title: str = ""  # what it stands for, in words
 
     def __str__(self) -> str:
         uneven = " uneven" if self.lengths and self.problem.pass_ == "decode" else ""
@@ -39,11 +40,11 @@ def _features() -> list[Case]:
     base = _problem("backward", 4, 4096, 32, 8, 128, causal=True)
     packed = tuple(end - start for start, end in pairwise((0, 300, 2500, 4096, 8192, 8300, 9000, 12288, 13000, 16384)))
     cases = [
-        Case(replace(base, dropout=0.1)),
-        Case(replace(base, window=(1023, -1))),
-        Case(replace(base, softcap=30.0)),
-        Case(replace(base, mask="keys"), (4096, 2048, 1024, 512)),
-        Case(replace(base, varlen=True, batch=len(packed)), packed),
+        Case(replace(base, dropout=0.1), title="dropout 0.1"),
+        Case(replace(base, window=(1023, -1)), title="window of 1,024 keys"),
+        Case(replace(base, softcap=30.0), title="softcap 30"),
+        Case(replace(base, mask="keys"), (4096, 2048, 1024, 512), title="key padding to 4,096, 2,048, 1,024 and 512"),
+        Case(replace(base, varlen=True, batch=len(packed)), packed, title="nine packed sequences of 108 to 4,096"),
     ]
     return [case._replace(with_forward=True) for case in cases]
 
@@ -69,28 +70,32 @@ def _as_traced(fields: dict[str, Any]) -> dict[str, Any]:
 
 def _bias() -> list[Case]:
     shapes = [
-        ((32, 512, 12, 12, 64), "learned"),  # T5
-        ((256, 384, 8, 8, 32), "learned"),  # the pair bias of AlphaFold's triangle attention
-        ((4, 4096, 16, 16, 128), "fixed"),
-        ((4, 4096, 16, 16, 128), "triangle"),
+        ((32, 512, 12, 12, 64), "learned", "T5's learned bias"),
+        ((256, 384, 8, 8, 32), "learned", "AlphaFold's pair bias"),
+        ((4, 4096, 16, 16, 128), "fixed", "a fixed bias"),
+        ((4, 4096, 16, 16, 128), "triangle", "a bool triangle"),
     ]
-    return [Case(_problem("backward", *shape, mask="dense"), with_forward=True, bias=bias) for shape, bias in shapes]
+    return [
+        Case(_problem("backward", *shape, mask="dense"), with_forward=True, bias=bias, title=title)
+        for shape, bias, title in shapes
+    ]
 
 
-def _both_passes(*problems: Problem) -> list[Case]:
-    return [Case(replace(problem, pass_=pass_)) for problem in problems for pass_ in ("forward", "backward")]
+def _both_passes(*titled: tuple[str, Problem]) -> list[Case]:
+    passes = "forward", "backward"
+    return [Case(replace(problem, pass_=pass_), title=title) for title, problem in titled for pass_ in passes]
 
 
 def _models() -> list[Case]:
     return _both_passes(
-        _problem("forward", 16, 1024, 12, 12, 64, causal=True, dtype="float16"),  # GPT-2
-        _problem("forward", 128, 197, 12, 12, 64),  # ViT-B/16
-        _problem("forward", 8, 1500, 20, 20, 64, dtype="float16"),  # the encoder of Whisper large
-        _problem("forward", 4, 2048, 32, 32, 80, causal=True, dtype="float16"),  # Phi-2
-        _problem("forward", 2, 4096, 32, 32, 96, causal=True),  # Phi-3-mini
-        _problem("forward", 2, 8192, 32, 8, 128, causal=True),  # Llama 3 8B
-        _problem("forward", 1, 30000, 7, 1, 128, causal=True),  # Qwen2.5 7B, on one of four GPUs
-        _problem("forward", 2, 4096, 8, 4, 256, causal=True),  # Gemma 3 4B
+        ("GPT-2", _problem("forward", 16, 1024, 12, 12, 64, causal=True, dtype="float16")),
+        ("ViT-B/16", _problem("forward", 128, 197, 12, 12, 64)),
+        ("Whisper large, encoder", _problem("forward", 8, 1500, 20, 20, 64, dtype="float16")),
+        ("Phi-2", _problem("forward", 4, 2048, 32, 32, 80, causal=True, dtype="float16")),
+        ("Phi-3-mini", _problem("forward", 2, 4096, 32, 32, 96, causal=True)),
+        ("Llama 3 8B", _problem("forward", 2, 8192, 32, 8, 128, causal=True)),
+        ("Qwen2.5 7B, a quarter of its heads", _problem("forward", 1, 30000, 7, 1, 128, causal=True)),
+        ("Gemma 3 4B", _problem("forward", 2, 4096, 8, 4, 256, causal=True)),
     )
 
 
@@ -106,18 +111,19 @@ def _deterministic() -> list[Case]:
 def _dims() -> list[Case]:
     """Head dims and lengths that fill the usual tiles badly."""
     return _both_passes(
-        replace(_problem("forward", 2, 4096, 32, 32, 192, causal=True), v_dim=128),  # MLA in training
-        _problem("forward", 8, 4096, 16, 16, 72),  # DiT, SigLIP
-        _problem("forward", 16, 2048, 16, 16, 32),
-        replace(_problem("forward", 16, 4096, 10, 10, 64), keys=77),  # cross-attention to a prompt
-        _problem("forward", 4096, 49, 6, 6, 32),  # Swin's windows
+        ("MLA in training", replace(_problem("forward", 2, 4096, 32, 32, 192, causal=True), v_dim=128)),
+        ("DiT", _problem("forward", 8, 4096, 16, 16, 72)),
+        ("", _problem("forward", 16, 2048, 16, 16, 32)),
+        ("cross-attention", replace(_problem("forward", 16, 4096, 10, 10, 64), keys=77)),
+        ("Swin", _problem("forward", 4096, 49, 6, 6, 32)),
     )
 
 
 def _older() -> list[Case]:
     """For cards before Hopper, where FlashAttention-2 is the kernel to beat."""
     shapes = (64, True), (128, False), (128, True)
-    return _both_passes(*(_problem("forward", 4, 4096, 2048 // d, 2048 // d, d, causal=causal) for d, causal in shapes))
+    problems = (_problem("forward", 4, 4096, 2048 // d, 2048 // d, d, causal=causal) for d, causal in shapes)
+    return _both_passes(*(("", problem) for problem in problems))
 
 
 def _fp32() -> list[Case]:
@@ -149,25 +155,25 @@ def _decode() -> list[Case]:
 def _caches() -> list[Case]:
     base, uneven = _problem("decode", 8, 8192, 32, 8, 128), (65536, *[1024] * 31)
     return [
-        Case(base),
-        Case(replace(base, page_size=16)),
-        Case(replace(base, fp8_cache=True)),
-        Case(replace(base, batch=32, keys=sum(uneven) // 32)),
-        Case(replace(base, batch=32, keys=max(uneven)), uneven),
+        Case(base, title="batch 8 × 8k, contiguous"),
+        Case(replace(base, page_size=16), title="the same in shuffled pages of 16"),
+        Case(replace(base, fp8_cache=True), title="the same in FP8"),
+        Case(replace(base, batch=32, keys=sum(uneven) // 32), title="batch 32 × 3,040"),
+        Case(replace(base, batch=32, keys=max(uneven)), uneven, title="the same bytes as 1 × 64k and 31 × 1k"),
     ]
 
 
 def _serving() -> list[Case]:
     base, prefill = _problem("forward", 1, 1, 32, 8, 128, causal=True, varlen=True, page_size=16), (2, 2048, 8192)
-    steps = [
-        replace(base, step=((1, 2048, 4096), (63, 1, 4096))),
-        replace(base, step=((1, 256, 1024), (7, 1, 32768))),
-        replace(base, step=((32, 4, 4096),)),
-        replace(base, step=((32, 1, 4096),), page_size=1),
-        replace(base, step=(prefill,), page_size=1),
-        replace(base, step=(prefill,), window=(1023, -1)),
-    ]
-    return [Case(replace(problem, **step_sizes(problem.step)).as_dispatched()) for problem in steps]  # type: ignore[arg-type]
+    steps = {
+        "a chunk of 2,048 and 63 decodes, all over 4k": replace(base, step=((1, 2048, 4096), (63, 1, 4096))),
+        "a chunk of 256 over 1k, and 7 decodes over 32k": replace(base, step=((1, 256, 1024), (7, 1, 32768))),
+        "32 drafts of 4 tokens over 4k": replace(base, step=((32, 4, 4096),)),
+        "32 decodes over 4k, pages of 1": replace(base, step=((32, 1, 4096),), page_size=1),
+        "2 chunks of 2,048 over 8k, pages of 1": replace(base, step=(prefill,), page_size=1),
+        "2 chunks of 2,048 over 8k, window of 1,024": replace(base, step=(prefill,), window=(1023, -1)),
+    }
+    return [Case(replace(p, **step_sizes(p.step)).as_dispatched(), title=title) for title, p in steps.items()]  # type: ignore[arg-type]
 
 
 def _mla() -> list[Case]:

@@ -1,6 +1,7 @@
 """The examples run."""
 
 import importlib.util
+import json
 import math
 import runpy
 import sys
@@ -52,4 +53,6 @@ def test_custom_masks():
 @pytest.mark.skipif(not importlib.util.find_spec("transformers"), reason="needs transformers")
 def test_model_benchmark():
     done = python(ROOT / "benchmarks/model_benchmark.py", "--only", "bert-padded", "--shrink=64", "--rounds=1")
-    assert all(kind in done.stdout for kind in ("ftune", "sdpa", "eager")), done.stderr
+    assert done.returncode == 0, done.stderr
+    (row,) = json.loads(done.stdout)["rows"]
+    assert all(row[kind] > 0 for kind in ("flashtune", "sdpa", "eager"))
