@@ -1,38 +1,44 @@
 """flash-attn's Python interface, while the switch is on.
 
-The folder stand_in/ goes to the end of `sys.path`. So a real flash-attn is found first, and only its attention
-functions are replaced.
+A real flash-attn is always found first, and only its attention functions are replaced. Without one, the mode says
+who finds the package in stand_in/.
 """
 
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
-from pathlib import Path
+from typing import Literal
 
-STAND_IN = str(Path(__file__).resolve().parent / "stand_in")
+from .finder import STAND_IN, Finder, is_stand_in, take_out_modules
+from .on_request import watch_configs, watch_models
+
+Mode = Literal["auto", "all", "none"]
 _INTERFACES = ("flash_attn.flash_attn_interface", "flash_attn_interface")
 
 
-def offer(undo: ExitStack, take_over: Callable[[str, Callable[[ExitStack], None]], None]) -> None:
-    sys.path.append(STAND_IN)
+def offer(mode: Mode, undo: ExitStack, take_over: Callable[[str, Callable[[ExitStack], None]], None]) -> None:
+    if mode == "none":
+        return
     undo.callback(_withdraw)
+    if mode == "all":
+        sys.path.append(str(STAND_IN))
+    else:
+        finder = Finder()
+        finder.install(undo)
+        take_over("transformers.configuration_utils", partial(watch_configs, finder))
+        take_over("transformers.modeling_utils", partial(watch_models, finder))
     for name in _INTERFACES:
         take_over(name, partial(_replace_if_real, name))
 
 
-def _is_stand_in(module: object) -> bool:
-    return str(getattr(module, "__file__", "")).startswith(STAND_IN)
-
-
 def _withdraw() -> None:
-    sys.path[:] = [path for path in sys.path if path != STAND_IN]
-    for name in [name for name in sys.modules if name.startswith("flash_attn") and _is_stand_in(sys.modules[name])]:
-        del sys.modules[name]
+    sys.path[:] = [path for path in sys.path if path != str(STAND_IN)]
+    take_out_modules()
 
 
 def _replace_if_real(name: str, undo: ExitStack) -> None:
-    if not _is_stand_in(sys.modules[name]):
+    if not is_stand_in(sys.modules[name]):
         from .real import replace_functions
 
         replace_functions(name, undo)

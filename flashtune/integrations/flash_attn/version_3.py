@@ -1,4 +1,7 @@
-"""The functions of FlashAttention-3's `flash_attn_interface`. Its scheduling hints have no effect here."""
+"""The functions of FlashAttention-3's `flash_attn_interface`. Its scheduling hints have no effect here.
+
+These refuse an argument that flashtune's kernels lack, so that a real FlashAttention-3 keeps such a call.
+"""
 
 from typing import Any
 
@@ -41,14 +44,28 @@ def flash_attn_func(
 
 
 def flash_attn_qkvpacked_func(
-    qkv: Tensor, softmax_scale: float | None = None, causal: bool = False, **more: Any
+    qkv: Tensor,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    window_size: _Window = (-1, -1),
+    attention_chunk: int = 0,
+    softcap: float = 0.0,
+    deterministic: bool = False,
+    num_heads_q: int | None = None,
+    sm_margin: int = 0,
+    return_attn_probs: bool = False,
 ) -> Any:
-    """With `num_heads_q`, the heads of Q, K and V lie along one axis."""
-    if heads := more.pop("num_heads_q", None):
-        q, k, v = qkv[:, :, :heads], *qkv[:, :, heads:].chunk(2, 2)
-    else:
-        q, k, v = qkv.unbind(-3)
-    return flash_attn_func(q, k, v, softmax_scale, causal, **more)
+    settings = softmax_scale, causal, None, q_descale, k_descale, v_descale, window_size, attention_chunk, softcap
+    q, k, v = unpack(qkv, num_heads_q)
+    return flash_attn_func(q, k, v, *settings, deterministic=deterministic, return_attn_probs=return_attn_probs)
+
+
+def unpack(qkv: Tensor, heads: int | None) -> tuple[Tensor, ...]:
+    """With `heads`, which counts those of Q, the heads of Q, K and V lie along one axis."""
+    return (qkv[:, :, :heads], *qkv[:, :, heads:].chunk(2, 2)) if heads and qkv.ndim == 4 else qkv.unbind(-3)
 
 
 def flash_attn_varlen_func(
@@ -94,35 +111,45 @@ def flash_attn_with_kvcache(
     v_cache: Tensor,
     k: Tensor | None = None,
     v: Tensor | None = None,
-    *,
+    qv: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    cache_seqlens: int | Tensor | None = None,
+    cache_batch_idx: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
     page_table: Tensor | None = None,
-    return_softmax_lse: bool = False,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k_new: Tensor | None = None,
+    max_seqlen_q: int | None = None,
+    rotary_seqlens: Tensor | None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: _Window = (-1, -1),
+    attention_chunk: int = 0,
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
     scheduler_metadata: Tensor | None = None,
+    num_splits: int = 0,
     pack_gqa: bool | None = None,
     sm_margin: int = 0,
-    **more: Any,
+    return_softmax_lse: bool = False,
 ) -> Any:
-    """The arguments in `more` are named as in flash-attn 2."""
-    refuse({name: more.pop(name, None) for name in ("qv", "cu_seqlens_k_new", "rotary_seqlens", "attention_chunk")})
-    more |= {"block_table": page_table, "return_lse": return_softmax_lse}
-    offsets, longest = more.pop("cu_seqlens_q", None), more.pop("max_seqlen_q", None)
-    if offsets is not None:
-        return _packed_step(q, k_cache, v_cache, offsets, longest or len(q), k=k, v=v, **more)
-    refuse({"q_descale": more.pop("q_descale", None)})
-    return version_2.flash_attn_with_kvcache(q, k_cache, v_cache, k, v, **more)
-
-
-def _packed_step(q: Tensor, k_cache: Tensor, v_cache: Tensor, offsets: Tensor, longest: int, **more: Any) -> Any:
-    """A serving step, as engines pass it to FlashAttention-3."""
-    absent = "k", "v", "rotary_cos", "rotary_sin", "cache_batch_idx", "cache_leftpad"
-    refuse({f"{name} with cu_seqlens_q": more.pop(name, None) for name in absent})
-    lengths = more.pop("cache_seqlens", None)
-    refuse(
-        {
-            "cu_seqlens_q without page_table and a tensor of cache_seqlens": more["block_table"] is None
-            or not isinstance(lengths, Tensor)
-        }
-    )
-    more.pop("rotary_interleaved", None)
-    more |= {"seqused_k": lengths, "deterministic": more.pop("num_splits", 0) > 0}
-    return version_2.flash_attn_varlen_func(q, k_cache, v_cache, offsets, None, longest, 0, **more)
+    refuse({"qv": qv, "attention_chunk": attention_chunk, "cu_seqlens_k_new": cu_seqlens_k_new})
+    refuse({"rotary_seqlens": rotary_cos is not None and rotary_seqlens is not None})
+    refuse({"cache_batch_idx with page_table": cache_batch_idx is not None and page_table is not None})
+    scoring = softmax_scale, causal, window_size, softcap
+    more: dict[str, Any] = {"k_descale": k_descale, "v_descale": v_descale, "return_lse": return_softmax_lse}
+    if cu_seqlens_q is None:
+        refuse({"q_descale": q_descale, "q in FP8": q.element_size() == 1})
+        cache = k_cache, v_cache, k, v, rotary_cos, rotary_sin, cache_seqlens, cache_batch_idx, cache_leftpad
+        settings = page_table, *scoring, rotary_interleaved, None, num_splits
+        return version_2.flash_attn_with_kvcache(q, *cache, *settings, **more)
+    is_step = page_table is not None and isinstance(cache_seqlens, Tensor)  # This is how serving engines call it.
+    is_step = is_step and all(x is None for x in (k, v, rotary_cos, rotary_sin, cache_leftpad))
+    refuse({"cu_seqlens_q with more, or less, than page_table and a tensor of cache_seqlens": not is_step})
+    more |= {"q_descale": q_descale, "block_table": page_table, "seqused_k": cache_seqlens}
+    packed = q, k_cache, v_cache, cu_seqlens_q, None, max_seqlen_q or len(q), 0
+    return version_2.flash_attn_varlen_func(*packed, 0.0, *scoring, None, num_splits > 0, **more)

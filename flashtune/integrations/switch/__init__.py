@@ -3,29 +3,50 @@
 import importlib
 import sys
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
+from typing import Any, get_args
 
 from ..._importing import when_imported
-from .. import flash_attn
+from ..flash_attn import Mode, offer
 
 _undo: ExitStack | None = None  # None while the switch is off
+_mode: Mode | None = None
 
 
-def enable() -> None:
+def enable(flash_attn: Mode | None = None) -> AbstractContextManager[Any]:
     """From now on, run this process's attention on flashtune's kernels wherever that does no harm.
 
     That covers PyTorch's `scaled_dot_product_attention`, torch.nn's modules, `varlen_attn`, `flex_attention` and
-    `flash_attn`. A call that flashtune cannot take or cannot speed up stays with PyTorch.
+    `flash_attn`. A call that flashtune cannot take or cannot speed up stays with PyTorch. At the end of a
+    `with enable():` block, the switch goes back to how it was.
+
+    Args:
+        flash_attn: who finds flashtune's stand-in for flash-attn. "auto" is the program's own files, and libraries
+            that the user asks to use flash-attn. "all" is all code, and adds FlashAttention-3's names. "none" is no
+            one, and leaves a real flash-attn alone too. The default is "auto", or what the switch is already on with.
     """
-    global _undo
-    if _undo is not None:
+    if flash_attn not in (None, *get_args(Mode)):
+        raise ValueError(f"flash_attn is {flash_attn!r}; expected 'auto', 'all' or 'none'")
+    restore = ExitStack()
+    restore.callback(_switch_to, _mode)
+    _switch_to(flash_attn or _mode or "auto")
+    return restore
+
+
+def _switch_to(mode: Mode | None) -> None:
+    global _undo, _mode
+    if mode == _mode:
+        return
+    disable()
+    if mode is None:
         return
     undo = _undo = ExitStack()
+    _mode = mode
 
     def take_over(theirs: str, action: Callable[[ExitStack], None]) -> None:
-        when_imported(theirs, lambda: action(undo) if _undo is undo else None)
+        undo.callback(when_imported(theirs, lambda: action(undo)))
 
-    flash_attn.offer(undo, take_over)
+    offer(mode, undo, take_over)
     take_over("torch", _installer("sdpa", "multi_head", "tally"))
     take_over("torch.nested._internal.ops", _installer("jagged"))
     take_over("torch.nn.attention.varlen", _installer("flash_operators"))
@@ -35,8 +56,8 @@ def enable() -> None:
 
 def disable() -> None:
     """Undo `enable`. Functions that were imported from the stand-in for `flash_attn` keep working."""
-    global _undo
-    undo, _undo = _undo, None
+    global _undo, _mode
+    undo, _undo, _mode = _undo, None, None
     if undo is not None:
         undo.close()
 

@@ -1,5 +1,6 @@
 """Python imports this at start-up in every process under `flashtune trace` or `run`. It does not import torch."""
 
+import atexit
 import functools
 import importlib
 import importlib.machinery
@@ -36,10 +37,11 @@ def _call(module: str, function: str, *arguments: str) -> None:
         print(f"flashtune: cannot attach to process {os.getpid()}: {error!r}", file=sys.stderr)
 
 
-def _run_the_shadowed_sitecustomize() -> None:
-    spec = importlib.machinery.PathFinder.find_spec("sitecustomize", [path for path in sys.path if path != _HERE])
-    if spec is not None and spec.loader is not None:
-        spec.loader.exec_module(importlib.util.module_from_spec(spec))
+def _give_way() -> None:
+    """The user's own sitecustomize takes this module's place. If there is none, `site` expects the ImportError."""
+    sys.path[:] = [path for path in sys.path if path != _HERE]
+    del sys.modules["sitecustomize"]
+    importlib.import_module("sitecustomize")
 
 
 if __name__ == "sitecustomize":
@@ -53,5 +55,7 @@ if __name__ == "sitecustomize":
             _action = functools.partial(_call, "flashtune.trace.hooks", "watch_flash_style", _module)
             _importing.when_imported(_module, _action)
     if "FLASHTUNE_RUN_DIR" in os.environ:
-        _call("flashtune", "enable")
-    _run_the_shadowed_sitecustomize()
+        _mode = os.environ.get("FLASHTUNE_RUN_FLASH_ATTN", "auto")
+        _call("flashtune", "enable", _mode)
+        atexit.register(_call, "flashtune.program.hint", "name_the_flag", _mode)
+    _give_way()

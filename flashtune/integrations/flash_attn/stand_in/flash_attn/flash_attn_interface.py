@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from flashtune.api.flash_attn import (
@@ -47,6 +48,9 @@ def _forward(given: dict[str, Any]) -> tuple[Tensor, ...]:
 
 def _backward(given: dict[str, Any]) -> Tensor:
     """Writes dq, dk and dv in place, and returns delta."""
+    if given["q"].dtype not in (torch.float16, torch.bfloat16):
+        # Callers count on this: they keep a gradient by `buffer.to(torch.float32)`, which would then be no copy.
+        raise RuntimeError(f"q has dtype {given['q'].dtype}; as in flash-attn, this pass takes only fp16 and bf16")
     saved = (given[name] for name in ("dout", "out", "softmax_lse", "rng_state"))
     results = low_level.backward(*_request(given), *saved)
     for name in "qkv":

@@ -5,7 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..ops.triton.rotary import apply_rotary, rotate
+from flashtune.integrations.flash_attn.rotation import rotate
+
+from ..ops.triton.rotary import apply_rotary
 
 
 def rotate_half(x: Tensor, interleaved: bool = False) -> Tensor:
