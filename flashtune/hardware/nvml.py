@@ -62,6 +62,12 @@ def card_names() -> list[str]:
     return [_ask("DeviceGetName", handle) or "an unnamed card" for handle in _handles()]
 
 
+def capabilities() -> list[int]:
+    """The compute capability of each card, such as 90."""
+    answers = (_ask("DeviceGetCudaComputeCapability", handle) for handle in _handles())
+    return [10 * major + minor for major, minor in filter(None, answers)]
+
+
 def busy_shares() -> dict[str, float]:
     """By UUID: the share of the last moments in which any kernel ran."""
     answers = ((_ask("DeviceGetUUID", handle), _ask("DeviceGetUtilizationRates", handle)) for handle in _handles())
