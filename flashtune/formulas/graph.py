@@ -9,7 +9,8 @@ ARGUMENTS = {"score": "float32", "batch": "int64", "head": "int64", "query": "in
 INTEGERS = {"bool": (0, 1), "uint8": (0, 255)} | {
     f"int{n}": (-(2 ** (n - 1)), 2 ** (n - 1) - 1) for n in (8, 16, 32, 64)
 }
-FLOATS = ("float16", "bfloat16", "float32", "float64")
+HALVES = ("float16", "bfloat16")
+FLOATS = (*HALVES, "float32", "float64")
 
 # Each is named as PyTorch's function, but for `trunc_divide`. A cast is named as its dtype.
 COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
@@ -139,3 +140,15 @@ def loads_of(formula: Node) -> list[Node]:
 def is_float(node: Node) -> bool:
     """Whether it computes in floating point, as a comparison of floats does."""
     return node.dtype == "float32" or (node.op in COMPARISONS and any(one.dtype == "float32" for one in node.inputs))
+
+
+def working_float(node: Node) -> str | None:
+    """The floating-point dtype that it computes in, as a comparison of floats does. None if it has none."""
+    dtypes = {node.dtype, *(one.dtype for one in node.inputs if node.op in COMPARISONS)}
+    return "float64" if "float64" in dtypes else "float32" if "float32" in dtypes else None
+
+
+def before_a_step(nodes: list[Node]) -> set[Node]:
+    """Those whose least error can change a result by much, since they are compared, rounded or made an integer."""
+    steps = (node for node in nodes if node.dtype != "float32" or node.op in (*ROUNDINGS, *DIVISIONS, "sign"))
+    return set(in_order(*steps))

@@ -11,11 +11,21 @@ from .numerics import INF, INTERPRETED, round_to, tanh  # noqa: F401 (the genera
 
 @triton.jit
 def place(index: tl.tensor, size: tl.tensor, MAY_BE_NEGATIVE: tl.constexpr) -> tl.tensor:
-    """A negative index counts from the end. One that is still out of range gives the last element."""
+    """A negative index counts from the end. One that is still out of range is a fault, and reads the last element."""
     UNSIGNED: tl.constexpr = tl.uint32 if index.dtype == tl.int32 else tl.uint64
     if MAY_BE_NEGATIVE:
         index = tl.where(index < 0, index + size, index)
     return tl.minimum(index.to(UNSIGNED), (size - 1).to(UNSIGNED)).to(tl.uint32).to(tl.int64)
+
+
+@triton.jit
+def exact_div(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return a / b if a.dtype == tl.float64 else tl.div_rn(a, b)
+
+
+@triton.jit
+def exact_sqrt(x: tl.tensor) -> tl.tensor:
+    return tl.sqrt(x) if x.dtype == tl.float64 else tl.sqrt_rn(x)
 
 
 @triton.jit
@@ -30,14 +40,15 @@ def trunc(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def round_to_even(x: tl.tensor) -> tl.tensor:
-    whole = tl.where(x < 0, -8388608.0, 8388608.0)  # from 2^23 on, every fp32 is a whole number
-    return tl.where(tl.abs(x) < 8388608.0, (x + whole) - whole, x)
+    WHOLE: tl.constexpr = 2.0**x.dtype.fp_mantissa_width  # from here on, every float is a whole number
+    whole = tl.where(x < 0, -WHOLE, WHOLE)
+    return tl.where(tl.abs(x) < WHOLE, (x + whole) - whole, x)
 
 
 @triton.jit
 def trunc_divide(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     """A hidden position may divide an integer by 0."""
-    return trunc(tl.div_rn(a, b)) if a.dtype.is_floating() else a // tl.where(b == 0, 1, b)
+    return trunc(exact_div(a, b)) if a.dtype.is_floating() else a // tl.where(b == 0, 1, b)
 
 
 @triton.jit
@@ -48,6 +59,7 @@ def fmod(a: tl.tensor, b: tl.tensor) -> tl.tensor:
         rest = a % b
     else:
         rest = tl.fma(-trunc_divide(a, b), b, a)
+        rest = tl.fma(-trunc_divide(rest, b), b, rest)  # a quotient past 2^24 was not exact
         rest = tl.where(sign(rest) * a < 0, rest + sign(a) * tl.abs(b), rest)  # the quotient was rounded up
         rest = tl.where(tl.abs(a) < tl.abs(b), a, rest)
     return rest
@@ -99,10 +111,10 @@ def power(base: tl.tensor, exponent: tl.tensor) -> tl.tensor:
         result = tl.where((exponent == 0) | (tl.abs(base) == 1), 1.0, tl.exp2(exponent * tl.log2(tl.abs(base))))
         is_whole, is_even = tl.floor(exponent) == exponent, tl.floor(exponent * 0.5) * 2 == exponent
         result = tl.where((base < 0) & ~is_even, tl.where(is_whole, -result, float("nan")), result)
-    else:  # past 63, only the powers of -1, 0 and 1 fit
+    else:  # past 63, only the powers of -1, 0 and 1 fit, and those of an even number wrap round to 0
         is_outside = (exponent < 0) | (exponent > 63)
-        bits, result = tl.where(is_outside, 62 + (exponent & 1), exponent), ((exponent >= 0) | (tl.abs(base) == 1))
-        result = result.to(base.dtype)
+        bits = tl.where(is_outside, 62 + (exponent & 1), exponent)
+        result = (~is_outside | tl.where(exponent < 0, tl.abs(base) == 1, base & 1 != 0)).to(base.dtype)
         for bit in tl.static_range(6):
             result, base = tl.where((bits >> bit) & 1 != 0, result * base, result), base * base
     return result
