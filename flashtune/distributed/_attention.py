@@ -12,7 +12,7 @@ from ..api.subclasses import DENSE, kind_of
 from ..runtime.request import Options, Tensors, check
 from . import _ring, _ulysses
 from ._group import Group
-from ._shards import chunks_of
+from ._shards import check_order, chunks_of, note_order
 
 
 @torch._disable_dynamo
@@ -49,7 +49,7 @@ def attention(
         cu_seqlens: the offsets of the documents that are packed into the whole sequence, in a batch of 1.
     """
     ranks = Group(group)
-    with ranks.agreeing() as alike:
+    with ranks.agreeing(q, k, v) as alike:
         chunks_of(strategy, 0, 1)
         method: Any = _ring if strategy == "ring" else _ulysses
         if return_attn_probs and return_lse:
@@ -66,13 +66,24 @@ def attention(
         _check_whole(tensors, options, ranks.size)
         offsets = None if cu_seqlens is None else _read_offsets(cu_seqlens, tensors, ranks.size)
         method.check(tensors, offsets, ranks.size)
+        is_local = options.causal or options.left >= 0 or options.right >= 0
+        if order_matters := is_local or offsets is not None or attn_mask is not None or alibi_slopes is not None:
+            for name in "qkv":
+                check_order(name, tensors[name], ranks, strategy)
         alike |= {"strategy": strategy, "cu_seqlens": offsets, **options._asdict()}
         for name, tensor in tensors.items():
             trained = tensor.requires_grad and torch.is_grad_enabled()
             alike[name] = f"{tuple(tensor.shape)} {tensor.dtype} {tensor.device.type}" + " with a gradient" * trained
+    if offsets and ranks.size > 1 and 0 < offsets[-1] <= q.shape[1]:
+        raise ValueError(
+            f"cu_seqlens ends at {offsets[-1]}, within one shard's length; expected the offsets in the whole sequence, "
+            f"not in a shard. If the rest is padding, end it with the whole length, {ranks.size * q.shape[1]}"
+        )
     if dropout:
         tensors["seed"] = draw_seed(q)
     out, lse = method.attend(tensors, options, offsets, ranks)
+    if order_matters:
+        note_order(out, ranks, strategy)
     if return_attn_probs:
         return out, flash_attn_lse(lse), None
     return (out, lse) if return_lse else out

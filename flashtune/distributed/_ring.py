@@ -39,8 +39,10 @@ def attend(tensors: Tensors, options: Options, offsets: list[int] | None, ranks:
     out, lse = _RingAttention.apply(q, k, v, Ring(ranks, pattern, rest))
     if "sinks" in tensors:  # a sink is one more part, whose output is 0
         sinks = tensors["sinks"].to(lse.dtype)[:, None]
-        share = torch.sigmoid(lse - sinks.clamp(min=torch.finfo(lse.dtype).min))
-        out, lse = (out * share.mT[..., None]).to(out.dtype), torch.logaddexp(lse, sinks)
+        empty = (lse == -inf) & (sinks == -inf)  # their difference would put NaN into the gradients
+        lse = lse.masked_fill(empty, 0.0)
+        out = (out * torch.sigmoid(lse - sinks).mT[..., None]).to(out.dtype)
+        lse = torch.logaddexp(lse, sinks).masked_fill(empty, -inf)
     return out, lse
 
 

@@ -1,11 +1,17 @@
 """Which tokens each rank holds."""
 
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
 from ._group import Group
+
+# A shard does not show which tokens it holds, so `check_order` goes by these notes of a group's members and a strategy.
+_Order = tuple[tuple[int, ...], str]
+_of_storages: WeakKeyDictionary[Any, _Order] = WeakKeyDictionary()
+_since_last_check: dict[_Order, None] = {}
 
 
 def chunks_of(strategy: str, rank: int, size: int) -> tuple[int, ...]:
@@ -25,12 +31,37 @@ def chunk_length(name: str, length: int, chunks: int) -> int:
     return length // chunks
 
 
+def note_order(x: Tensor, ranks: Group, strategy: str) -> None:
+    if not torch.compiler.is_compiling() and torch._C._has_storage(x):
+        _of_storages[x.untyped_storage()] = ranks.members, strategy
+
+
+def check_order(name: str, x: Tensor, ranks: Group, strategy: str) -> None:
+    """Raises if `x` is a shard for another strategy.
+
+    Most tensors are computed from shards, as q is from tokens. Those are judged by the shards that the program still
+    holds or has just taken. If there are none, it cuts its own.
+    """
+    own = _of_storages.get(x.untyped_storage()) if torch._C._has_storage(x) else None
+    orders = [own] if own else [*_of_storages.values(), *_since_last_check]
+    _since_last_check.clear()
+    taken = {used for members, used in orders if members == ranks.members}
+    if taken and strategy not in taken and ranks.size > 1:
+        raise ValueError(
+            f"strategy is {strategy!r}, but {name} comes from shards for {taken.pop()!r}, which hold other tokens; "
+            "pass the same strategy to shard, attention and unshard"
+        )
+
+
 def shard(x: Tensor, dim: int = 1, *, group: Any = None, strategy: str = "ring") -> Tensor:
     """This rank's share of `x` along `dim`. Shard tokens, labels and position ids alike."""
     ranks = Group(group)
     chunks = chunks_of(strategy, ranks.rank, ranks.size)
     length = chunk_length(f"axis {dim}", x.size(dim), len(chunks) * ranks.size)
-    return torch.cat([x.narrow(dim, chunk * length, length) for chunk in chunks], dim)
+    share = torch.cat([x.narrow(dim, chunk * length, length) for chunk in chunks], dim)
+    _since_last_check[ranks.members, strategy] = None
+    note_order(share, ranks, strategy)
+    return share
 
 
 @torch._disable_dynamo
@@ -40,8 +71,9 @@ def unshard(x: Tensor, dim: int = 1, *, group: Any = None, strategy: str = "ring
     A shard's gradient is its part of this rank's gradient of the whole, which is right if all ranks take the same loss.
     """
     ranks = Group(group)
-    with ranks.agreeing() as alike:
+    with ranks.agreeing(x) as alike:
         length = chunk_length(f"axis {dim}", x.size(dim), len(chunks_of(strategy, 0, ranks.size)))
+        check_order("x", x, ranks, strategy)
         alike |= {"the shape": tuple(x.shape), "the dtype": x.dtype, "dim": dim % x.ndim, "strategy": strategy}
     shards = ranks.all_gather(x)
     shards[ranks.rank] = x

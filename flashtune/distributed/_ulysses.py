@@ -21,26 +21,29 @@ def check(tensors: Tensors, offsets: list[int] | None, size: int) -> None:
 
 
 class _Exchange(torch.autograd.Function):
-    """Splits one axis over the ranks, and joins their pieces along another."""
+    """Splits one axis over the ranks, and joins their pieces along another.
+
+    Tensors that travel together share a node, so every rank sends all their gradients, whichever its own loss uses.
+    """
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, split: int, join: int, ranks: Group) -> Tensor:
+    def forward(ctx: Any, split: int, join: int, ranks: Group, *tensors: Tensor) -> tuple[Tensor, ...]:
         ctx.inverse = join, split, ranks
-        pieces = x.unflatten(split, (ranks.size, x.shape[split] // ranks.size)).movedim(split, 0)
-        return ranks.all_to_all(pieces).movedim(0, join).flatten(join, join + 1).contiguous()
+        pieces = (x.unflatten(split, (ranks.size, x.shape[split] // ranks.size)).movedim(split, 0) for x in tensors)
+        joined = [ranks.all_to_all(x).movedim(0, join).flatten(join, join + 1).contiguous() for x in pieces]
+        ctx.mark_non_differentiable(*(x for x, given in zip(joined, tensors, strict=True) if not given.requires_grad))
+        return tuple(joined)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return _Exchange.apply(gradient, *ctx.inverse), None, None, None
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, None, *_Exchange.apply(*ctx.inverse, *gradients)
 
 
 def attend(tensors: Tensors, options: Options, offsets: list[int] | None, ranks: Group) -> tuple[Tensor, Any]:
-    local, kv_heads = dict(tensors), tensors["k"].shape[2]
-    for name in "qkv":
-        x = tensors[name]
-        if name != "q" and kv_heads % ranks.size:  # each rank needs whole KV heads
-            x = x.repeat_interleave(lcm(kv_heads, ranks.size) // kv_heads, 2)
-        local[name] = _Exchange.apply(x, 2, 1, ranks)
+    q, k, v = (tensors[name] for name in "qkv")
+    if (kv_heads := k.shape[2]) % ranks.size:  # each rank needs whole KV heads
+        k, v = (x.repeat_interleave(lcm(kv_heads, ranks.size) // kv_heads, 2) for x in (k, v))
+    local = tensors | dict(zip("qkv", _Exchange.apply(2, 1, ranks, q, k, v), strict=True))
     for name, axis in _HEAD_AXES.items():
         if name in local and local[name].ndim >= -axis and local[name].shape[axis] > 1:
             local[name] = local[name].chunk(ranks.size, axis)[ranks.rank]
@@ -51,4 +54,7 @@ def attend(tensors: Tensors, options: Options, offsets: list[int] | None, ranks:
     else:
         out, lse = single.attend(*packed(local, options, offsets))
         out, lse = out[None], lse[None] if options.wants_lse else None
-    return _Exchange.apply(out, 1, 2, ranks), _Exchange.apply(lse, 2, 1, ranks) if options.wants_lse else None
+    if not options.wants_lse:
+        return _Exchange.apply(1, 2, ranks, out)[0], None
+    out, lse = _Exchange.apply(1, 2, ranks, out, lse.mT)
+    return out, lse.mT.contiguous()

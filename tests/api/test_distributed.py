@@ -5,31 +5,72 @@ import random
 
 import pytest
 import torch
-from support import ROOT, python
+from support import python
 
-import flashtune
+from flashtune.distributed import attention, shard, unshard
 from flashtune.distributed._blocks import Pattern
 from flashtune.runtime.request import Options
 
 
-def run_ranks(tmp_path, size, what, interpret=False):
-    done = python(ROOT / "tests/support/context_ranks.py", tmp_path / "rendezvous", size, what, interpret=interpret)
-    assert done.returncode == 0 and done.stdout.count("passed") == size, done.stderr[-3000:]
+def run_ranks(tmp_path, check, size, backend="gloo", device="cpu", interpret=False):
+    """Only Triton's interpreter may need numpy, which PyTorch does not install."""
+    without_numpy = "" if interpret or device == "cuda" else "import sys; sys.modules['numpy'] = None\n"
+    settings = check, size, backend, device, str(tmp_path / "rendezvous")
+    done = python("-c", f"{without_numpy}import context_ranks; context_ranks.start{settings}", interpret=interpret)
+    assert done.returncode == 0 and done.stdout.count("passed") == size, done.stdout[-1000:] + done.stderr[-4000:]
 
 
 @pytest.mark.host
 @pytest.mark.parametrize("size", [2, 3, 4])
 def test_ranks_match_one_process(tmp_path, size):
-    run_ranks(tmp_path, size, "plain")
+    run_ranks(tmp_path, "check_all_in_plain_pytorch", size)
 
 
 def test_two_ranks_on_the_kernels(tmp_path):
-    run_ranks(tmp_path, 2, "cuda" if torch.cuda.is_available() else "cpu", interpret=True)
+    run_ranks(tmp_path, "check_kernels", 2, device="cuda" if torch.cuda.is_available() else "cpu", interpret=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("size", [2, 3])
+def test_ring_and_ulysses_over_nccl(tmp_path, size):
+    run_ranks(tmp_path, "check_transfers", size, "nccl", "cuda")
+
+
+@pytest.fixture
+def alone(tmp_path):
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/rendezvous", rank=0, world_size=1)
+    yield
+    torch.distributed.destroy_process_group()
+
+
+@pytest.mark.parametrize(("backends", "expected"), [("cuda:nccl", "meta"), ("cpu:gloo,cuda:nccl", "cpu")])
+def test_the_ranks_agree_on_the_device_of_their_tensors(alone, monkeypatch, backends, expected):
+    """The meta device stands for a GPU that is not the current one."""
+
+    def all_gather(received, sent, group):
+        raise ConnectionError(sent.device.type)
+
+    monkeypatch.setattr(torch.distributed, "get_backend_config", lambda group: backends)
+    monkeypatch.setattr(torch.distributed, "all_gather", all_gather)
+    x = torch.empty(1, 4, 2, 8, device="meta")
+    for arguments in ((x, x, x), (None, x, x)):
+        with pytest.raises(ConnectionError, match=expected):
+            attention(*arguments)
+    with pytest.raises(ConnectionError, match=expected):
+        unshard(x)
+
+
+@pytest.mark.host
+def test_shard_can_be_compiled_and_transformed(alone):
+    x = torch.randn(2, 4)
+    assert torch.equal(torch.compile(shard, fullgraph=True, backend="eager")(x), x)
+    assert torch.equal(torch.func.grad(lambda x: shard(x).square().sum())(x), 2 * x)
+    assert torch.equal(torch.vmap(lambda x: shard(x, 0))(x), x)
 
 
 def test_it_needs_a_process_group():
     with pytest.raises(RuntimeError, match="init_process_group"):
-        flashtune.distributed.shard(torch.zeros(1, 4))
+        shard(torch.zeros(1, 4))
 
 
 def visible(queries, keys, left, right, offsets):
