@@ -1,5 +1,6 @@
 """Cards that can be tuned for without being present, from their datasheets."""
 
+import re
 from dataclasses import dataclass
 
 from ..core.device import Device
@@ -60,12 +61,25 @@ def known_card(name: str) -> Card:
     raise UsageError(f"unknown card {name!r}; choose one of {', '.join(CARDS)}")
 
 
+def _model(name: str) -> list[str]:
+    """Its first word with a digit, such as H100."""
+    return re.findall(r"[A-Z]*\d+[A-Z]*", name)[:1]
+
+
 def card_for(device: Device) -> Card:
-    """The datasheet of a card that is present, or a guess from the nearest known one. Good enough to order configs."""
-    exact = [card for card in CARDS.values() if card.device.name == device.name]
-    like = min(
-        exact or CARDS.values(),
-        key=lambda card: (abs(card.device.capability - device.capability), abs(card.device.sms - device.sms)),
-    )
+    """The datasheet of a card that is present, or a guess from the nearest known one. Good enough to order configs.
+
+    A part of a card, such as a MIG slice, has few SMs. So the model in the name counts for more than their number.
+    """
+    name = device.name.partition(" MIG ")[0]
+
+    def distance(card: Card) -> tuple[int, ...]:
+        known = card.device
+        is_other_model = _model(known.name) != _model(name)
+        # The H20's tensor cores are throttled, so it stands for no other model.
+        unlike = is_other_model + (is_other_model and card is CARDS["h20"])
+        return abs(known.capability - device.capability), known.name != name, unlike, abs(known.sms - device.sms)
+
+    like = min(CARDS.values(), key=distance)
     share = device.sms / like.device.sms
     return Card(device, like.bandwidth_gbs * share, like.tflops * share)

@@ -93,7 +93,7 @@ def _advice(advice: Advice, is_timed: bool) -> dict[str, Any]:
 
 def report_of(trace: Trace, notify: Callable[[str], None]) -> dict[str, Any]:
     """If calls were timed, this measures the cards' ceilings and each change that might help."""
-    timed, program_us = {row.device for row in trace.rows if row.device and row.samples}, trace.program_us
+    timed, program_us = {row.device: row for row in trace.rows if row.device and row.samples}, trace.program_us
     ceilings: dict[Any, Ceilings | None] = {}
     advice, failures = [], 0
     if timed:
@@ -101,7 +101,7 @@ def report_of(trace: Trace, notify: Callable[[str], None]) -> dict[str, Any]:
 
         with Stopwatch(notify) as stopwatch:
             try:
-                ceilings = {device: stopwatch.ceilings(device) for device in timed}
+                ceilings = {device: stopwatch.ceilings(row) for device, row in timed.items()}
                 advice, failures = advise(trace.rows, trace.utilization, program_us, stopwatch), stopwatch.failures
             except KeyboardInterrupt:
                 notify("interrupted, so the advice is not measured")

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from ..bench.peers import present_peers
 from ..bench.peers.pytorch import pytorch_default
-from ..core.device import Device
 from ..core.errors import FlashtuneError
 from ..core.kernel import Choice
 from ..core.problem import Problem
@@ -69,23 +68,26 @@ class Stopwatch(ExitStack):
         self._worker = self.enter_context(closing(Worker(__name__, self._ended)))
         self._builder = self.enter_context(closing(Builder(self._ended)))
         self.callback(self._ended.set)
-        self._indices = {cuda_device(index).name: index for index in range(device_count())}
+        self._indices = {uuid_of(index): index for index in range(device_count())}
         self.failures = 0
 
     def _fail(self, subject: object, cause: object) -> None:
         self.failures += 1
         self._notify(f"cannot measure {subject}: {cause}")
 
-    def _index(self, device: Device | None) -> int:
-        if device is None or device.name not in self._indices:
-            raise WorkFailed("no such card is visible to flashtune")
-        return self._indices[device.name]
+    def _index(self, row: Row) -> int:
+        """The program may have numbered the GPUs its own way, and other people may be using those that it did not."""
+        for uuid in row.uuids:
+            if uuid in self._indices:
+                return self._indices[uuid]
+        raise WorkFailed("the GPU that it ran on is not visible to flashtune")
 
-    def ceilings(self, device: Device) -> Ceilings | None:
+    def ceilings(self, row: Row) -> Ceilings | None:
+        """Of the GPU that ran these calls."""
         try:
-            ceilings, disturbances = self._worker.call(_SECONDS, _survey, self._index(device))
+            ceilings, disturbances = self._worker.call(_SECONDS, _survey, self._index(row))
         except (WorkFailed, FlashtuneError) as error:
-            self._fail(f"the roofline of {device.name}", error)
+            self._fail(f"the roofline of {row.device and row.device.name}", error)
             return None
         for cause in disturbances:
             self._notify(f"{cause}, which may have spoilt the times and the advice; trace again when the GPU is quiet")
@@ -102,7 +104,7 @@ class Stopwatch(ExitStack):
 
     def __call__(self, row: Row, before: Setup, after: Setup) -> float | None:
         try:
-            index = self._index(row.device)
+            index = self._index(row)
             choice = self._best(after.problem, index) if after.tuned else None
             return self._worker.call(_SECONDS, _time_ratio, index, before, after, choice)
         except (WorkFailed, FlashtuneError, OSError) as error:

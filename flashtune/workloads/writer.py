@@ -11,6 +11,7 @@ from .expand import settings_of
 
 def workload_text(name: str, problems: Iterable[Problem]) -> str:
     """A forward and a backward pass of one shape share a workload."""
+    name = name.encode(errors="replace").decode()  # a file name that is not UTF-8 has surrogates, which YAML forbids
     workloads: dict[Any, dict[str, Any]] = {}
     for problem in dict.fromkeys(problems):
         settings = settings_of(problem)

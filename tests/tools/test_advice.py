@@ -1,6 +1,7 @@
 """What `trace` makes of masks and of timings, and the page that it writes. Timings are made up here."""
 
 import json
+import os
 import sys
 from collections import Counter
 from dataclasses import replace
@@ -11,8 +12,9 @@ import pytest
 import torch
 from support import ROOT, problem, python
 
+from flashtune.cli.trace import traced_workloads
 from flashtune.hardware import nvml
-from flashtune.hardware.cards import CARDS
+from flashtune.hardware.cards import CARDS, card_for
 from flashtune.measure.ceilings import Ceilings
 from flashtune.trace import report, stopwatch, utilization
 from flashtune.trace.advice import Setup, advise
@@ -20,6 +22,7 @@ from flashtune.trace.masks import mask_reader
 from flashtune.trace.page import page
 from flashtune.trace.summary import Row
 from flashtune.trace.utilization import Utilization
+from flashtune.workloads.file import read_workloads
 
 CARD = CARDS["h100"].device
 LARGE = problem("forward", 8, 3000, heads=16, dim=128)
@@ -155,8 +158,49 @@ def test_a_gpu_that_others_use_is_said_so(monkeypatch):
     monkeypatch.setattr(stopwatch, "uuid_of", lambda _: "a")
     monkeypatch.setattr(nvml, "_ask", lambda name, *_: [1, 2] if "Processes" in name else None)
     with stopwatch.Stopwatch((said := []).append) as watch:
-        assert watch.ceilings(CARD) == Ceilings(3000.0, 700.0)
+        assert watch.ceilings(row()) == Ceilings(3000.0, 700.0)
     assert len(said) == 1 and said[0].startswith("another process is using the GPU")
+
+
+def test_changes_are_timed_on_the_gpu_that_the_program_used(monkeypatch):
+    monkeypatch.setattr(stopwatch, "device_count", lambda: 3)
+    monkeypatch.setattr(stopwatch, "uuid_of", "abc".__getitem__)
+    monkeypatch.setattr(stopwatch.Worker, "call", lambda _, seconds, function, *arguments: function(*arguments))
+    monkeypatch.setattr(stopwatch, "_survey", lambda index: (index, []))
+    monkeypatch.setattr(stopwatch, "_time_ratio", lambda index, *_: index)
+    setup = Setup(LARGE, "flashtune")
+    with stopwatch.Stopwatch((said := []).append) as watch:
+        for uuids, index in ((["b"], 1), (["hidden", "a"], 0), (["hidden"], None)):
+            traced = replace(row(), uuids=uuids)
+            assert watch.ceilings(traced) == watch(traced, setup, setup) == index
+    assert len(said) == 2 and all("not visible" in text for text in said)
+
+
+@pytest.mark.parametrize(
+    ("name", "sms", "like"),
+    [
+        ("NVIDIA H100 80GB HBM3 MIG 1g.10gb", 16, "h100"),
+        ("NVIDIA H100 PCIe MIG 3g.40gb", 46, "h100-pcie"),
+        ("NVIDIA H100 NVL MIG 3g.47gb", 60, "h100-pcie"),
+        ("NVIDIA H200 MIG 3g.71gb", 60, "h200"),
+        ("NVIDIA GH200 120GB MIG 1g.12gb", 16, "gh200"),
+        ("NVIDIA H800 MIG 2g.20gb", 32, "h100-pcie"),
+        ("NVIDIA H100XM-20C", 32, "h100-pcie"),
+        ("NVIDIA H20 MIG 3g.48gb", 32, "h20"),
+        ("NVIDIA H20-3e", 78, "h20"),
+    ],
+)
+def test_a_slice_of_a_card_has_its_share_of_that_card(name, sms, like):
+    found, whole = card_for(replace(CARD, name=name, sms=sms)), CARDS[like]
+    share = sms / whole.device.sms
+    assert (found.tflops, found.bandwidth_gbs) == pytest.approx((whole.tflops * share, whole.bandwidth_gbs * share))
+
+
+@pytest.mark.parametrize("script", [b"caf\xe9.py", b"\xff\xfe.py", b"a\x01\xc2\x85.py", b"null.py", b"```.py", b" .py"])
+def test_the_workloads_of_a_script_of_any_name_can_be_read(tmp_path, script):
+    command = ["python", os.fsdecode(script)]
+    (tmp_path / "w.yaml").write_text(traced_workloads([row()], command), encoding="utf-8")
+    assert list(read_workloads(tmp_path / "w.yaml").problems) == [row().problem]
 
 
 def first_advice(cause, folder):
