@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -11,16 +12,31 @@ from ..core.problem import Problem
 Config = dict[str, Any]
 
 BATCH = 4
+PATCHES_A_SIDE = 32  # for a model that takes images of any size
 _MAX_LENGTH = 4096
 _TEXT_CONFIGS = ("text_config", "llm_config", "language_config", "thinker_config", "decoder")
-_HEADS = ("num_attention_heads", "n_head", "n_heads", "num_heads", "decoder_attention_heads", "attention_heads")
+_HEADS = (
+    "num_attention_heads",
+    "n_head",
+    "n_heads",
+    "num_heads",
+    "decoder_attention_heads",
+    "attention_heads",
+    "heads",
+)
 _KV_HEADS = ("num_key_value_heads", "num_kv_heads", "n_head_kv", "kv_n_heads", "multi_query_group_num")
-_WIDTH = ("hidden_size", "n_embd", "n_embed", "d_model", "dim")
+_WIDTH = ("qkv_hidden_size", "hidden_size", "n_embd", "n_embed", "d_model", "dim", "embed_dim", "width")
 _LENGTH = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "max_target_positions")
 _DROPOUT = ("attention_dropout", "attn_pdrop", "attention_probs_dropout_prob", "dropout_rate")
+_OTHER_PARTS = re.compile(
+    r"^(vision|visual|vit|audio|speech|sound|video|talker)(_(encoder|tower|model))?(_config)?$|^encoder$"
+)
 _ENCODERS = re.compile(
     r"bert(?!-decoder)|electra|mpnet|longformer|layoutlm|siglip|big_bird$|^(vit|deit|beit|dinov\d|esm|m?t5|xlm|xlnet|wav2vec2)"
 )
+# Keys that may hold a value for each layer, and the key that such a value stands for.
+_PER_LAYER_LISTS = dict.fromkeys((_HEADS[0], "num_query_heads", "num_attention_heads_per_layer"), _HEADS[0])
+_PER_LAYER_LISTS |= dict.fromkeys((*_KV_HEADS, "num_key_value_heads_per_layer"), _KV_HEADS[0])
 # A nested config leaves out whatever equals its class's default.
 _CLASS_DEFAULTS: dict[str, Config] = {
     "llama": {"num_attention_heads": 32, "hidden_size": 4096},
@@ -93,6 +109,14 @@ def _patches(config: Config) -> int:
     return (image // patch) ** 2 + has_class_token if image and patch else 0
 
 
+def _vision_layer(tower: Config) -> list[Problem]:
+    """Kimi's keys have a prefix. In Qwen2-VL, `hidden_size` is the width of the text, and `embed_dim` the tower's."""
+    tower = tower | {key.removeprefix("vt_"): value for key, value in tower.items()}
+    tower |= {"hidden_size": tower["embed_dim"]} if _number(tower, "embed_dim") else {}
+    takes_any_size = _number(tower, "patch_size") > 0
+    return _layer(tower, _patches(tower) or takes_any_size * PATCHES_A_SIDE**2, causal=False)
+
+
 def _layer(config: Config, length: int, causal: bool) -> list[Problem]:
     """A layer of full attention, or nothing if the config does not give its shape."""
     heads, kind = _number(config, *_HEADS), config.get("model_type")
@@ -124,6 +148,21 @@ def _window(config: Config) -> tuple[int, int] | None:
     return (size - 1, size - 1) if size else None
 
 
+def _per_layer(config: Config) -> list[Config]:
+    """A config for each kind of layer, where they differ, as in Nemotron, DeciLM and OpenELM."""
+    heads, kinds = _number(config, *_HEADS), []
+    blocks = config.get("block_configs")
+    for block in blocks if isinstance(blocks, list) else ():
+        for own in _nested(block, ("attention",)) if isinstance(block, dict) else ():
+            if not (own.get("no_op") or own.get("replace_with_linear")):
+                group, window = _number(own, "n_heads_in_group"), _number(own, "window_length")
+                kv_heads = heads // group if group else _number(own, *_KV_HEADS) or _number(config, *_KV_HEADS)
+                kinds.append({_KV_HEADS[0]: kv_heads} | ({"sliding_window": window} if window else {}))
+    lists = {key: config[name] for name, key in _PER_LAYER_LISTS.items() if isinstance(config.get(name), list)}
+    kinds += [dict(zip(lists, values, strict=True)) for values in zip(*lists.values(), strict=False)]
+    return [config | kind for kind in {repr(kind): kind for kind in kinds}.values()] or [config]
+
+
 def _text_layers(config: Config) -> list[Problem]:
     """The layers of full attention, then those with a sliding window."""
     kind, length, window = str(config.get("model_type")), text_length(config), _window(config)
@@ -153,13 +192,25 @@ def in_latent_form(config: Config, problems: list[Problem]) -> list[Problem]:
     ]
 
 
+def _other_parts(config: Config) -> Iterator[tuple[str, Config]]:
+    """The configs of towers and encoders, by name. They may lie beside the text's config at any depth."""
+    for name, part in config.items():
+        if isinstance(part, dict) and name in _TEXT_CONFIGS:
+            yield from _other_parts(part)
+        elif isinstance(part, dict) and part and _OTHER_PARTS.search(name):
+            yield name, part
+
+
 def assumed_calls(config: Config) -> ModelCalls:
     calls, text = ModelCalls(), _text_config(config)
     if _patches(text) and not _number(text, "vocab_size"):
         return ModelCalls(media=_layer(text, _patches(text), causal=False))
-    calls.text = _text_layers(text)
-    for tower in _nested(config, ("vision_config",)):
-        calls.media += _layer(tower, _patches(tower), causal=False)
+    calls.text = [layer for kind in _per_layer(text) for layer in _text_layers(kind)]
+    for name, part in _other_parts(config):
+        layers = _vision_layer(part) if name.startswith(("vis", "vit")) else []
+        calls.media += layers
+        if not layers:
+            calls.notes.append(f"the attention in its {name} is left out, since config.json does not give its shape")
     if frames := _number(text, "max_source_positions"):  # Whisper's audio encoder, and cross-attention to it
         calls.media += _layer(text | {_HEADS[0]: _number(text, "encoder_attention_heads")}, frames, causal=False)
         calls.text += [replace(layer, keys=frames, causal=False) for layer in calls.text]

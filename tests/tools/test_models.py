@@ -152,6 +152,55 @@ def test_without_transformers_the_config_is_read(tmp_path, no_transformers, conf
         assert "Assumed: 4x" in workloads.notes[0]
 
 
+def blocks(*attentions):
+    return {"block_configs": [{"attention": attention, "ffn": {"ffn_mult": 2.6}} for attention in attentions]}
+
+
+WIDE = {"num_attention_heads": 64, "hidden_size": 8192, "num_key_value_heads": None}
+GROUPS_OF_8, ABSENT = {"n_heads_in_group": 8, "no_op": False}, {"n_heads_in_group": None, "no_op": True}
+LAYERS_THAT_DIFFER = {
+    "Nemotron Super": (WIDE | blocks(GROUPS_OF_8, ABSENT, GROUPS_OF_8), {"64/8x128 causal"}),
+    "Nemotron 51B": (
+        WIDE | blocks({"replace_with_linear": True}, {"n_heads_in_group": 64}, GROUPS_OF_8 | {"window_length": 128}),
+        {"64/1x128 causal", "64/8x128 causal window=127,-1"},
+    ),
+    "DeciLM": (WIDE | {"num_key_value_heads_per_layer": [4, 4, 2]}, {"64/4x128 causal", "64/2x128 causal"}),
+    "OpenELM": (
+        {"head_dim": 64, "num_query_heads": [12, 16], "num_kv_heads": [3, 4]},
+        {"12/3x64 causal", "16/4x64 causal"},
+    ),
+    "odd blocks": (WIDE | {"block_configs": [None, 3, {"attention": []}]}, {"64x128 causal"}),
+}
+
+
+@pytest.mark.parametrize("name", LAYERS_THAT_DIFFER)
+def test_heads_are_read_layer_by_layer(load, no_transformers, name):
+    config, expected = LAYERS_THAT_DIFFER[name]
+    assert shapes(load(config)) == {f"4x2048x{shape}" for shape in expected}
+
+
+TOWERS = {
+    "Kimi K3": ({"vt_num_attention_heads": 12, "vt_hidden_size": 1024, "qkv_hidden_size": 1536}, "12x128"),
+    "Kimi K2.5": ({"vt_num_attention_heads": 16, "vt_hidden_size": 1152}, "16x72"),
+    "Qwen2-VL": ({"num_heads": 16, "embed_dim": 1280, "hidden_size": 3584}, "16x80"),
+}
+
+
+@pytest.mark.parametrize("name", TOWERS)
+def test_a_tower_for_images_of_any_size_is_read(load, no_transformers, name):
+    tower, expected = TOWERS[name]
+    config = {"text_config": GPT2, "vision_config": tower | {"patch_size": 14}}
+    for workloads in (load(config), load({"thinker_config": config})):
+        assert shapes(workloads, "backward") == {"4x1024x12x64 causal", f"4x1024x{expected}"}
+        assert len(workloads.notes) == 1
+
+
+@pytest.mark.parametrize("part", ["vision_config", "visual", "audio_config", "speech_encoder_config"])
+def test_a_part_that_cannot_be_read_gets_a_note(load, no_transformers, part):
+    workloads = load(GPT2 | {part: {"depth": 27}, "quantization_config": {"bits": 4}})
+    assert len(workloads.notes) == 2 and f"its {part} is left out" in workloads.notes[0]
+
+
 def test_a_workload_overrides_its_model(load, no_transformers):
     assert shapes(load(GPT2, "batch: [8, 32], passes: decode"), "decode") == {"8x1:1024x12x64", "32x1:1024x12x64"}
     with pytest.raises(FlashtuneError, match=r"line 2: .*attention heads"):

@@ -6,11 +6,10 @@ from typing import Any
 
 import torch
 
-from ..model_config import BATCH, text_length
+from ..model_config import BATCH, PATCHES_A_SIDE, text_length
 
 Inputs = dict[str, Any]
 
-_PATCHES_A_SIDE = 32  # for a model that takes images of any size
 _AUDIO_FRAMES = 1000  # ten seconds
 _SAMPLES_A_FRAME = 160
 
@@ -34,7 +33,7 @@ def tokens(length: int) -> torch.Tensor:
 def _images(config: Any, parameters: set[str], length: int) -> Iterator[Inputs]:
     channels = _setting(config, "num_channels", "in_channels", default=3)
     patch = _pair(_setting(config, "patch_size", default=16))[0]
-    side = _PATCHES_A_SIDE
+    side = PATCHES_A_SIDE
     if "grid_thw" in parameters:
         patches = _blank(BATCH * side**2, channels * _setting(config, "temporal_patch_size", default=1) * patch**2)
         name = "pixel_values" if "pixel_values" in parameters else "hidden_states"
