@@ -13,6 +13,7 @@ from typing import Any
 
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import CUDABackend
 from triton.compiler import ASTSource, code_generator, make_backend
 from triton.runtime.cache import get_cache_manager
 
@@ -22,11 +23,12 @@ from ..core.plan import Launch
 from .cache_key import cache_key
 from .fallback import can_launch
 from .launcher import ABI, read_abi
-from .ptx import add_descriptors_in_halves
+from .ptx import MissedOptimisation, add_descriptors_in_halves
 from .sass import miscompilation
 from .signature import signature_of, variant_of
 
 _TENSOR_MEMORY_COLUMNS = 512
+_NO_CUBIN = b"not assembled"
 # What Triton says when it has no cache or no tools, or when ptxas was killed or ran out of disk or memory.
 _HOST_FAULTS = re.compile(
     r"locate cache dir|Cannot find (ptxas|nvdisasm)|error code -(2|9|15|25)\b"
@@ -50,6 +52,16 @@ if triton.__version__.startswith("3.6."):
     )
 
 
+class _PtxOnly(GPUTarget):
+    """Triton has no way to stop before ptxas, whose work is wasted on PTX that is then rewritten."""
+
+
+_make_cubin = CUDABackend.make_cubin
+CUDABackend.make_cubin = lambda backend, *arguments, **keywords: (
+    _NO_CUBIN if isinstance(backend.target, _PtxOnly) else _make_cubin(backend, *arguments, **keywords)
+)
+
+
 @dataclass(frozen=True, eq=False)
 class Binary:
     """A compiled kernel, with what it takes to launch it."""
@@ -61,6 +73,7 @@ class Binary:
     abi: ABI | None  # None if this Triton's calling convention is unknown
     triton_kernel: Any = None  # then Triton's `CompiledKernel`, if that can do the launch
     miscompilation: str | None = None
+    missed_optimisations: tuple[str, ...] = ()
 
     def refusal(self, device: Device) -> str | None:
         """Why it cannot run, if so. Compiling enforces no limit of the card's."""
@@ -126,15 +139,20 @@ def _compile(launch: Launch, capability: int, runs_on: int) -> Binary:
         from triton.experimental.gluon._runtime import GluonASTSource as source_class  # type: ignore[no-redef]
     named = copy.copy(launch.function)
     named.repr = lambda _: launch.name
+    as_compiled = not launch.rewrites and runs_on == capability
     source, key = source_class(named, *signature), cache_key(launch.function, signature, launch.name)
     source.hash = lambda: key
     options = {"num_warps": launch.warps, "num_stages": launch.stages, "maxnreg": launch.registers}
     ptxas = {"enable_fp_fusion": True, "ptx_options": launch.ptxas_options}
-    compiled = triton.compile(source, GPUTarget("cuda", capability, 32), options | ptxas)
-    metadata, ptx = compiled.metadata, compiled.asm["ptx"]
+    compiled = triton.compile(source, (GPUTarget if as_compiled else _PtxOnly)("cuda", capability, 32), options | ptxas)
+    metadata, ptx, missed = compiled.metadata, compiled.asm["ptx"], []
     for rewrite in launch.rewrites:
-        ptx = rewrite(ptx)
-    abi, as_compiled = read_abi(launch, ptx, metadata), not launch.rewrites and runs_on == capability
+        try:
+            ptx = rewrite(ptx)
+        except MissedOptimisation as miss:
+            missed.append(str(miss))
+    abi = read_abi(launch, ptx, metadata)
+    as_compiled &= compiled.asm["cubin"] != _NO_CUBIN  # the cache's entry may be from a launch with rewrites
     cubin = compiled.asm["cubin"] if as_compiled else _assemble(ptx, metadata, ptxas, runs_on)
     if fault := miscompilation(ptx, cubin):
         cubin, as_compiled = _assemble(add_descriptors_in_halves(ptx), metadata, ptxas, runs_on), False
@@ -147,6 +165,7 @@ def _compile(launch: Launch, capability: int, runs_on: int) -> Binary:
         abi=abi,
         triton_kernel=compiled if abi is None and as_compiled and can_launch(launch) else None,
         miscompilation=fault,
+        missed_optimisations=tuple(missed),
     )
 
 

@@ -1,22 +1,30 @@
 """Rewrites of a kernel's PTX, for what Triton cannot express.
 
-Each raises `RewriteError` unless it finds what it is meant to change. So a Triton whose output differs makes the
-compile fail, and the call warns and takes the next family, rather than running slowly or wrongly in silence.
+Each checks that the PTX is as it expects. If a rewrite that the kernel needs finds otherwise, it raises
+`RewriteError`: the compile fails, and the call warns and takes the next family. One that only makes the kernel faster
+changes what it knows to be safe. If that is nothing it raises `MissedOptimisation`, and the kernel does without it.
 """
 
 import itertools
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from typing import NamedTuple
 
+from .syncs import needless_syncs
+
 _FIRST_OWN_BARRIER = 6  # of the 16 named barriers; Triton takes those under it
 _EVICT_FIRST = "0x12F0000000000000"  # what `createpolicy.fractional.L2::evict_first` gives
+_BLOCK_LABEL = re.compile(r"(?!\$L__tmp)[$\w]+:")  # the others only mark lines for a debugger
 _REGISTER = re.compile(r"%r\d+")
 
 
 class RewriteError(RuntimeError):
     """The PTX is not as a rewrite expects it."""
+
+
+class MissedOptimisation(RewriteError):
+    """The PTX is right as it is, but may be slower."""
 
 
 def _substitute(pattern: str, replacement: str | Callable[[re.Match[str]], str], ptx: str) -> str:
@@ -65,27 +73,33 @@ class ReplicateConsumer(NamedTuple):
         ptx = _substitute(r"\.maxnreg \d+([^{]*\{)", rf".maxnreg {at_launch}\1 {barrier}", ptx)
         ptx = _substitute(r"setmaxnreg\.\w+\.sync\.aligned\.u32\s+(\d+);", share_out, ptx)
         ptx = _substitute(r"mov\.u32\s+(%r\d+), %tid\.x;", thread, ptx)
-        ptx = _substitute(r"\bbar(?:rier)?\.sync(?:\.aligned)?\s+0, 128;", "bar.sync own_barrier, 128;", ptx)
+        ptx = re.sub(r"\bbar(?:rier)?\.sync(?:\.aligned)?\s+0, 128;", "bar.sync own_barrier, 128;", ptx)
         if re.search(r"(?<!@first )(?<!@p )mbarrier\.init", ptx):
             raise RewriteError("the PTX has an mbarrier.init of an unknown form, which every warp group would run")
-        for number in re.findall(r"\bbar(?:rier)?\.(?!warp)[\w.]+\s+(\d+)\b", ptx):
-            if not 0 < int(number) < _FIRST_OWN_BARRIER:
-                raise RewriteError(f"the PTX uses named barrier {number}, which the warp groups would share")
+        if found := re.search(r"%(?:tid(?<! id, %tid)(?<! own_barrier, %tid)|ntid|warpid)", ptx):
+            raise RewriteError(f"the PTX reads {found[0]} in an unknown way, which would tell the warp groups apart")
+        for name, threads in re.findall(r"bar(?<!\wbar)(?:rier)?\.(?!warp)[\w.]+\s+([^,;]+),?\s*([^;]*);", ptx):
+            is_tritons = name.isdecimal() and 0 < int(name) < _FIRST_OWN_BARRIER
+            if not (is_tritons or name == "own_barrier") or threads not in ("", "32", "64", "96", "128"):
+                raise RewriteError(f"the PTX uses named barrier {name}, which the warp groups would share")
         return ptx
+
+
+def _without(ptx: str, syncs: list[tuple[int, int]]) -> str:
+    if not syncs:
+        raise MissedOptimisation("the PTX has no barrier that is known to be needless")
+    return "".join(ptx[end:start] for (_, end), (start, _) in itertools.pairwise([(0, 0), *syncs, (len(ptx), 0)]))
 
 
 def drop_syncs_before_waits(ptx: str) -> str:
     """Triton synchronises the warp group between two waits for an mbarrier, although a wait changes nothing."""
-    nothing = r"\s|//.*|\{|\.reg .*|\.loc\b.*|(?!\$L__BB)[$\w]+:"
-    return _substitute(rf"\bbar\.sync\s+0, 128;(?=(?:{nothing})*mbarrier\.try_wait)", "", ptx)
+    wait = re.compile(r"(?:\s|//.*|\{|\.reg .*|\.loc\b.*|(?!\$L__BB)[$\w]+:)*mbarrier\.try_wait")
+    return _without(ptx, [(start, end) for start, end in needless_syncs(ptx) if wait.match(ptx, end)])
 
 
 def drop_group_syncs(ptx: str) -> str:
-    """Triton synchronises a warp group around most uses of shared memory. This is for kernels that order all theirs.
-
-    Nothing in their warp groups may pass between warps unseen, as a layout conversion or a reduction over rows would.
-    """
-    return _substitute(r"\bbar(?:rier)?\.sync(?:\.aligned)?\s+\d+, 128;", "", ptx)
+    """Triton synchronises a warp group around most uses of shared memory, even those that the kernel orders itself."""
+    return _without(ptx, needless_syncs(ptx))
 
 
 def share_operands(ptx: str) -> str:
@@ -105,18 +119,19 @@ def share_operands(ptx: str) -> str:
         if copy := re.fullmatch(r"\s*mov\.b32\s+(%r\d+), (%r\d+);", line):
             values[copy[1]] = values[copy[2]]
             continue
-        if mma := re.match(r"\s*wgmma\.mma_async\S+ \{[^}]*\}, \{([^}]*)\}", line):
+        if mma := re.match(r"\s*wgmma\.mma_async\S+ \{[^}]*\}, \{((?:%r\d+,? ?)+)\}", line):
             if twin := next((operand for operand in in_flight if values_of(operand) == values_of(mma[1])), None):
-                lines[place], shared = line.replace(mma[1], twin), shared + 1
+                lines[place], shared = line[: mma.start(1)] + twin + line[mma.end(1) :], shared + 1
             in_flight.append(twin or mma[1])
-        elif "wgmma.wait_group" in line or line.startswith("$L__BB"):
+        elif "wgmma.wait_group" in line:
             in_flight.clear()
-        if line.startswith("$L__BB"):
+        elif _BLOCK_LABEL.match(line):
+            in_flight.clear()
             values.clear()
         for written in re.findall(r"(?:^|;)[^%;]*(?:%p\d+[^%;]*)?(%r\d+(?:[^{};]*\})?)", line):
             values.update({register: next(numbers) for register in _REGISTER.findall(written)})
     if not shared:
-        raise RewriteError("the PTX has no two WGMMAs with the same operand")
+        raise MissedOptimisation("the PTX has no two WGMMAs with the same operand")
     return "\n".join(lines)
 
 
@@ -124,25 +139,27 @@ def evict_first(ptx: str) -> str:
     """Have L2 drop first whatever TMA loads. A KV cache is read once, and would push out lengths and queries."""
     load = r"(@%p\d+ cp\.async\.bulk\.tensor\S+complete_tx::bytes)( [^;]+);"
     hinted = rf"{{ .reg .b64 policy; mov.b64 policy, {_EVICT_FIRST}; \1.L2::cache_hint\2, policy; }}"
-    ptx = _substitute(load, hinted, ptx)
-    if re.search(r"complete_tx::bytes(?!\.L2::cache_hint)", ptx):
-        raise RewriteError("the PTX has a TMA load of an unknown form")
+    ptx, count = re.subn(load, hinted, ptx)
+    if not count:
+        raise MissedOptimisation("the PTX has no TMA load of the known form")
     return ptx
 
 
 def add_descriptors_in_halves(ptx: str) -> str:
     """Add to a WGMMA's matrix descriptor in 32 bits, since ptxas can reorder the 64-bit additions wrongly.
 
-    Triton adds a constant to a 14-bit address, so nothing carries. This rewrite may find nothing: sass.py judges it.
+    Triton adds a constant to a 15-bit address. The sum is the same unless its low half carries, as a negative offset's
+    does. This rewrite may find nothing: sass.py judges its result.
     """
-    addresses = set(re.findall(r"cvt\.u64\.u32\s+(%rd\d+),", ptx))
+    writes = Counter(re.findall(r"^\s*(?:@\S+\s+)?[\w.]+\s+(%rd\d+),", ptx, re.MULTILINE))
+    addresses = {name for name in re.findall(r"cvt\.u64\.u32\s+(%rd\d+),", ptx) if writes[name] == 1}
     descriptors = {name for mma in re.findall(r"wgmma\.mma_async[^;]+", ptx) for name in re.findall(r"%rd\d+", mma)}
 
     def in_halves(found: re.Match[str]) -> str:
         descriptor, address, constant = found.groups()
-        if descriptor not in descriptors or address not in addresses:
-            return found[0]
         high, low = divmod(int(constant) % 2**64, 2**32)
+        if descriptor not in descriptors or address not in addresses or low + 2**15 > 2**32:
+            return found[0]
         add = f"cvt.u32.u64 low, {address}; add.u32 low, low, {low};"
         return f"{{ .reg .b32 low; {add} mov.b64 {descriptor}, {{low, {high}}}; }}"
 

@@ -21,13 +21,97 @@ print(select(call_of(problem("forward", queries=1024)), CARDS["h100"].device).ch
 """
 
 
+def listing(*lines):
+    return "\n".join(text if ":" in text else f" /*{n:04x}*/ {text} ;" for n, text in enumerate(lines))
+
+
 def fault_of(*lines):
-    return find_fault("\n".join(text if ":" in text else f" /*{n:04x}*/ {text} ;" for n, text in enumerate(lines)))
+    return find_fault(listing(*lines))
+
+
+def miscompiled():
+    return lzma.decompress((ROOT / "tests/data/ptx/miscompiled-12.8.sass.xz").read_bytes()).decode()
 
 
 def test_a_kernel_that_crashed_on_an_h200_is_found_out():
-    sass = lzma.decompress((ROOT / "tests/data/ptx/miscompiled-12.8.sass.xz").read_bytes()).decode()
-    assert find_fault(sass) == "a WGMMA's descriptor comes from UR59, which is unset"
+    assert find_fault(miscompiled()) == "a WGMMA's descriptor comes from UR59, which is unset"
+
+
+@pytest.mark.parametrize("earlier", ["S2UR UR{}, SR_CTAID.X", "UMOV UR{}, 0x40000040", "UMOV UR{}, 0x10"])
+def test_it_is_found_out_if_its_registers_were_used_before(earlier):
+    uses = "".join(f" /*0000*/ {earlier.format(number)} ;\n" for number in range(63))
+    assert "set for something else" in find_fault(uses + miscompiled())
+
+
+@pytest.mark.parametrize(
+    "stale",
+    [
+        ["S2UR UR7, SR_CTAID.X"],
+        ["ULDC.64 UR6, c[0x0][0x210]"],
+        ["ULDC UR6, c[0x0][0x210]"],
+        ["LDG.E R9, desc[UR8][R2.64]", "R2UR UR6, R9"],
+        ["S2R R9, SR_TID.X", "SHF.R.U32.HI R9, RZ, 0x5, R9", "STL [R1+0x8], R9", "LDL R3, [R1+0x8]", "R2UR UR7, R3"],
+        ["UIADD3.X UR7, UR7, 0x40000040, URZ, UP0, !UPT"],
+        ["UMOV UR7, 0x3", "@UP0 UMOV UR7, 0x40000040"],
+        [".L_x_0:", "UIADD3 UR7, UR7, 0x1, URZ", "@P0 BRA `(.L_x_0)"],
+    ],
+)
+def test_a_descriptor_is_not_made_from_something_else(stale):
+    assert "set for something else" in fault_of(*DESCRIPTOR, *stale, MMA.format("R4"))
+
+
+def swap(a, b):
+    return [f"ULOP3.LUT {result}, {a}, {b}, URZ, 0x3c, !UPT" for result in (a, b, a)]
+
+
+ADDRESS = ["S2UR UR9, SR_CgaCtaId", "USHF.R.U32.HI UR9, URZ, 0x4, UR9", "USGXT.U32 UR6, UR9, 0xe"]
+
+
+@pytest.mark.parametrize(
+    "sound",
+    [
+        ["UMOV UR7, URZ", "UIADD3 UR6, UP0, UR6, 0x2, URZ", "UIADD3.X UR7, UR7, -0x7fffffe0, URZ, UP0, !UPT"],
+        [DESCRIPTOR[1], "UIADD3 UR6, UP0, UR6, -0x2, URZ", "UIADD3.X UR7, UR7, -0x1, URZ, UP0, !UPT"],
+        ["UMOV UR7, URZ", "UMOV UR8, 0xfffffffe", "UMOV UR9, 0x7fffffdf", "UIADD3.64 UR6, UR6, -UR8, URZ"],
+        ["UMOV UR7, UR6", "UMOV UR6, 0x40000040", *swap("UR6", "UR7")],
+        ["MOV R8, UR6", "MOV R9, 0x40000040", "STL.64 [R1], R8", "LDL R3, [R1+0x4]", "R2UR UR7, R3"],
+        ["HFMA2.MMA R3, -RZ, RZ, 2, 3.814697265625e-06", "R2UR UR7, R3"],
+    ],
+)
+def test_the_ways_that_ptxas_makes_a_descriptor_are_sound(sound):
+    assert fault_of(*ADDRESS, *sound, MMA.format("R4")) is None
+    assert fault_of(*ADDRESS, *sound, *swap("UR6", "UR7"), MMA.format("R4")) is not None
+
+
+def test_an_unusual_descriptor_is_sound_if_the_ptx_has_it():
+    sass = listing(DESCRIPTOR[0], "UMOV UR7, 0x40000080", MMA.format("R4"))
+    assert find_fault(sass) and not find_fault(sass, f"add.s64 %rd2, %rd1, {0x40000080 << 32 | 2};")
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("/*", "/* "),
+        ("/*0001*/", "0001"),
+        (" ;", ""),
+        ("HGMMA", "XMMA"),
+        ("HGMMA", "IGMMA"),
+        ("gdesc", "desc"),
+        (".L_x_0:", ""),
+        (".L_x_", "$L"),
+        ("@P0 BRA `(.L_x_0)", "BRX R2"),
+        ("@P0 BRA `(.L_x_0)", "EXIT"),
+        ("gsb0, 0x0", "gsb0, all"),
+    ],
+)
+def test_a_listing_that_cannot_be_followed_is_not_sound(old, new):
+    sass = listing(*DESCRIPTOR, "@P0 BRA `(.L_x_0)", ".L_x_0:", MMA.format("R4"), WAIT.format(0))
+    assert find_fault(sass) is None and "cannot be checked" in find_fault(sass.replace(old, new))
+
+
+@pytest.mark.parametrize("sass", ["", "nvdisasm fatal: unknown format", " /*0000*/ EXIT ;"])
+def test_a_listing_with_no_wgmma_is_not_sound(sass):
+    assert "cannot be checked" in find_fault(sass)
 
 
 @pytest.mark.compiles
@@ -80,3 +164,5 @@ def test_only_descriptors_are_added_in_halves():
     before, after = ptx.split("\n"), add_descriptors_in_halves(ptx).split("\n")
     assert f"add.u32 low, low, 64; mov.b64 %rd2, {{low, {0x80000020}}};" in after.pop(1)
     assert after == [before[0], *before[2:]]
+    for other in (ptx.replace("-9223371899415822272", "-2"), f"mov.b64 %rd1, %rd8;\n{ptx}"):  # these may carry
+        assert add_descriptors_in_halves(other) == other

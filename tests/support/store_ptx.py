@@ -1,4 +1,4 @@
-"""Stores the installed Triton's PTX of two Hopper kernels in data/ptx, for test_ptx.py. Run it for each new Triton."""
+"""Stores the installed Triton's PTX of three Hopper kernels in data/ptx, for test_ptx.py. Run it for a new Triton."""
 
 import lzma
 import re
@@ -13,7 +13,11 @@ from flashtune.kernels.registry import kernels_for
 from flashtune.runtime.describe import call_of
 
 FOLDER = Path(__file__).parents[1] / "data/ptx"
-PROBLEMS = [problem("forward", batch=16, queries=4096, heads=8, causal=True), problem("decode", queries=1, keys=4096)]
+PROBLEMS = [
+    problem("forward", batch=16, queries=4096, heads=8, causal=True),
+    problem("backward", queries=4096, heads=8, dim=128, causal=True),
+    problem("decode", queries=1, keys=4096),
+]
 
 
 def store(wanted):
@@ -25,7 +29,7 @@ def store(wanted):
 
     device = CARDS["h100"].device
     kernel = kernels_for(device, wanted.pass_)[0]
-    launch = kernel.plan(call_of(wanted), kernel.configs(wanted, device)[0], device).launches[0]
+    launch = kernel.plan(call_of(wanted), kernel.configs(wanted, device)[0], device).around_main()[1][0]
     compile_launch(launch._replace(rewrites=(keep,)), device.capability)
 
 
