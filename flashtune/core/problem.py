@@ -259,7 +259,8 @@ class Problem:
             "a window size must be -1 (unlimited) or more": min(self.window) < -1,
             "page_size must be 0 (not paged) or positive": self.page_size < 0,
             "a paged or FP8 cache has no backward pass": cached and self.pass_ == "backward",
-            "a paged or FP8 cache takes no dropout and no mask": cached and (self.dropout > 0 or self.mask != "none"),
+            "a paged cache takes no mask, and dropout only with varlen": self.page_size > 0
+            and (self.mask != "none" or (self.dropout > 0 and not self.varlen)),
             "an FP8 cache needs float16 or bfloat16 queries": self.fp8_cache and self.dtype == "float32",
             "a varlen batch takes no mask": self.varlen and self.mask != "none",
             "a draft is for decode, with no mask, no varlen and no FP8 queries": self.draft

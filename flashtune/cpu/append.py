@@ -12,21 +12,26 @@ def append(call: Call, length: int, interleaved: bool, tensors: dict[str, Tensor
     q, cache = tensors["q"], tensors["k"]
     batch, table = q.shape[0], tensors.get("block_table")
     capacity = cache.shape[1] * (1 if table is None else table.shape[1])
-    lengths = tensors.get("cache_seqlens", torch.tensor(length)).expand(batch).long().clamp(0, capacity)
-    positions = lengths[:, None] + torch.arange(call.appended)
+    given = tensors.get("cache_seqlens", torch.tensor(length)).expand(batch).long()[:, None]
+    lengths, fits = given.clamp(0, capacity), (given >= 0) & (given + call.appended <= capacity)
+    positions = lengths + torch.arange(call.appended)
     wide = torch.promote_types(q.dtype, torch.float32)
     new = {"k": tensors["new_k"].to(wide), "v": tensors["new_v"].to(wide)}
     if "rotary_cos" in tensors:
-        advances = call.problem.window_size != (-1, -1)
-        new["k"] = _rotate(new["k"], positions, tensors, interleaved)
-        q_positions = lengths[:, None] + torch.arange(q.shape[1]) * advances
+        queries, advances = q.shape[1], call.problem.window_size != (-1, -1)
+        k_positions, q_positions = positions.clone(), lengths + torch.arange(queries) * advances
+        if call.problem.draft:  # its tokens are the queries, and the last keys
+            depths = draft_depths(tensors["draft_mask"].expand(batch, queries, queries))
+            q_positions, shared = lengths + call.appended - queries + depths, min(queries, call.appended)
+            k_positions[:, call.appended - shared :] = q_positions[:, queries - shared :]
+        new["k"] = _rotate(new["k"], k_positions, tensors, interleaved)
         tensors["rotated_q"].copy_(_rotate(q.to(wide), q_positions, tensors, interleaved))
 
     entries, rows = tensors.get("cache_batch_idx", torch.arange(batch)).long()[:, None].expand_as(positions), positions
     if table is not None and capacity:
         entries = table.gather(1, positions.clamp(max=capacity - 1) // cache.shape[1]).long()
         rows = positions % cache.shape[1]
-    inside = (positions < capacity) & (entries >= 0) & (entries < cache.shape[0])
+    inside = fits & (entries >= 0) & (entries < cache.shape[0])
     for name, values in new.items():
         if f"{name}_descale" in tensors:
             values = values / tensors[f"{name}_descale"].expand(batch, cache.shape[2])[:, None, :, None]
@@ -35,10 +40,16 @@ def append(call: Call, length: int, interleaved: bool, tensors: dict[str, Tensor
         tensors[name][entries[inside], rows[inside]] = values[inside].to(cache.dtype)
 
 
+def draft_depths(draft: Tensor) -> Tensor:
+    """A token's ancestors are the others that it sees. Of two that see each other, the earlier one is the ancestor."""
+    return (draft & ~draft.mT.triu()).sum(-1)
+
+
 def _rotate(x: Tensor, positions: Tensor, tensors: dict[str, Tensor], interleaved: bool) -> Tensor:
     table_rows, pairs = tensors["rotary_cos"].shape
-    rows = positions.clamp(max=table_rows - 1)[:, :, None]
+    rows = positions.clamp(0, table_rows - 1)[:, :, None]
     cos, sin = (tensors[name][rows].to(x.dtype) for name in ("rotary_cos", "rotary_sin"))
+    cos = cos.masked_fill((positions >= table_rows)[:, :, None, None], torch.nan)
     first = torch.arange(pairs) * (2 if interleaved else 1)
     second = first + (1 if interleaved else pairs)
     rotated = x.clone()

@@ -1,7 +1,6 @@
 """The passes in plain PyTorch, for CPU tensors. They take a block of queries at a time, so memory stays linear."""
 
 from collections.abc import Iterator
-from itertools import pairwise
 from math import inf, log, nan
 from typing import NamedTuple
 
@@ -10,6 +9,7 @@ from torch import Tensor
 
 from ..core.call import Call
 from ..core.score_terms import MASK
+from .append import draft_depths
 from .functions import add_captured_gradients, apply_functions
 
 _SCORES_IN_A_BLOCK = 2**24
@@ -24,6 +24,8 @@ class _Segment(NamedTuple):
     k_at: tuple[slice | Tensor, slice | Tensor]
     keys: slice  # positions in the sequence
     shift: int  # from a query's row to its position
+    stored: Tensor | None  # whether each key's page exists
+    faulty: bool  # its metadata is bad, so its results are NaN
 
 
 class _QueryBlock(NamedTuple):
@@ -49,46 +51,68 @@ def _rows(call: Call, tensors: dict[str, Tensor], name: str) -> Tensor:
     return buffer.as_strided(view.shape, view.strides, buffer.storage_offset() + view.offset // view.item_bytes)
 
 
-def _bounds(offsets: Tensor, total: int) -> list[slice]:
-    rows = offsets.clamp(0, total).tolist()
-    return [slice(start, max(start, end)) for start, end in pairwise(rows)]
+def _ordered_offsets(call: Call, tensors: dict[str, Tensor]) -> dict[str, list[int]]:
+    """The offsets into q and, unless it is paged, into k, as kernels/common/survey.py leaves them."""
+    names = "q" if call.problem.page_size else "qk"
+    rows = {name: tensors[f"cu_seqlens_{name}"].clamp(0, call.views[name].shape[1]) for name in names}
+    falls = torch.stack([one.diff() < 0 for one in rows.values()])
+    is_spare = falls.any(0).cumsum(0) > 0
+    moves = torch.stack([rows["q"].diff() != 0, *falls[1:]])
+    if (is_spare & moves & torch.stack([one[1:] > 0 for one in rows.values()])).any():
+        return dict.fromkeys(names, [-1] + [2**31] * call.problem.batch)
+    places = torch.arange(call.problem.batch + 1).clamp(max=int((~is_spare).sum()))
+    return {name: tensors[f"cu_seqlens_{name}"][places].tolist() for name in names}
+
+
+def _packed_rows(offsets: list[int], number: int, total: int) -> tuple[slice, bool]:
+    """Also says whether the offsets lie outside the tensor."""
+    given = offsets[number : number + 2]
+    inside = [min(max(offset, 0), total) for offset in given]
+    return slice(*inside), inside != given
 
 
 def _segments(call: Call, tensors: dict[str, Tensor]) -> Iterator[_Segment]:
     problem, q_length, (k_entries, k_length) = call.problem, call.views["q"].shape[1], call.views["k"].shape[:2]
     left, right = problem.window_size
-    if problem.varlen:
-        q_rows = _bounds(tensors["cu_seqlens_q"], q_length)
-    if "cu_seqlens_k" in tensors:
-        k_rows = _bounds(tensors["cu_seqlens_k"], 2**31 - 1 if problem.page_size else k_length)
+    offsets = _ordered_offsets(call, tensors) if problem.varlen else {}
     alone = any(name in tensors for name in _PER_SEQUENCE) or (call.invariant and not problem.dropout)
     step = 1 if alone else problem.batch
     for n in range(0, problem.batch, step):
         numbers = entry = slice(n, n + step)
-        rows, start, length = slice(0, q_length), 0, problem.keys
+        rows, start, room, faulty = slice(0, q_length), 0, problem.keys, False
         if problem.varlen:
-            rows, entry = q_rows[n], slice(0, 1)
-        if "cu_seqlens_k" in tensors:
-            start, length = k_rows[n].start, k_rows[n].stop - k_rows[n].start
+            entry, (rows, faulty) = slice(0, 1), _packed_rows(offsets["q"], n, q_length)
+            faulty |= problem.pass_ == "decode" and rows.stop - rows.start > problem.queries
+        if "k" in offsets:
+            k_rows, is_outside = _packed_rows(offsets["k"], n, k_length)
+            start, room, faulty = k_rows.start, k_rows.stop - k_rows.start, faulty or is_outside
+        length = room
         if "cache_seqlens" in tensors:
-            length = min(max(int(tensors["cache_seqlens"][n]), 0) + call.appended, length)
-        length = min(length, problem.keys) if problem.page_size or not problem.varlen else length
-        queries = rows.stop - rows.start
+            length = int(tensors["cache_seqlens"][n]) + call.appended
+        elif problem.page_size and problem.varlen:
+            length = int(tensors["cu_seqlens_k"][n + 1]) - int(tensors["cu_seqlens_k"][n])
+        pad = int(tensors["cache_leftpad"][n]) if "cache_leftpad" in tensors else 0
+        faulty |= not call.appended <= length <= room or pad < 0
+        length, queries = min(max(length, 0), room), rows.stop - rows.start
         shift = 0 if call.top_left else length - queries
-        begin = max(int(tensors["cache_leftpad"][n]), 0) if "cache_leftpad" in tensors else 0
-        begin = max(begin, shift - left) if left >= 0 else begin
+        begin = max(pad, 0, shift - left if left >= 0 else 0)
         end = min(length, queries + shift + right) if right >= 0 else length
-        k_entry = int(tensors["cache_batch_idx"][n]) if "cache_batch_idx" in tensors else None
-        if begin >= end or (k_entry is not None and not 0 <= k_entry < k_entries):
+        k_entry = entry
+        if "cache_batch_idx" in tensors:
+            row = int(tensors["cache_batch_idx"][n])
+            faulty |= row >= k_entries or (row < 0 and call.appended > 0)
+            k_entry, end = (slice(row, row + 1), end) if 0 <= row < k_entries else (slice(0, 1), 0)
+        if begin >= end:
             begin = end = 0
         k_at: tuple[slice | Tensor, slice | Tensor]
+        k_at, stored = (k_entry, slice(start + begin, start + end)), None
         if problem.page_size:
-            keys = torch.arange(begin, end)[None]
-            k_at = tensors["block_table"][n, keys // k_length].clamp(0, k_entries - 1), keys % k_length
-        else:
-            cache_entry = entry if k_entry is None or not end else slice(k_entry, k_entry + 1)
-            k_at = cache_entry, slice(start + begin, start + end)
-        yield _Segment(numbers, (entry, rows), k_at, slice(begin, end), shift)
+            table, keys = tensors["block_table"][n], torch.arange(begin, end)[None]
+            new_keys = torch.arange(max(length - call.appended, 0), length)
+            pages, new_pages = table[keys // k_length], table[new_keys // k_length]
+            faulty |= bool((pages >= k_entries).any() or ((new_pages < 0) | (new_pages >= k_entries)).any())
+            k_at, stored = (pages.clamp(0, k_entries - 1), keys % k_length), pages[0] >= 0
+        yield _Segment(numbers, (entry, rows), k_at, slice(begin, end), shift, stored, faulty)
 
 
 def _grouped(tensor: Tensor, call: Call) -> Tensor:
@@ -117,15 +141,20 @@ def _keys_or_values(call: Call, tensors: dict[str, Tensor], name: str, segment: 
         mask = MASK.block_of(mask, (segment.numbers, slice(None), slice(1), segment.keys))
         shown = (mask != -inf if mask.is_floating_point() else mask).expand(-1, problem.heads, -1, -1)
         loaded = loaded.where(_grouped(shown, call).any(2, keepdim=True).mT, 0.0)
-    return loaded
+    return loaded if segment.stored is None else loaded.where(segment.stored[:, None], 0.0)
 
 
 def _scores(
-    call: Call, tensors: dict[str, Tensor], dots: Tensor, at: tuple[slice, ...], shift: int
+    call: Call, tensors: dict[str, Tensor], dots: Tensor, at: tuple[slice, ...], segment: _Segment
 ) -> tuple[Tensor, Tensor | float]:
     """A block of scores, and their derivative with respect to `dots`."""
     problem, (_, _, rows, keys) = call.problem, at
-    distance = torch.arange(keys.start, keys.stop) - (torch.arange(rows.start, rows.stop)[:, None] + shift)
+    tokens = torch.arange(keys.start, keys.stop) - segment.shift  # each key as the query that stands at it
+    distance = by_place = tokens - torch.arange(rows.start, rows.stop)[:, None]
+    if problem.draft:
+        draft = tensors["draft_mask"].expand(problem.batch, problem.queries, problem.queries)[at[0], None]
+        depths = draft_depths(draft)
+        distance = depths[..., None, tokens.clamp(min=0)].where(tokens >= 0, tokens) - depths[..., rows, None]
     scores = dots * call.scale
     derivative: Tensor | float = call.scale
     for term in problem.score_terms:
@@ -139,10 +168,10 @@ def _scores(
         scores, slope = apply_functions(problem, tensors, scores, at)
         derivative = derivative * slope
     if problem.draft:
-        draft = tensors["draft_mask"].expand(problem.batch, problem.queries, problem.queries)[at[0], None, rows]
-        tokens = torch.arange(keys.start, keys.stop) - shift
-        scores.masked_fill_(~draft[..., tokens.clamp(min=0)] & (tokens >= 0), -inf)
-    for beyond, size in zip((-distance, distance), problem.window_size, strict=True):
+        scores.masked_fill_(~draft[:, :, rows, tokens.clamp(min=0)] & (tokens >= 0), -inf)
+    if segment.stored is not None:
+        scores.masked_fill_(~segment.stored, -inf)
+    for beyond, size in zip((-distance, by_place), problem.window_size, strict=True):
         if size >= 0:
             scores.masked_fill_(beyond > size, -inf)
     return scores, derivative
@@ -169,8 +198,8 @@ def _query_blocks(call: Call, tensors: dict[str, Tensor]) -> Iterator[_QueryBloc
             q_at = entries, slice(start, end)
             at = segment.numbers, slice(None), slice(start - rows.start, end - rows.start), segment.keys
             q = _descaled(call, tensors, "q", segment, _load(call, tensors, "q", q_at))
-            scores, derivative = _scores(call, tensors, (q @ k.mT).flatten(1, 2), at, segment.shift)
-            probabilities, row_max, log_sum = _softmax(scores, sinks)
+            scores, derivative = _scores(call, tensors, (q @ k.mT).flatten(1, 2), at, segment)
+            probabilities, row_max, log_sum = _softmax(scores, sinks * nan if segment.faulty else sinks)
             probabilities = _grouped(probabilities, call)
             dropout: Tensor | float = 1.0
             if problem.dropout:
@@ -194,7 +223,8 @@ def forward(call: Call, tensors: dict[str, Tensor]) -> None:
     if "lse" in tensors:
         tensors["lse"].copy_(tensors["sinks"][:, None] if "sinks" in tensors else torch.tensor(-inf))
     for block in _query_blocks(call, tensors):
-        out[block.q_at] = ((block.probabilities * block.dropout) @ block.v).flatten(1, 2).transpose(1, 2)
+        result = ((block.probabilities * block.dropout) @ block.v).flatten(1, 2)
+        out[block.q_at] = result.masked_fill_(block.log_sum.isnan()[..., None], nan).transpose(1, 2)  # with no keys too
         if "lse" in tensors:
             _per_row(tensors["lse"], block).copy_(block.row_max + block.log_sum)
         if "statistics" in tensors:

@@ -67,12 +67,16 @@ def _attend(
     scores = q @ k.mT * inputs.extra.get("softmax_scale", problem.head_dim**-0.5)
     distance = key - (rows[:, None] + len(key) - inputs.q_lengths[at[0].start])
     left, right = problem.window_size
-    visible = ((distance >= -left) | (left < 0)) & ((distance <= right) | (right < 0))
+    visible = (distance <= right) | (right < 0)
     if "cache_leftpad" in tensors:
         visible = visible & (key >= tensors["cache_leftpad"][numbers])
     if problem.draft:
-        draft = tensors["draft_mask"].expand(problem.batch, problem.queries, problem.queries)[numbers, None][:, :, rows]
-        visible = visible & torch.cat([draft.new_ones(*draft.shape[:3], len(key)), draft], 3)[..., problem.queries :]
+        draft = tensors["draft_mask"].expand(problem.batch, problem.queries, problem.queries)[numbers, None]
+        seen = torch.cat([draft.new_ones(*draft.shape[:3], len(key)), draft], 3)[..., problem.queries :]
+        depths = (draft.tril(-1) | (draft & ~draft.mT)).sum(-1)
+        levels = torch.cat([(key - len(key)).expand(len(draft), 1, -1), depths], 2)[..., problem.queries :]
+        visible, distance = visible & seen[:, :, rows], levels[:, :, None] - depths[:, :, rows, None]
+    visible = visible & ((distance >= -left) | (left < 0))
     for term in SCORE_TERMS:
         value = tensors.get(term.argument) if term.axes else getattr(problem, term.name) or None
         if value is None:

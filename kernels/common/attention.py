@@ -21,6 +21,5 @@ class Attention(NamedTuple):
 
 
 def attention_argument(call: Call, plan: Plan) -> Attention:
-    return Attention(
-        batch_argument(call, plan), variant_argument(call), dropout_argument(call), products_argument(call)
-    )
+    batch = batch_argument(call, plan)
+    return Attention(batch, variant_argument(call, batch.depths), dropout_argument(call), products_argument(call))

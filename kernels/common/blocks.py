@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 
 from .block_map import BlockMap
+from .drafts import depth_of
 from .numerics import INF, clamp
 from .sequences import Batch, Sequence, key_exists
 
@@ -154,7 +155,10 @@ def nth_of_kind(blocks: Blocks, n: tl.tensor, BLOCK: tl.constexpr, PARTIAL: tl.c
 def visible_keys(batch: Batch, sequence: Sequence, query: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The range of keys that `query` sees. It is empty if its end is not past its begin."""
     begin, end = sequence.key_begin + query * 0, sequence.key_end + query * 0
-    if batch.window_left is not None:
+    if batch.window_left is not None and batch.depths is not None:  # `read_draft` applies it within the tree
+        depth = depth_of(batch.depths, sequence.number, query, sequence.q.length)
+        begin = tl.maximum(begin, sequence.shift + tl.minimum(depth - batch.window_left, 0))
+    elif batch.window_left is not None:
         begin = tl.maximum(begin, query + (sequence.shift - batch.window_left))
     if batch.window_right is not None:
         end = tl.minimum(end, query + (sequence.shift + batch.window_right + 1))

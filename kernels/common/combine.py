@@ -1,6 +1,6 @@
 """The combine kernel of split-KV: it joins the partial softmaxes of a sequence that several programs worked on."""
 
-from math import prod
+from math import inf
 
 import triton
 import triton.language as tl
@@ -9,16 +9,17 @@ from flashtune.core.call import Call
 from flashtune.core.plan import Constant, Plan, Pointer, ceil_div, padded_dim
 
 from .attention import Attention
-from .numerics import INF
+from .faults import OFFSETS, check_order
+from .numerics import INF, nan_if
 from .pdl import launch_dependents, wait_for_earlier_kernels
-from .sequences import Batch, Sequence, find_sequence
+from .sequences import Batch, Sequence, boundary, find_sequence
 from .softmax import Softmax, Statistics, exp_below, finish_softmax, statistics_argument
 from .split_kv import SEQUENCES, SplitKV, blocks_before, blocks_of, find_split, part_size, partial_index
 from .tensors import Rows, Span, padded, rows_argument, store_rows, zero_tile
 
 ELEMENTS = 8192  # of the partial results that one step takes
 MANY_ROWS, ROWS_TOGETHER = 512, 8
-FILL = tl.constexpr(2048)
+FILL, MOST_FILLERS = tl.constexpr(2048), 1024  # elements of a step, and programs
 
 
 def plan_combine(plan: Plan, call: Call, attention: Attention, splits: SplitKV, pdl: bool) -> None:
@@ -104,18 +105,31 @@ def combine_kernel(
     store_rows(out, queries, rows, heads, state.out * factor[:, None])
 
 
-def plan_blank_rows(plan: Plan, call: Call, pdl: bool) -> None:
-    """Decoding visits only real sequences, so the rows of a packed batch that none owns are filled beforehand."""
-    for name, value in (("out", 0.0), ("lse", float("-inf"))):
-        if call.problem.varlen and not call.beside_prefill and name in call.views:
-            size = prod(call.views[name].shape)
-            plan.add(
-                fill_kernel, ceil_div(size, FILL.value), Pointer(call.views[name]), size, value, Constant(pdl), pdl=pdl
-            )
+def plan_blank_rows(plan: Plan, call: Call, batch: Batch, pdl: bool) -> None:
+    """Decoding visits only the packed sequences that keep to `max_seqlen_q`, so all rows are filled beforehand.
+
+    Those that a sequence owns become NaN, and the others those of an empty row.
+    """
+    problem = call.problem
+    for name, blank, lines, width in (("out", 0.0, 1, problem.heads * problem.v_dim), ("lse", -inf, problem.heads, 1)):
+        if problem.varlen and not call.beside_prefill and name in call.views:
+            programs = lines * min(ceil_div(batch.queries * width, FILL.value), ceil_div(MOST_FILLERS, lines))
+            arguments = Pointer(call.views[name]), batch, lines, width, blank, Constant(pdl)
+            plan.add(fill_kernel, programs, *arguments, pdl=pdl)
 
 
 @triton.jit
-def fill_kernel(target: tl.tensor, size: tl.tensor, value: tl.tensor, PDL: tl.constexpr) -> None:
+def fill_kernel(
+    target: tl.tensor, batch: Batch, lines: tl.tensor, width: tl.tensor, blank: tl.tensor, PDL: tl.constexpr
+) -> None:
+    """`target` is contiguous, and (lines, rows, width)."""
+    line, first, step = tl.program_id(0) % lines, tl.program_id(0) // lines * FILL, tl.num_programs(0) // lines * FILL
+    size = batch.queries.to(tl.int64) * width
     wait_for_earlier_kernels(PDL)
-    index = tl.program_id(0) * FILL + tl.arange(0, FILL)
-    tl.store(target + index, tl.full([FILL], value, tl.float32), index < size)
+    count, disordered = check_order(batch, tl.arange(0, OFFSETS))
+    begin = boundary(batch, batch.cu_queries, count * 0, batch.queries).to(tl.int64) * width
+    end = boundary(batch, batch.cu_queries, count, batch.queries).to(tl.int64) * width
+    for start in range(first, size, step):
+        index = start + tl.arange(0, FILL)
+        is_owned = disordered | ((index >= begin) & (index < end))
+        tl.store(target + line * size + index, nan_if(is_owned, blank), index < size)

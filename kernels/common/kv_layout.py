@@ -51,14 +51,18 @@ def page_of(
 @triton.jit
 def locate(
     kv: KVLayout, span: Span, keys: tl.tensor, valid: tl.tensor | None, BYPASS_L1: tl.constexpr = False
-) -> tuple[tl.tensor, tl.tensor]:
-    """The first two indices of `keys` in the k and v tensors."""
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The first two indices of `keys` in the k and v tensors, and whether each key's page exists.
+
+    If it does not, or the key is not `valid`, the indices are in range but belong to another sequence.
+    """
     if kv.block_table is None:
-        entry, row = span.batch, span.start + keys
+        entry, row, is_stored = span.batch, span.start + keys, keys == keys
     else:
         page = page_of(kv.block_table, span.batch, keys // kv.page_size, valid, BYPASS_L1)
         entry, row = clamp(page, 0, kv.entries - 1), keys % kv.page_size
-    return entry, row
+        is_stored = entry == page
+    return entry, row, is_stored
 
 
 @triton.jit

@@ -7,11 +7,23 @@ INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 LOG2_E = tl.constexpr(1.4426950408889634)
 LN_2 = tl.constexpr(0.6931471805599453)
 INF = tl.constexpr(float("inf"))
+_maximum = tl.standard._elementwise_max  # with any other function, Triton's interpreter goes element by element
 
 
 @triton.jit
 def clamp(x: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
     return tl.minimum(tl.maximum(x, low), high)
+
+
+@triton.jit
+def largest(x: tl.tensor) -> tl.tensor:
+    """`tl.max` of a vector, in a form that Gluon can call too."""
+    return tl.reduce(x, 0, _maximum)
+
+
+@triton.jit
+def nan_if(condition: tl.tensor, x: tl.tensor) -> tl.tensor:
+    return tl.where(condition, float("nan"), x)
 
 
 @triton.jit

@@ -27,7 +27,7 @@ class Schedule(NamedTuple):
     block: tl.constexpr  # rows of a tile
     of_keys: tl.tensor | None  # else they are queries
     ranking: Table | None = None  # under block lists, where each head's tiles are listed, the shortest first
-    listed: tl.tensor | None = None  # from prefill_tiles.py: the number of tiles, then each slot's sequence and place
+    listed: tl.tensor | None = None  # from survey.py: the number of tiles, then each slot's sequence and place
 
 
 class WorkTile(NamedTuple):
@@ -101,19 +101,15 @@ def _tile_in_bands(schedule: Schedule, batch: Batch, index: tl.tensor) -> WorkTi
 def _search(
     batch: Batch, offsets: Vector, rows: tl.tensor, slot: tl.tensor, BLOCK: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The packed sequence that owns `slot`, and the slot's place in it.
-
-    Offsets that decrease can hide a sequence's first slots. Then all its places lie past its end, since a tile may
-    wait for the one before it.
-    """
-    low, low_slot, highest_slot, high = slot * 0 - 1, slot * 0, slot - slot, batch.count + 1
+    """The packed sequence that owns `slot`, and the slot's place in it. The offsets come in order from survey.py."""
+    low, low_slot, high = slot * 0 - 1, slot * 0, batch.count + 1
     while high - low > 1:
         middle = (low + high) >> 1
         middle_slot = boundary(batch, offsets, middle, rows) // BLOCK + middle + 1
         reached = middle_slot <= slot
         low, low_slot = tl.where(reached, middle, low), tl.where(reached, middle_slot, low_slot)
-        high, highest_slot = tl.where(reached, high, middle), tl.maximum(highest_slot, low_slot)
-    return low, tl.where(highest_slot == low_slot, slot - low_slot, rows // BLOCK + 1)
+        high = tl.where(reached, high, middle)
+    return low, slot - low_slot
 
 
 @triton.jit

@@ -1,6 +1,7 @@
 """Where each sequence of a batch lies, and which of its keys exist.
 
 Every length and index that comes from a tensor is clamped here, so no value in one can send a kernel out of bounds.
+A sequence whose numbers needed that is marked as faulty: see faults.py.
 """
 
 from typing import NamedTuple
@@ -11,9 +12,13 @@ import triton.language as tl
 from flashtune.core.call import Call
 from flashtune.core.plan import Constant, Plan
 
+from .drafts import plan_depths
 from .key_spans import plan_key_spans
 from .numerics import clamp
-from .tensors import Span, Vector, vector_argument
+from .tensors import Span, Table, Vector, vector_argument
+
+# The states of a sequence's pages other than 0: some are negative, or the sequence is faulty.
+HOLES, FAULTY = tl.constexpr(1), tl.constexpr(2)
 
 
 class Batch(NamedTuple):
@@ -37,6 +42,8 @@ class Batch(NamedTuple):
     key_spans: Vector | None  # from a key mask: see key_spans.py
     paged: tl.tensor | None
     key_alignment: tl.constexpr  # key blocks start on a multiple of this
+    depths: Table | None  # of the tokens of a draft: see drafts.py
+    page_states: Vector | None = None  # for a forward pass: see survey.py
     bypass_l1: tl.tensor | None = None  # for reads while an earlier kernel may still write the lengths
 
 
@@ -49,7 +56,8 @@ class Sequence(NamedTuple):
     key_begin: tl.tensor  # no query sees a key outside [key_begin, key_end), and such keys may hold NaN
     key_end: tl.tensor
     shift: tl.tensor  # query i stands at key i + shift
-    holes: tl.tensor  # whether a key mask touches keys inside that range, so that every block is partial
+    holes: tl.tensor  # whether a key mask or a negative page hides keys inside that range, so every block is partial
+    faulty: tl.tensor  # whether its metadata is bad, so that its results must be NaN
 
 
 def batch_argument(call: Call, plan: Plan) -> Batch:
@@ -75,6 +83,7 @@ def batch_argument(call: Call, plan: Plan) -> Batch:
         key_spans=vector_argument(spans),
         paged=1 if problem.page_size else None,
         key_alignment=Constant(2**30 if problem.has_block_lists else 16 if problem.dropout else 1),
+        depths=plan_depths(plan, call),
     )
 
 
@@ -102,36 +111,53 @@ def _packed_span(batch: Batch, offsets: Vector, number: tl.tensor, total: tl.ten
 
 
 @triton.jit
+def _is_misplaced(batch: Batch, offsets: Vector, number: tl.tensor, total: tl.tensor) -> tl.tensor:
+    start, end = element(offsets, number, batch.bypass_l1), element(offsets, number + 1, batch.bypass_l1)
+    return (start < 0) | (end < start) | (end > total)
+
+
+@triton.jit
 def find_sequence(batch: Batch, number: tl.tensor) -> Sequence:
     """Sequence `number`, which may be a vector."""
-    zero, real = number * 0, number == number
+    zero, real, faulty = number * 0, number == number, number != number
     q, k = Span(number, zero, zero + batch.queries), Span(number, zero, zero + batch.keys)
     if batch.cu_queries is not None:
         real, place = (number >= 0) & (number < batch.count), clamp(number, 0, batch.count - 1)
         q = _packed_span(batch, batch.cu_queries, number, batch.queries)
+        faulty = _is_misplaced(batch, batch.cu_queries, place, batch.queries)
         if batch.paged is None:
             k = _packed_span(batch, batch.cu_keys, number, batch.keys)
+            faulty |= _is_misplaced(batch, batch.cu_keys, place, batch.keys)
         elif batch.cu_keys is None:
             k = Span(place, zero, k.length)
         else:
             keys = element(batch.cu_keys, place + 1, batch.bypass_l1) - element(batch.cu_keys, place, batch.bypass_l1)
             k = Span(place, zero, clamp(keys, 0, batch.keys))
+            faulty |= keys != k.length
         number = place
     used = k.length
     if batch.cache_lengths is not None:
-        cached = clamp(element(batch.cache_lengths, number, batch.bypass_l1), 0, batch.keys)
-        used = tl.minimum(cached + batch.appended, k.length)
+        cached = element(batch.cache_lengths, number, batch.bypass_l1)
+        faulty |= (cached < 0) | (cached > k.length - batch.appended)
+        used = tl.minimum(clamp(cached, 0, batch.keys) + batch.appended, k.length)
         if batch.cu_keys is None:  # a packed sequence keeps its unused keys, whose gradients must become zeros
             k = Span(k.batch, zero, used)
     if batch.cache_rows is not None:
         entry = element(batch.cache_rows, number, batch.bypass_l1)
         real = (entry >= 0) & (entry < batch.cache_size)
+        faulty |= (entry >= batch.cache_size) | ((entry < 0) & (batch.appended > 0))
         k = Span(tl.where(real, entry, 0), zero, k.length)
 
     shift = tl.where(batch.top_left != 0, 0, used - q.length)
     begin, end, holes = zero, tl.where(real, used, 0), zero
     if batch.left_pad is not None:
-        begin = tl.maximum(element(batch.left_pad, number, batch.bypass_l1), 0)
+        pad = element(batch.left_pad, number, batch.bypass_l1)
+        begin, faulty = tl.maximum(pad, 0), faulty | (pad < 0)
+    if batch.page_states is not None:
+        holes = tl.where(real, element(batch.page_states, number), 0)
+        faulty |= holes == FAULTY
+    if batch.cu_queries is not None:
+        faulty &= real
     if batch.key_spans is not None:
         span = batch.key_spans.base + number * batch.key_spans.stride
         begin, end, holes = tl.load(span), tl.load(span + 1), tl.load(span + 2)
@@ -141,7 +167,7 @@ def find_sequence(batch: Batch, number: tl.tensor) -> Sequence:
         end = clamp(q.length + shift + batch.window_right, 0, end)
     if batch.left_pad is not None or batch.key_spans is not None or batch.window_left is not None:
         begin = tl.minimum(begin, end)
-    return Sequence(number, q, k, begin, end, shift, holes)
+    return Sequence(number, q, k, begin, end, shift, holes, faulty)
 
 
 @triton.jit

@@ -10,8 +10,8 @@ from flashtune.core.plan import Pointer
 
 from .attention import Attention
 from .dropout import with_gain
-from .numerics import INF, LN_2, LOG2_E
-from .sequences import lse_index
+from .numerics import INF, LN_2, LOG2_E, nan_if
+from .sequences import Sequence, lse_index
 from .tensors import Span, Table, look_up, table_argument
 from .variant import Variant
 
@@ -44,6 +44,12 @@ def statistics_argument(call: Call) -> Statistics:
     lse, row_max, log_sum = (Pointer(call.views.get(name, unused)) for name in ("lse", "row_max", "log_sum"))
     sinks = table_argument(call.views.get("sinks"))
     return Statistics(lse, row_max, log_sum, int("lse" in call.views), int("row_max" in call.views), sinks)
+
+
+@triton.jit
+def initial_sums(sequence: Sequence, zeros: tl.tensor) -> tl.tensor:
+    """A faulty sequence's row sums start as NaN, which reaches all its results and takes no register meanwhile."""
+    return nan_if(sequence.faulty, zeros)
 
 
 @triton.jit

@@ -12,6 +12,8 @@ Every role of every decode kernel walks its split in the same way, one sequence'
     split = find_split(...)
     while has_work(batch, split):
         segment, split = next_segment(splits, batch, split)
+
+The role that computes the softmax passes each segment through `checked`, while the first keys are on their way.
 """
 
 from typing import NamedTuple
@@ -23,7 +25,9 @@ from flashtune.core.call import Call
 from flashtune.core.plan import Constant, Plan, Pointer, ceil_div, padded_dim
 
 from .blocks import visible_keys
-from .sequences import Batch, Sequence, find_sequence
+from .faults import check_order, check_pages
+from .kv_layout import KVLayout
+from .sequences import FAULTY, Batch, Sequence, find_sequence
 from .softmax import Softmax
 from .tensors import Span
 
@@ -46,7 +50,7 @@ class SplitKV(NamedTuple):
     block: tl.constexpr
     statistics: tl.tensor  # (partial results, queries, heads, 2): maximum and sum
     outs: tl.tensor  # (partial results, queries, heads, padded dim), not normalised
-    most_queries: tl.tensor | None  # a packed sequence with more is left to the forward pass
+    most_queries: tl.tensor | None  # a packed sequence with more is left to the forward pass, or else stays NaN
     parts: tl.tensor | None  # of a sequence, at most. Each leaves a partial result.
     shortest_part: tl.tensor | None  # in blocks
     prefill_cost: tl.tensor | None = None  # of one query and key of the forward pass, in blocks of one lane
@@ -86,7 +90,7 @@ def plan_splits(plan: Plan, call: Call, rows: int, block: int, programs: int) ->
         shape = problem.batch * parts if parts else 2 * count, problem.queries, problem.heads
         statistics, outs = (plan.scratch("float32", *shape, width) for width in (2, padded_dim(problem.v_dim)))
     tiling = lanes, row_tiles, problem.queries, Constant(block)
-    most_queries = (problem.queries if call.beside_prefill else 2**31 - 1) if problem.varlen else None
+    most_queries = problem.queries if problem.varlen else None
     results = Pointer(statistics), Pointer(outs, aligned=True)
     return SplitKV(count, int(unsplit), *tiling, *results, most_queries, parts, shortest_part)
 
@@ -216,6 +220,27 @@ def next_segment(splits: SplitKV, batch: Batch, split: Split) -> tuple[Segment, 
             begin, number, before = split.before + end, split.number, split.before
     segment = Segment(sequence, Span(sequence.q.batch, sequence.q.start, queries), first, end, end - first == count)
     return segment, Split(begin, split.end, number, before)
+
+
+@triton.jit
+def is_disordered(batch: Batch, places: tl.tensor) -> tl.tensor:
+    """`places` is as in faults.py, here and below."""
+    return batch.count != batch.count if batch.cu_queries is None else check_order(batch, places)[1]
+
+
+@triton.jit
+def checked(
+    splits: SplitKV, kv: KVLayout, batch: Batch, segment: Segment, disordered: tl.tensor, places: tl.tensor
+) -> Segment:
+    """The segment, with the holes and the faults of its own pages. The combine kernel spreads its NaN to the rest."""
+    old = segment.sequence
+    holes, faulty = old.holes, old.faulty | disordered
+    if kv.block_table is not None:
+        end = tl.minimum(old.key_begin + segment.end * splits.block, old.key_end)
+        holes = check_pages(kv, batch, old, old.key_begin + segment.first * splits.block, end, places)
+        faulty |= holes == FAULTY
+    sequence = Sequence(old.number, old.q, old.k, old.key_begin, old.key_end, old.shift, holes, faulty)
+    return Segment(sequence, segment.queries, segment.first, segment.end, segment.whole)
 
 
 @triton.jit

@@ -20,8 +20,9 @@ from flashtune.formulas.derivative import ONE, by_score
 from flashtune.formulas.graph import apply
 from flashtune.formulas.text import parse
 
+from .drafts import depth_of, draft_argument, sees
 from .numerics import INF, LOG2_E, tanh
-from .sequences import Sequence
+from .sequences import Batch, Sequence
 from .tensors import Rows, Table, look_up, mask_argument, rows_argument, table_argument
 from .user_functions import UserFunction, function_argument, run_function
 
@@ -40,6 +41,7 @@ class Variant(NamedTuple):
     score_mod: UserFunction | None  # gives the score, and its derivative if that is `nonlinear`
     mask_mod: UserFunction | None  # see masks.py
     draft: Rows | None  # (batch, queries, 1, the last keys); only the decode pass reads it
+    depths: Table | None  # of the draft's tokens
 
 
 class ScoreIndex(NamedTuple):
@@ -51,7 +53,7 @@ class ScoreIndex(NamedTuple):
     key: tl.tensor
 
 
-def variant_argument(call: Call) -> Variant:
+def variant_argument(call: Call, depths: Table | None = None) -> Variant:
     problem, scale, cap, mask = call.problem, call.scale, call.problem.softcap, call.views.get("mask")
     biased = problem.alibi or bool(problem.score_mod) or (mask is not None and mask.dtype != "bool")
     qk_factor: float | None
@@ -75,7 +77,8 @@ def variant_argument(call: Call) -> Variant:
         key_mask=mask_argument(mask) if problem.mask == "keys" else None,
         score_mod=score_mod,
         mask_mod=function_argument(call, "mask_mod", [parse(problem.mask_mod)]) if problem.mask_mod else None,
-        draft=_draft_argument(call.views["draft_mask"]) if problem.draft else None,
+        draft=draft_argument(call),
+        depths=depths,
     )
 
 
@@ -83,10 +86,6 @@ def _dense_mask_argument(view: View) -> Rows:
     rows = rows_argument(view)._replace(dim=Constant(0))  # the number of keys must not be compiled in
     rows = rows._replace(column=Constant(1)) if view.strides[3] == 1 else rows
     return rows if rows.row.value else rows._replace(row=None)
-
-
-def _draft_argument(view: View) -> Rows | None:
-    return mask_argument(view.expand((1, *view.shape)).permute(1, 2, 0, 3))
 
 
 def _score_mod_argument(call: Call) -> tuple[UserFunction, bool]:
@@ -110,6 +109,13 @@ def fixed_max_options(problem: Problem) -> tuple[bool, ...]:
 
 
 @triton.jit
+def _levels_apart(depths: Table, at: ScoreIndex) -> tl.tensor:
+    """A query's position less a key's, under a draft."""
+    number, tokens = at.sequence.number, at.sequence.q.length
+    return depth_of(depths, number, at.query, tokens) - depth_of(depths, number, at.key - at.sequence.shift, tokens)
+
+
+@triton.jit
 def modify_scores(
     variant: Variant, qk: tl.tensor, at: ScoreIndex, distance: tl.tensor | None = None
 ) -> tuple[tl.tensor, tl.tensor]:
@@ -126,7 +132,10 @@ def modify_scores(
     if variant.softcap is not None:
         scores *= variant.softcap
     if variant.alibi_slopes is not None:
-        distance = tl.abs((at.query + at.sequence.shift).to(tl.float32) - at.key.to(tl.float32))
+        if variant.depths is None:
+            distance = tl.abs((at.query + at.sequence.shift).to(tl.float32) - at.key.to(tl.float32))
+        else:
+            distance = tl.abs(_levels_apart(variant.depths, at)).to(tl.float32)
         scores = tl.fma(distance, -look_up(variant.alibi_slopes, at.sequence.number, at.head), scores)
     return scores, derivative
 
@@ -153,12 +162,14 @@ def read_mask(variant: Variant, scores: tl.tensor, at: ScoreIndex, PARTIAL: tl.c
 
 
 @triton.jit
-def read_draft(draft: Rows, scores: tl.tensor, at: ScoreIndex) -> tl.tensor:
-    """Apply the draft mask, whose keys begin at the sequence's `shift`."""
+def read_draft(draft: Rows, batch: Batch, scores: tl.tensor, at: ScoreIndex) -> tl.tensor:
+    """Apply the draft mask, whose keys begin at the sequence's `shift`, and the window among those keys."""
     queries, token = at.sequence.q.length, at.key - at.sequence.shift
-    place = draft.base + at.sequence.number.to(tl.int64) * draft.batch + token.to(tl.int64) * draft.column
-    place += tl.minimum(at.query, queries - 1).to(tl.int64) * draft.row
-    return with_mask(scores, tl.load(place, (token >= 0) & (token < queries), 1))
+    query, in_tree = tl.minimum(at.query, queries - 1), (token >= 0) & (token < queries)
+    visible = sees(draft, at.sequence.number, query, token, in_tree)
+    if batch.window_left is not None:
+        visible &= _levels_apart(batch.depths, at) <= batch.window_left
+    return tl.where(visible, scores, -INF)
 
 
 @triton.jit

@@ -10,9 +10,10 @@ from flashtune.core.device import Device
 from flashtune.core.plan import Constant, Plan, ceil_div
 from flashtune.core.problem import MAX_HEAD_DIM
 
+from ..common.drafts import count_ancestors, draft_argument
 from ..common.e4m3 import to_e4m3
 from ..common.kv_layout import KVLayout, kv_argument, page_of
-from ..common.numerics import clamp
+from ..common.numerics import clamp, nan_if
 from ..common.pdl import has_pdl, wait_for_earlier_kernels
 from ..common.sequences import element
 from ..common.tensors import (
@@ -41,6 +42,7 @@ class Rotary(NamedTuple):
     rotated_q: Rows
     positions: tl.tensor
     queries_advance: tl.tensor  # 1 if query t stands t after the first, 0 if all stand at the first
+    draft: Rows | None  # then the queries are its tokens, and they and their keys stand at their depths
     pairs: tl.constexpr
     interleaved: tl.constexpr
 
@@ -66,7 +68,8 @@ def plan_append(call: Call, device: Device, length: int, interleaved: bool) -> P
     if cos and sin:
         positions, pairs = views["rotary_cos"].shape
         advance, rotated_q = int(problem.window_size != (-1, -1)), rows_argument(views["rotated_q"])
-        rotary = Rotary(cos, sin, rotated_q, positions, advance, Constant(pairs), Constant(interleaved))
+        pairing = Constant(pairs), Constant(interleaved)
+        rotary = Rotary(cos, sin, rotated_q, positions, advance, draft_argument(call), *pairing)
     keys, queries = views["new_k"].shape[1], problem.queries if rotary else 0
     capacity = views["block_table"].shape[1] * problem.page_size if problem.page_size else views["k"].shape[1]
     lengths, cache_rows = (vector_argument(views.get(name)) for name in ("cache_seqlens", "cache_batch_idx"))
@@ -90,12 +93,23 @@ def _load_rotated(
         else:
             pair, leads = column % rotary.pairs, column < rotary.pairs
             partner = tl.where(leads, column + rotary.pairs, pair)
-        position = clamp(position, 0, rotary.positions - 1)
-        cos, sin = look_up(rotary.cos, position, pair * turned), look_up(rotary.sin, position, pair * turned)
+        row = clamp(position, 0, rotary.positions - 1)
+        cos, sin = look_up(rotary.cos, row, pair * turned), look_up(rotary.sin, row, pair * turned)
+        cos = nan_if(position > row, cos)  # more queries than new keys can reach past the table
         at = starts[:, None] + partner.to(tl.int64)[None, :] * tensor.column
         other = tl.load(at, valid[:, None] & turned[None, :], 0.0).to(tl.float32)
         x = tl.where(turned[None, :], x * cos[None, :] + other * tl.where(leads, -sin, sin)[None, :], x)
     return x
+
+
+@triton.jit
+def _by_depth(rotary: Rotary | None, new: NewTokens, number: tl.tensor, place: tl.tensor) -> tl.tensor:
+    """Where the token at `place` stands. Both count from the first new key, and a draft ends with the last."""
+    if rotary is not None and rotary.draft is not None:
+        root = new.keys - new.queries
+        if place >= root:
+            place = root + count_ancestors(rotary.draft, number, place - root, new.queries)
+    return place
 
 
 @triton.jit
@@ -113,19 +127,24 @@ def _quantise(x: tl.tensor, cache: Rows, descale: Table | None, number: tl.tenso
 def append_kernel(
     new_k: Rows, new_v: Rows, q: Rows, kv: KVLayout, new: NewTokens, rotary: Rotary | None, PDL: tl.constexpr
 ) -> None:
-    """A token whose length, page or cache row is out of range is not written."""
+    """Nothing is written to a page or a row that does not exist, or for a sequence whose new tokens do not all fit.
+
+    The pass that follows finds such a sequence faulty.
+    """
     kv_blocks, q_blocks = tl.cdiv(new.kv_heads, HEADS), tl.cdiv(new.heads, HEADS)
     each = new.keys * kv_blocks + new.queries * q_blocks
     number, task = tl.program_id(0) // each, tl.program_id(0) % each
     wait_for_earlier_kernels(PDL)
-    length = clamp(new.length if new.lengths is None else element(new.lengths, number), 0, new.capacity)
+    given = new.length if new.lengths is None else element(new.lengths, number)
+    length, inside = clamp(given, 0, new.capacity), (given >= 0) & (given <= new.capacity - new.keys)
 
     if task < new.keys * kv_blocks:
         token, heads = task // kv_blocks, task % kv_blocks * HEADS + tl.arange(0, HEADS)
         valid, heads = heads < new.kv_heads, tl.minimum(heads, new.kv_heads - 1)
-        k = _load_rotated(new_k, address(new_k, number, token, heads), valid, rotary, length + token)
+        position = length + _by_depth(rotary, new, number, token)
+        k = _load_rotated(new_k, address(new_k, number, token, heads), valid, rotary, position)
         v = load_tile(new_v, address(new_v, number, token, heads), valid).to(tl.float32)
-        entry, row, inside = number, length + token, length + token < new.capacity
+        entry, row = number, length + token
         if new.cache_rows is not None:
             entry = element(new.cache_rows, number)
         if kv.block_table is not None:
@@ -139,5 +158,7 @@ def append_kernel(
         task -= new.keys * kv_blocks
         query, q_heads = task // q_blocks, task % q_blocks * HEADS + tl.arange(0, HEADS)
         position, exists = length + query * rotary.queries_advance, q_heads < new.heads
+        if rotary.draft is not None:
+            position = length + _by_depth(rotary, new, number, query + new.keys - new.queries)
         x = _load_rotated(q, address(q, number, query, q_heads), exists, rotary, position)
         store_tile(rotary.rotated_q, address(rotary.rotated_q, number, query, q_heads), x, exists)

@@ -16,16 +16,17 @@ from flashtune.core.kernel import Footprint, Kernel
 from flashtune.core.plan import Constant, Plan, Pointer, Stride
 from flashtune.core.problem import Problem
 
-from ..common.attention import Attention, attention_argument
+from ..common.attention import Attention
 from ..common.block_lists import list_order, plan_block_lists
 from ..common.blocks import count_of_kind, key_blocks, listed, nth_entry, nth_of_kind, query_blocks
 from ..common.delta import Delta, delta_argument, store_delta
 from ..common.dropout import with_gain
 from ..common.head_splits import plan_head_splits, plan_head_sums, split_options, wanted_splits
-from ..common.numerics import round_to
+from ..common.numerics import nan_if, round_to
 from ..common.products import is_split, multiply
 from ..common.scheduler import Schedule, find_tile, first_slot, schedule_argument
 from ..common.sequences import Batch, Sequence
+from ..common.survey import plan_survey
 from ..common.tensors import Rows, rows_argument, store_rows, zero_tile
 from .budget import fits, mask_bytes, row_widths, safe_block, split_bytes, split_configs
 from .captured_gradients import plan_captured_gradients
@@ -101,6 +102,7 @@ def dk_dv_kernel(
         return
     keys = load_keys(saved, sequence, work.start, work.head * heads // batch.group, BLOCK_K, True)
     k_total, v_total = zero_tile(saved.k, BLOCK_K), zero_tile(saved.v, BLOCK_K)
+    v_total = nan_if(sequence.faulty, v_total)  # the bound on P drops the NaN of the statistics
     closed_form = query_blocks(batch, sequence, work.start, BLOCK_K, BLOCK_Q)
     for n in range(heads):
         head = work.head * heads + n
@@ -219,7 +221,7 @@ class Backward(Kernel):
 
     def plan(self, call: Call, config: Config, device: Device) -> Plan:
         problem, plan, outer, inner = call.problem, Plan(), config.block_outer, Constant(config.block_inner)
-        attention, saved = attention_argument(call, plan), saved_argument(call)
+        attention, saved = plan_survey(plan, call, device), saved_argument(call)
         options = {"warps": config.warps, "stages": config.stages, "label": problem.label}
         row_bytes = (problem.head_dim + problem.v_dim) * problem.item_bytes
         if config.one_sweep:

@@ -14,6 +14,7 @@ from flashtune.core.problem import LATENT_DIMS, Problem
 from ..common import split_kv
 from ..common.attention import Attention, attention_argument
 from ..common.combine import plan_blank_rows, plan_combine
+from ..common.faults import OFFSETS, entries_of_a_step
 from ..common.kv_layout import KVLayout, descale, kv_argument, quantised_argument, widen
 from ..common.numerics import clamp
 from ..common.pdl import has_pdl, wait_for_earlier_kernels
@@ -38,21 +39,26 @@ def decode_kernel(
     batch, kv_head = attention.batch, split_kv.own_kv_head(splits)
     rows, heads = split_kv.own_rows(splits, batch, tl.arange(0, ROWS))
     wait_for_earlier_kernels(PDL)
+    disordered = split_kv.is_disordered(batch, tl.arange(0, OFFSETS))
 
     split = split_kv.find_split(splits, batch, split_kv.own_split(splits), tl.arange(0, split_kv.SEQUENCES))
     while split_kv.has_work(batch, split):
         segment, split = split_kv.next_segment(splits, batch, split)
-        sequence, state = segment.sequence, empty_state(out, ROWS)
+        places = tl.arange(0, entries_of_a_step(kv.page_size))
+        segment = split_kv.checked(splits, kv, batch, segment, disordered, places)
+        sequence, state = segment.sequence, empty_state(segment.sequence, out, ROWS)
         tile, tail = widen(load_rows(q, segment.queries, rows, heads), out.base.dtype.element_ty), None
         if q_tail is not None:
             tail = widen(load_rows(q_tail, segment.queries, rows, heads), tile.dtype)
         queries = Queries(tile, sequence, 0, rows, heads[:, None], kv_head, None, tail)
         begin, end = sequence.key_begin, segment.end
-        if attention.variant.draft is not None:  # its blocks get a loop of their own, so that the others pay nothing
+        if kv.block_table is not None:  # irregular blocks get a loop of their own, so that the others pay nothing
+            end = tl.where(sequence.holes != 0, segment.first, end)
+        if attention.variant.draft is not None:
             end = clamp((sequence.shift - begin) // splits.block, segment.first, end)
         for n in range(segment.first, end):
             state = attend(state, queries, kv, attention, begin + n * splits.block, splits.block, True)
-        if attention.variant.draft is not None:
+        if attention.variant.draft is not None or kv.block_table is not None:
             for n in tl.range(end, segment.end, num_stages=1):
                 state = attend(state, queries, kv, attention, begin + n * splits.block, splits.block, True, None, True)
         result = descale(kv.v_descale, sequence.number, kv_head, state.softmax.out)
@@ -129,8 +135,8 @@ class Decode(Kernel):
     def plan(self, call: Call, config: Config, device: Device) -> Plan:
         plan, rows, pdl = Plan(), tile_rows(call.problem), has_pdl(device)
         splits = split_kv.plan_splits(plan, call, rows, config.block_k, config.programs_per_sm * device.sms)
-        plan_blank_rows(plan, call, pdl)
         attention = attention_argument(call, plan)
+        plan_blank_rows(plan, call, attention.batch, pdl)
         arguments = *_tensors(call, device), statistics_argument(call), attention, splits, Constant(rows), Constant(pdl)
         options = {"warps": config.warps, "stages": config.stages, "pdl": pdl, "label": call.problem.label}
         plan.add(decode_kernel, splits.count * splits.lanes, *arguments, **options)

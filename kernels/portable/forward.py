@@ -12,9 +12,9 @@ from flashtune.core.kernel import Footprint, Kernel
 from flashtune.core.plan import Constant, Plan
 from flashtune.core.problem import Problem
 
-from ..common.attention import Attention, attention_argument
+from ..common.attention import Attention
 from ..common.block_lists import list_order, plan_block_lists
-from ..common.blocks import count_of_kind, key_blocks, listed, mask_block, nth_entry, nth_of_kind
+from ..common.blocks import BlockRange, count_of_kind, key_blocks, listed, mask_block, nth_entry, nth_of_kind
 from ..common.dropout import Philox, kept, seed_philox
 from ..common.kv_layout import (
     KVLayout,
@@ -28,11 +28,11 @@ from ..common.kv_layout import (
 )
 from ..common.masks import apply_mask_mod
 from ..common.numerics import INF, dot, round_to
-from ..common.prefill_tiles import plan_prefill_tiles
 from ..common.products import is_split, multiply
 from ..common.scheduler import Schedule, find_tile, schedule_argument
-from ..common.sequences import Sequence, key_exists
-from ..common.softmax import Softmax, Statistics, exp_below, finish_softmax, statistics_argument
+from ..common.sequences import Batch, Sequence, key_exists
+from ..common.softmax import Softmax, Statistics, exp_below, finish_softmax, initial_sums, statistics_argument
+from ..common.survey import plan_survey, with_listed_tiles
 from ..common.tensors import Rows, load_rows, rows_argument, store_rows, zero_tile
 from ..common.variant import ScoreIndex, modify_scores, read_draft, read_mask
 from .budget import fits, mask_bytes, row_widths, split_bytes, split_configs
@@ -69,12 +69,12 @@ def forward_kernel(
     tile = widen(load_rows(q, sequence.q, work.start + rows, head), out.base.dtype.element_ty)
     queries = Queries(tile, sequence, work.start, rows, head, head // batch.group, philox)
 
-    state, blocks = empty_state(out, schedule.block), key_blocks(batch, sequence, work.start, schedule.block, BLOCK_K)
-    blocks = listed(attention.lists, sequence, head, work.start, blocks)
+    state = empty_state(sequence, out, schedule.block)
+    blocks = listed(attention.lists, sequence, head, work.start, _blocks(kv, batch, queries, BLOCK_K))
     for PARTIAL in tl.static_range(2):
         for n in range(count_of_kind(blocks, PARTIAL)):
             first_key = nth_of_kind(blocks, n, BLOCK_K, PARTIAL)
-            state = attend(state, queries, kv, attention, first_key, BLOCK_K, PARTIAL, nth_entry(blocks, n))
+            state = attend(state, queries, kv, attention, first_key, BLOCK_K, PARTIAL, nth_entry(blocks, n), PARTIAL)
 
     factor = finish_softmax(stats, attention, state.softmax, sequence.q, work.start + rows, head)
     factor = descale(kv.v_descale, sequence.number, queries.kv_head, factor)
@@ -91,13 +91,19 @@ def attend(
     BLOCK_K: tl.constexpr,
     PARTIAL: tl.constexpr,
     entry: tl.tensor | None = None,
-    DRAFT: tl.constexpr = False,
+    IRREGULAR: tl.constexpr = False,
 ) -> State:
-    """One step of the online softmax: fold in a block of keys. `entry` is a partial block's, in its list."""
+    """One step of the online softmax: fold in a block of keys. `entry` is a partial block's, in its list.
+
+    Only an `IRREGULAR` block may hold the tokens of a draft, or keys whose page does not exist.
+    """
     sequence, variant, columns = q.sequence, attention.variant, tl.arange(0, BLOCK_K)
     keys, queries = first_key + columns, q.first + q.rows
     exists = key_exists(sequence, keys) if PARTIAL else None
-    place, at = locate(kv, sequence.k, keys, exists), ScoreIndex(sequence, q.head, queries[:, None], keys[None, :])
+    place = locate(kv, sequence.k, keys, exists)
+    at = ScoreIndex(sequence, q.head, queries[:, None], keys[None, :])
+    if IRREGULAR and kv.block_table is not None:
+        exists = place[2]
 
     k = load_block(kv.k, place, q.kv_head, exists, q.tile.dtype)
     if kv.k_tail is not None and k.dtype == tl.float32:
@@ -109,8 +115,10 @@ def attend(
         qk = multiply(attention.products, q.tail, tl.trans(k_tail), qk)
     qk = descale_scores(kv, sequence.number, q.kv_head, qk)
     scores = read_mask(variant, modify_scores(variant, qk, at)[0], at, PARTIAL)
-    if DRAFT and variant.draft is not None:
-        scores = read_draft(variant.draft, scores, at)
+    if IRREGULAR and kv.block_table is not None:
+        scores = tl.where(place[2][None, :], scores, -INF)
+    if IRREGULAR and variant.draft is not None:
+        scores = read_draft(variant.draft, attention.batch, scores, at)
     if PARTIAL:
         scores = apply_mask_mod(attention, scores, at, entry)
         scores = mask_block(attention.batch, sequence, scores, queries, first_key, columns)
@@ -128,6 +136,16 @@ def attend(
     v = k if kv.v is None else load_block(kv.v, place, q.kv_head, exists, q.tile.dtype)
     out = multiply(attention.products, round_to(p, v.dtype), v, old.out * rescale[:, None], NEAREST=True)
     return State(Softmax(row_max, row_sum, out), carry)
+
+
+@triton.jit
+def _blocks(kv: KVLayout, batch: Batch, q: Queries, BLOCK_K: tl.constexpr) -> BlockRange:
+    """If the block table has holes, every block is partial."""
+    blocks = key_blocks(batch, q.sequence, q.first, q.rows.shape[0], BLOCK_K)
+    full_end = blocks.full_end
+    if kv.block_table is not None:
+        full_end = tl.where(q.sequence.holes != 0, blocks.full_first, full_end)
+    return BlockRange(blocks.origin, blocks.first, blocks.full_first, full_end, blocks.end)
 
 
 @triton.jit
@@ -155,9 +173,9 @@ def _halves(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def empty_state(out: Rows, ROWS: tl.constexpr) -> State:
+def empty_state(sequence: Sequence, out: Rows, ROWS: tl.constexpr) -> State:
     zeros = tl.zeros([ROWS], tl.float32)
-    return State(Softmax(tl.full([ROWS], -INF, tl.float32), zeros, zero_tile(out, ROWS)), zeros)
+    return State(Softmax(tl.full([ROWS], -INF, tl.float32), initial_sums(sequence, zeros), zero_tile(out, ROWS)), zeros)
 
 
 @dataclass(frozen=True)
@@ -234,8 +252,8 @@ class Forward(Kernel):
         schedule = schedule_argument(call, device, "q", config.block_q, problem.heads, head_bytes)
         q, out = quantised_argument(call.views["q"], device), rows_argument(call.views["out"])
         tensors = q, out, kv_argument(call, device), statistics_argument(call)
-        attention = attention_argument(call, plan)
-        schedule = plan_prefill_tiles(plan, call, device, attention.batch, schedule)
+        schedule = with_listed_tiles(plan, call, schedule)
+        attention = plan_survey(plan, call, device, schedule)
         sweep = plan_block_lists(plan, call, attention, schedule, config.block_k, list_order(problem))
         arguments = *tensors, *sweep, Constant(config.block_k)
         options = {"warps": config.warps, "stages": config.stages, "label": call.problem.label}

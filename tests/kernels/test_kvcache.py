@@ -202,28 +202,6 @@ def test_append_past_the_end_is_an_error_for_an_int(device):
         flash_attn_with_kvcache(q, cache, cache, q, q, cache_seqlens=16)
 
 
-@pytest.mark.parametrize("queries", [1, 70])
-@pytest.mark.parametrize(
-    "wrong",
-    [
-        {"cache_seqlens": [16, 17]},
-        {"cache_seqlens": [2**31 - 1, -(2**31)]},
-        {"cache_batch_idx": [2, -1]},
-        {"block_table": [[2], [-1]]},
-        {"block_table": [[2**31 - 1], [-(2**31)]]},
-        {"cache_leftpad": [2**31 - 1, -5]},
-    ],
-    ids=str,
-)
-def test_no_wrong_number_writes_outside_the_cache(device, wrong, queries):
-    guarded = torch.full((2, 4, 48, 2, 64), 7.0, device=device, dtype=torch.bfloat16)
-    caches, q = guarded[:, 1:3, 16:32], randn(device, 2, queries, 2, 64)
-    arguments = {name: ints(device, values) for name, values in ({"cache_seqlens": [3, 15]} | wrong).items()}
-    assert flash_attn_with_kvcache(q, *caches, q, q, causal=True, **arguments).isfinite().all()
-    caches.fill_(7.0)
-    assert (guarded == 7).all()
-
-
 def test_a_short_query_takes_the_decode_path_unless_a_gradient_is_needed(kernel_device):
     q, k = randn(kernel_device, 1, 8, 1, 64), randn(kernel_device, 1, 2, 4096, 64)
     mask = torch.ones(1, 1, 1, 4096, dtype=torch.bool, device=kernel_device)

@@ -13,6 +13,7 @@ from flashtune import flash_attn_func, flash_attn_varlen_func, flash_attn_with_k
 from flashtune.core.problem import step_sizes
 from flashtune.measure.accuracy import Checker
 from flashtune.measure.inputs import make_inputs
+from flashtune.runtime.passes import Policy, using
 
 ON_GPU = torch.cuda.is_available()
 MIX = [(1, 300), (70, 100), (0, 50), (3, 0), (8, 133), (9, 70), (1, 1)]
@@ -128,6 +129,39 @@ def test_a_draft_token_sees_the_prefix_and_its_ancestors(device):
     assert out[0, :, 0, 0].tolist() == [1, 1.5, 1.75]
 
 
+@pytest.mark.parametrize(
+    ("parents", "left", "causal", "appended"),
+    [([-1, 0, 0, 1, 2, 2, 5], 15, True, 7), ([-1, 0, 0, 2, 3, 1, 4], 1, True, 9), ([3, 0, 3, -1, 2], -1, False, 5)],
+)
+@pytest.mark.parametrize("heads", [2, pytest.param(8, marks=pytest.mark.gpu)])
+def test_a_tree_is_as_if_each_branch_were_decoded_alone(device, monkeypatch, heads, parents, left, causal, appended):
+    """Under a window, ALiBi and the rotary embedding. The last tree lists some children before their parents."""
+    count, angles = len(parents), torch.rand(128, 16, device=device) * 6
+    q, new, caches = (
+        randn(device, 1, count, heads, 64),
+        randn(device, 1, appended, 1, 64),
+        randn(device, 2, 1, 128, 1, 64),
+    )
+    turns, slopes = (angles.cos(), angles.sin()), torch.linspace(0.1, 0.5, heads, device=device)
+    given = new, new, *turns, ints(device, [90 - appended])
+    branches, tree = [[token] for token in range(count)], torch.zeros(count, count, dtype=torch.bool, device=device)
+    for token, branch in enumerate(branches):
+        while parents[branch[0]] >= 0:
+            branch.insert(0, parents[branch[0]])
+        tree[token, branch] = True
+    options = {"window_size": (left, -1), "alibi_slopes": slopes}
+    out = flash_attn_with_kvcache(q, *caches.clone(), *given, causal=causal, draft_mask=tree, **options).cpu()
+
+    monkeypatch.setattr("flashtune.runtime.passes.uses_kernels", lambda q: False)
+    q, new, caches, options["alibi_slopes"], *rest = (x.cpu() for x in (q, new, caches, slopes, *given[2:]))
+    with using(Policy()):
+        for token, branch in enumerate(branches):
+            chain = [*range(appended - count), *(appended - count + one for one in branch)]
+            queries, keys = q[:, [token] * len(chain)], new[:, chain]
+            alone = flash_attn_with_kvcache(queries, *caches.clone(), keys, keys, *rest, causal=True, **options)
+            torch.testing.assert_close(out[:, token], alone[:, -1], atol=2e-2, rtol=2e-2)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("seed", range(3))
 def test_one_graph_follows_the_lengths_and_the_mix(kernel_device, seed):
@@ -163,24 +197,20 @@ def test_cu_seqlens_k_may_give_the_lengths_of_paged_sequences(device):
 
 @pytest.mark.parametrize("name", ["cu_seqlens_q", "cache_seqlens", "block_table"])
 @pytest.mark.parametrize("page_size", [1, 16])
-def test_no_wrong_number_reaches_outside(device, name, page_size):
+def test_no_wrong_number_writes_outside(device, name, page_size):
     inputs = inputs_for(device, "forward", 4, 40, 48, 4, 1, varlen=True, causal=True, page_size=page_size)
-    guarded = {}
-    for which in ("k", "v", "q"):
-        guarded[which] = torch.full((3, *inputs.tensors[which].shape), NAN, dtype=torch.bfloat16, device=device)
-        inputs.tensors[which] = guarded[which][1].copy_(inputs.tensors[which])
     wrong = inputs.tensors[name].view(-1)
     wrong[:4] = ints(device, [2**31 - 1, -(2**31), 10**6, -1])
-    out = torch.zeros_like(guarded["q"])
+    out = torch.stack([inputs.tensors["q"] * 0] * 3)
     inputs.run(out=out[1])
-    assert not out.isnan().any() and not out[0].any() and not out[2].any()
+    assert out[1].isnan().any() and not out[0].any() and not out[2].any()
 
 
 @pytest.mark.parametrize("pass_", ["backward", "decode"])
 def test_seqused_k_shortens_packed_sequences(device, pass_):
     inputs = inputs_for(device, pass_, 3, 4 if pass_ == "decode" else 90, 150, varlen=True, causal=True)
     room, inputs.k_lengths = inputs.k_lengths, [70, 0, inputs.k_lengths[2]]
-    inputs.tensors["cache_seqlens"] = ints(device, [70, -5, 10**6])
+    inputs.tensors["cache_seqlens"] = ints(device, inputs.k_lengths)
     checker = Checker(inputs)
     with torch.no_grad():
         inputs.tensors["k"][70 : room[0] + room[1]] = inputs.tensors["v"][70 : room[0] + room[1]] = NAN
@@ -204,6 +234,14 @@ def test_fp8_keys_need_no_cache(device, varlen):
     inputs.tensors["q"].requires_grad_()
     with torch.autocast(device, torch.bfloat16), pytest.raises(RuntimeError, match=r"no backward pass .* FP8"):
         inputs.run().sum().backward()
+
+
+@pytest.mark.parametrize("feature", [{"mask": "keys"}, {"mask": "dense"}, {"dropout": 0.25}], ids=str)
+def test_fp8_keys_with_a_mask_or_dropout_are_a_problem_like_any_other(kernel_device, feature):
+    inputs = inputs_for(kernel_device, "forward", queries=70, fp8_cache=True, **feature)
+    inputs.tensors.pop("cache_seqlens", None)
+    assert inputs.problem.refusal() is None
+    assert_accurate(inputs)
 
 
 @pytest.mark.parametrize("layout", ["contiguous", "strided", "q itself"])

@@ -39,7 +39,7 @@ GROUPS = {
     "serving": [
         problem("forward", **LONG | {"kv_heads": 2}, page_size=1, varlen=True, window=(100, -1)),
         problem("decode", **CACHE | {"queries": 8, "dim": 80}, page_size=24, fp8_cache=True, draft=True),
-        problem("decode", **CACHE | {"queries": 16}, page_size=16, draft=True),
+        problem("decode", **CACHE | {"queries": 16}, page_size=16, draft=True, alibi=True, window=(100, -1)),
     ],
     "mla": [problem("decode", **MLA, page_size=64), problem("decode", **MLA, page_size=1, draft=True, sinks=True)],
     "fp8": [

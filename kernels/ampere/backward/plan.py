@@ -8,7 +8,6 @@ from flashtune.core.kernel import Footprint, Kernel
 from flashtune.core.plan import Constant, Plan, Pointer
 from flashtune.core.problem import Problem
 
-from ...common.attention import attention_argument
 from ...common.block_lists import plan_block_lists
 from ...common.block_map import varies_by_head
 from ...common.gluon_base import common_refusal
@@ -16,6 +15,7 @@ from ...common.head_splits import plan_head_splits, plan_head_sums, split_option
 from ...common.kv_layout import kv_argument
 from ...common.prepare import STATISTICS, Scratch, plan_prepare
 from ...common.scheduler import schedule_argument
+from ...common.survey import plan_survey
 from ...common.tensors import rows_argument
 from ...portable.captured_gradients import plan_captured_gradients
 from ...portable.mask_gradient import plan_mask_gradient
@@ -95,7 +95,7 @@ class Backward(Kernel):
 
     def plan(self, call: Call, config: Config, device: Device) -> Plan:
         problem, views, plan = call.problem, call.views, Plan()
-        tiling, attention = tiling_of(problem, config), attention_argument(call, plan)
+        tiling, attention = tiling_of(problem, config), plan_survey(plan, call, device)
         by_queries = schedule_argument(call, device, "q", config.block_q, problem.heads)
         statistics, sums = (
             Pointer(plan.scratch("float32", by_queries.tiles, config.block_q, each), aligned=True)

@@ -22,6 +22,7 @@ from ...common.blocks import (
     partial_count,
 )
 from ...common.dropout import Philox, kept, seed_philox
+from ...common.faults import hide_absent_pages
 from ...common.fixed_max import in_safe_range
 from ...common.gluon_base import Tiling, indices
 from ...common.kv_layout import KVLayout
@@ -29,7 +30,7 @@ from ...common.masks import mask_partial_block
 from ...common.numerics import INF
 from ...common.scheduler import Schedule, find_tile
 from ...common.sequences import Sequence
-from ...common.softmax import Softmax, Statistics, exp_below, finish_softmax, finite_max
+from ...common.softmax import Softmax, Statistics, exp_below, finish_softmax, finite_max, initial_sums
 from ...common.tensors import Rows
 from ...common.variant import ScoreIndex, modify_scores, read_mask
 from ..parts.mma import accumulator, accumulators, add_products, as_operand, dot_rows, in_registers, round_pairs
@@ -98,7 +99,7 @@ def forward_kernel(
         wait_for_copies(2 * tiling.stages - 2)
         tile = QueryTile(*place, philox, in_registers(queries, tiling.warps), k, v)
 
-    state, count = _empty(tiling), block_count(blocks)
+    state, count = _empty(sequence, tiling), block_count(blocks)
     online_steps = count
     if tiling.fixed_max:
         online_steps = gl.where(sequence.holes != 0, count, gl.minimum(leading_count(blocks), count))
@@ -110,7 +111,7 @@ def forward_kernel(
         if (online_steps < count) & _is_unsafe(state, tile, attention, tiling):
             wait_for_copies(0)
             _start_copies(tile, kv, tiling)
-            state = _empty(tiling)
+            state = _empty(sequence, tiling)
             for n in range(count):
                 state = _step(state, tile, kv, attention, n, tiling, True)
     wait_for_copies(0)
@@ -122,8 +123,8 @@ def forward_kernel(
 
 
 @gluon.jit
-def _empty(tiling: ForwardTiling) -> Softmax:
-    row_sum = accumulator(tiling.block_q, 8, tiling.warps)
+def _empty(sequence: Sequence, tiling: ForwardTiling) -> Softmax:
+    row_sum = initial_sums(sequence, accumulator(tiling.block_q, 8, tiling.warps))
     row_max = gl.full([tiling.block_q], -INF, gl.float32, gl.SliceLayout(1, row_sum.type.layout))
     return Softmax(row_max, row_sum, accumulators(tiling.block_q, tiling.v_dim, tiling.warps))
 
@@ -183,6 +184,8 @@ def _step(
     if ONLINE:
         if variant.key_mask is not None and tile.sequence.holes != 0:
             scores = read_mask(variant, scores, at)
+        if kv.block_table is not None:
+            scores = hide_absent_pages(kv, tile.sequence, scores, first_key, columns[None, :])
         if n < partial_count(tile.blocks):
             scores = mask_partial_block(
                 attention, tile.blocks, n, scores, at, tile.first_query + rows, first_key, columns

@@ -8,14 +8,13 @@ from flashtune.core.kernel import Footprint, Kernel
 from flashtune.core.plan import Plan, ceil_div
 from flashtune.core.problem import Problem
 
-from ...common.attention import attention_argument
 from ...common.block_lists import plan_block_lists
 from ...common.fixed_max import first_is_partial
 from ...common.gluon_base import common_refusal
 from ...common.kv_layout import kv_argument
-from ...common.prefill_tiles import plan_prefill_tiles
 from ...common.scheduler import schedule_argument
 from ...common.softmax import statistics_argument
+from ...common.survey import plan_survey, with_listed_tiles
 from ...common.tensors import rows_arguments
 from ...common.variant import fixed_max_options
 from ..parts.mma import operand_bytes
@@ -97,8 +96,8 @@ class Forward(Kernel):
         head_bytes = 2 * problem.keys * (problem.head_dim + problem.v_dim) // problem.group
         schedule = schedule_argument(call, device, "q", config.block_q, problem.heads, head_bytes)
         tensors = *rows_arguments(call, "q", "out"), kv_argument(call, device), statistics_argument(call)
-        attention = attention_argument(call, plan)
-        schedule = plan_prefill_tiles(plan, call, device, attention.batch, schedule)
+        schedule = with_listed_tiles(plan, call, schedule)
+        attention = plan_survey(plan, call, device, schedule)
         sweep = plan_block_lists(plan, call, attention, schedule, config.block_k, "by kind")
         arguments = *tensors, *sweep, tiling.argument()
         options = {"warps": config.warps, "registers": config.registers, "label": call.problem.label}

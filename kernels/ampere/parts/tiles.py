@@ -147,7 +147,7 @@ def fetch_keys(
         if kv.block_table is None:
             at = _pointers(tensor, address_in(tensor, sequence.k, first, head) + run * tile[0].shape[1], rows, columns)
         else:
-            entry, row = locate(kv, sequence.k, first + rows, valid)
+            entry, row, valid = locate(kv, sequence.k, first + rows, valid)
             at = address(tensor, entry, row, head) + (run * tile[0].shape[1] + columns)
         _copy(tile, run, tensor, at, valid, columns)
 

@@ -12,13 +12,13 @@ from flashtune.core.kernel import Footprint, Kernel
 from flashtune.core.plan import COUNTER, Constant, Plan, Pointer, TensorMap
 from flashtune.core.problem import Problem
 
-from ...common.attention import attention_argument
 from ...common.block_lists import plan_block_lists
 from ...common.block_map import varies_by_head
 from ...common.gluon_base import common_refusal
 from ...common.head_splits import HeadSplits, plan_head_splits, plan_head_sums, split_options
 from ...common.prepare import STATISTICS, Scratch, plan_prepare
 from ...common.scheduler import Schedule, schedule_argument
+from ...common.survey import plan_survey
 from ...common.tensors import rows_argument, rows_arguments
 from ...portable.captured_gradients import plan_captured_gradients
 from ...portable.mask_gradient import plan_mask_gradient
@@ -117,7 +117,7 @@ class Backward(Kernel):
 
     def plan(self, call: Call, config: Config, device: Device) -> Plan:
         problem, views, plan = call.problem, call.views, Plan()
-        tiling, attention = tiling_of(problem, config, _mask_bytes(call)), attention_argument(call, plan)
+        tiling, attention = tiling_of(problem, config, _mask_bytes(call)), plan_survey(plan, call, device)
         wide = is_wide(problem)
         by_queries = schedule_argument(call, device, "q", tiling.block_q, problem.heads)
         slots, d_q = by_queries.tiles, rows_argument(views["d_q"])

@@ -10,14 +10,14 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
 
 from ...common import split_kv
-from ...common.attention import Attention
 from ...common.blocks import visible_keys
+from ...common.faults import OFFSETS, entries_of_a_step, hide_absent_pages
 from ...common.gluon_base import Smem, indices, sync_warps
 from ...common.kv_layout import descale, descale_scores
 from ...common.numerics import INF
 from ...common.pdl import wait_for_earlier_kernels
-from ...common.sequences import Batch, readable_keys
-from ...common.softmax import Softmax, exp_below, finish_softmax
+from ...common.sequences import Batch, Sequence, readable_keys
+from ...common.softmax import Softmax, exp_below, finish_softmax, initial_sums
 from ...common.split_kv import Segment, Split, SplitKV
 from ...common.tensors import address_in, padded
 from ...common.variant import ScoreIndex, modify_scores, read_draft, read_mask
@@ -65,6 +65,24 @@ def find_own_split(splits: SplitKV, batch: Batch) -> Split:
 
 
 @gluon.jit
+def _one_each(COUNT: gl.constexpr) -> gl.tensor:
+    return gl.arange(0, COUNT, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
+
+
+@gluon.jit
+def has_disordered_offsets(batch: Batch) -> gl.tensor:
+    return split_kv.is_disordered(batch, _one_each(OFFSETS))
+
+
+@gluon.jit
+def next_checked_segment(arguments: DecodeArguments, split: Split, disordered: gl.tensor) -> tuple[Segment, Split]:
+    splits, batch = arguments.splits, arguments.attention.batch
+    segment, split = split_kv.next_segment(splits, batch, split)
+    places = _one_each(entries_of_a_step(arguments.kv.layout.page_size))
+    return split_kv.checked(splits, arguments.kv.layout, batch, segment, disordered, places), split
+
+
+@gluon.jit
 def _prefetch(
     kv: TmaKV, splits: SplitKV, batch: Batch, early_batch: Batch, smem: DecodeSmem, tiling: DecodeTiling
 ) -> None:
@@ -96,17 +114,17 @@ def _consume(arguments: DecodeArguments, smem: DecodeSmem, tiling: DecodeTiling)
     splits, batch = arguments.splits, arguments.attention.batch
     rows, heads = split_kv.own_rows(splits, batch, gl.arange(0, tiling.rows, gl.SliceLayout(0, LAYOUT)))
     wait_for_earlier_kernels()
-    split, k = find_own_split(splits, batch), smem.k
+    split, disordered, k = find_own_split(splits, batch), has_disordered_offsets(batch), smem.k
     while split_kv.has_work(batch, split):
-        segment, split = split_kv.next_segment(splits, batch, split)
+        segment, split = next_checked_segment(arguments, split, disordered)
         if tiling.transposed:
             factor = _load_queries(arguments, smem.q, segment, tiling)
-            state = _empty_softmax(tiling.rows, tiling.block_k, tiling.width)
+            state = _empty_softmax(segment.sequence, tiling.rows, tiling.block_k, tiling.width)
             for n in range(segment.first, segment.end):
                 first_key = segment.sequence.key_begin + n * tiling.block_k
                 keys = first_key + indices(state.row_sum)[0][:, None]
                 at = ScoreIndex(segment.sequence, heads[None, :], rows[None, :], keys)
-                state, k = _attend(arguments.attention, smem, state, k, at, first_key, factor, tiling), k.advance()
+                state, k = _attend(arguments, smem, state, k, at, first_key, factor, tiling), k.advance()
             total = Softmax(state.row_max, gl.sum(state.row_sum, 0), state.out)
             _store_results(arguments, segment, total, rows, heads, tiling)
         else:
@@ -116,11 +134,12 @@ def _consume(arguments: DecodeArguments, smem: DecodeSmem, tiling: DecodeTiling)
 
 
 @gluon.jit
-def _empty_softmax(ROWS: gl.constexpr, BLOCK_K: gl.constexpr, WIDTH: gl.constexpr) -> Softmax:
+def _empty_softmax(sequence: Sequence, ROWS: gl.constexpr, BLOCK_K: gl.constexpr, WIDTH: gl.constexpr) -> Softmax:
     """Its `row_sum` is [keys, rows], and is added up only at the end. That spares an exchange between warps."""
     LAYOUT: gl.constexpr = mma_layout(ROWS)
     row_max = gl.full([ROWS], -INF, gl.float32, gl.SliceLayout(0, LAYOUT))
-    return Softmax(row_max, gl.zeros([BLOCK_K, ROWS], gl.float32, LAYOUT), gl.zeros([WIDTH, ROWS], gl.float32, LAYOUT))
+    row_sum = initial_sums(sequence, gl.zeros([BLOCK_K, ROWS], gl.float32, LAYOUT))
+    return Softmax(row_max, row_sum, gl.zeros([WIDTH, ROWS], gl.float32, LAYOUT))
 
 
 @gluon.jit
@@ -166,7 +185,7 @@ def _multiply(pipeline: Pipeline, b: Smem, total: gl.tensor, IS_V: gl.constexpr,
 
 @gluon.jit
 def _attend(
-    attention: Attention,
+    arguments: DecodeArguments,
     smem: DecodeSmem,
     state: Softmax,
     k: Pipeline,
@@ -176,12 +195,15 @@ def _attend(
     tiling: DecodeTiling,
 ) -> Softmax:
     """One step of the online softmax. Every block counts as partial."""
+    attention = arguments.attention
     variant, kq = attention.variant, _multiply(k, smem.q, gl.zeros_like(state.row_sum), False, tiling)
     if tiling.fp8:  # an FMA, so that it is not fused with the subtraction of the maximum
         kq = gl.fma(kq, factor[None, :], gl.zeros_like(kq))
     scores = read_mask(variant, modify_scores(variant, kq, at)[0], at)
     if variant.draft is not None and first_key + tiling.block_k > at.sequence.shift:
-        scores = read_draft(variant.draft, scores, at)
+        scores = read_draft(variant.draft, attention.batch, scores, at)
+    if arguments.kv.layout.block_table is not None:
+        scores = hide_absent_pages(arguments.kv.layout, at.sequence, scores, first_key, indices(scores)[0][:, None])
     begin, end = visible_keys(attention.batch, at.sequence, at.query)
     scores = gl.where((at.key >= begin) & (at.key < end), scores, -INF)
 

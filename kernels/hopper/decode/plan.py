@@ -93,8 +93,8 @@ class Decode(Kernel):
         problem, plan, (rows, width) = call.problem, Plan(), tile_shape(call.problem)
         splits = plan_splits(plan, call, rows, config.block_k, config.programs_per_sm * device.sms)
         splits = leaving_sms_to_prefill(splits, call, config.programs_per_sm == 1)
-        plan_blank_rows(plan, call, pdl=True)
         attention, (q, out) = attention_argument(call, plan), rows_arguments(call, "q", "out")
+        plan_blank_rows(plan, call, attention.batch, pdl=True)
         kv = tma_kv_argument(call, device, config.block_k, (width, width), pointers=True)
         paged = problem.page_size > 0
         # Of the consumer's threads, and of the producers'.

@@ -36,6 +36,6 @@ def prefetch_split(kv: KVLayout, splits: SplitKV, batch: Batch, split: Split) ->
     end = gl.minimum(sequence.key_begin + (split.end - split.before) * splits.block, sequence.key_end)
     keys = first + gl.arange(0, KEYS, gl.BlockedLayout([1], [32], [1], [0]))
     wanted = (keys >= 0) & (keys < end) & (split.number < batch.count)
-    entry, rows = locate(kv, sequence.k, keys, wanted, BYPASS_L1=True)
+    entry, rows, _ = locate(kv, sequence.k, keys, wanted, BYPASS_L1=True)
     prefetch_rows(kv.k, address(kv.k, entry, rows, kv_head), wanted)
     prefetch_rows(kv.v, address(kv.v, entry, rows, kv_head), wanted)

@@ -5,11 +5,11 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait
 
 from ...common import split_kv
-from ...common.attention import Attention
 from ...common.blocks import mask_block
+from ...common.faults import hide_absent_pages
 from ...common.gluon_base import indices
 from ...common.numerics import INF
-from ...common.softmax import Softmax, exp_below, finish_softmax
+from ...common.softmax import Softmax, exp_below, finish_softmax, initial_sums
 from ...common.split_kv import Segment
 from ...common.tensors import address_in, padded
 from ...common.variant import ScoreIndex, modify_scores, read_draft, read_mask
@@ -24,7 +24,7 @@ def attend_upright(
     arguments: DecodeArguments, smem: DecodeSmem, k: Pipeline, segment: Segment, tiling: DecodeTiling
 ) -> Pipeline:
     """A whole segment, whose Q is in shared memory. Returns `k`, moved past its blocks."""
-    state, out = empty_rows(tiling.block_k), (accumulator(tiling.width),)
+    state, out = empty_rows(segment, tiling.block_k), (accumulator(tiling.width),)
     for n in range(segment.first, segment.end):
         qk = warpgroup_mma_wait(0, deps=[start_dot_rows((smem.q,), k.wait_for_runs(tiling.width))])
         k.release()
@@ -37,10 +37,10 @@ def attend_upright(
 
 
 @gluon.jit
-def empty_rows(BLOCK_K: gl.constexpr) -> Softmax:
+def empty_rows(segment: Segment, BLOCK_K: gl.constexpr) -> Softmax:
     """It has no output. `row_sum` is in eight parts, which need no exchange between threads."""
     row_max = gl.full([MMA_ROWS], -INF, gl.float32, gl.SliceLayout(1, mma_layout(BLOCK_K)))
-    return Softmax(row_max, accumulator(8), row_max)
+    return Softmax(row_max, initial_sums(segment.sequence, accumulator(8)), row_max)
 
 
 @gluon.jit
@@ -52,10 +52,10 @@ def _own_rows(arguments: DecodeArguments, COLUMNS: gl.constexpr) -> tuple[gl.ten
 
 @gluon.jit
 def _scores(
-    attention: Attention, segment: Segment, qk: gl.tensor, rows: gl.tensor, heads: gl.tensor, first_key: gl.tensor
+    arguments: DecodeArguments, segment: Segment, qk: gl.tensor, rows: gl.tensor, heads: gl.tensor, first_key: gl.tensor
 ) -> gl.tensor:
     """With no window, every query sees all of a block that ends before the first query's place."""
-    sequence, columns = segment.sequence, indices(qk)[1]
+    attention, sequence, columns = arguments.attention, segment.sequence, indices(qk)[1]
     at = ScoreIndex(sequence, heads[:, None], rows[:, None], (first_key + columns)[None, :])
     scores = read_mask(attention.variant, modify_scores(attention.variant, qk, at)[0], at)
     is_partial = first_key + qk.shape[1] > gl.minimum(sequence.shift, sequence.key_end)
@@ -63,8 +63,10 @@ def _scores(
         is_partial = gl.to_tensor(True)
     if is_partial:
         if attention.variant.draft is not None:
-            scores = read_draft(attention.variant.draft, scores, at)
+            scores = read_draft(attention.variant.draft, attention.batch, scores, at)
         scores = mask_block(attention.batch, sequence, scores, rows, first_key, columns)
+    if arguments.kv.layout.block_table is not None:
+        scores = hide_absent_pages(arguments.kv.layout, sequence, scores, first_key, columns[None, :])
     return scores
 
 
@@ -75,7 +77,7 @@ def softmax_step(
     """Of block `n`. Also returns the output's rescale factors, and P."""
     attention, first_key = arguments.attention, segment.sequence.key_begin + n * qk.shape[1]
     rows, heads = _own_rows(arguments, qk.shape[1])
-    scores = _scores(attention, segment, qk, rows, heads, first_key)
+    scores = _scores(arguments, segment, qk, rows, heads, first_key)
     row_max = gl.maximum(state.row_max, gl.max(scores, 1))
     rescale, p = (
         exp_below(attention.variant, state.row_max, row_max),

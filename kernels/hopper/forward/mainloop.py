@@ -11,11 +11,12 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warp
 
 from ...common.blocks import Blocks, nth_block, partial_count
 from ...common.dropout import Philox, kept
+from ...common.faults import hide_absent_pages
 from ...common.fixed_max import is_huge
 from ...common.gluon_base import indices
 from ...common.masks import mask_partial_block
 from ...common.sequences import Sequence
-from ...common.softmax import exp_below, finite_max
+from ...common.softmax import exp_below, finite_max, initial_sums
 from ...common.variant import ScoreIndex, Variant, modify_scores, read_mask
 from ..parts import wgmma
 from ..parts.mask_loader import mask_part
@@ -83,6 +84,8 @@ def _scores(
     if ONLINE:
         if attention.variant.key_mask is not None and tile.sequence.holes != 0:
             scores = read_mask(attention.variant, scores, at)
+        if arguments.kv.layout.block_table is not None:
+            scores = hide_absent_pages(arguments.kv.layout, tile.sequence, scores, first_key, columns[None, :])
         if n < partial_count(tile.blocks):
             staged = mask_part(arguments.smem.mask, k, tile.group) if IS_STAGED else None
             queries = own_rows(arguments, tile, rows)[0]
@@ -193,7 +196,7 @@ def first_step(
     scores = _scores(arguments, tile, qk, k, tile.online_steps * 0, True)
     row_max = gl.max(scores, 1)
     p = wgmma.pack(_online_p(arguments.attention.variant, tile, scores, row_max), arguments.smem.out.dtype)
-    return Accumulators(row_max, p, accumulator(8), accumulators(tiling.v_dim))
+    return Accumulators(row_max, p, initial_sums(tile.sequence, accumulator(8)), accumulators(tiling.v_dim))
 
 
 @gluon.jit

@@ -10,13 +10,12 @@ from flashtune.core.kernel import Footprint, Kernel
 from flashtune.core.plan import COUNTER, Plan, Pointer, ceil_div
 from flashtune.core.problem import Problem
 
-from ...common.attention import attention_argument
 from ...common.block_lists import plan_block_lists
 from ...common.fixed_max import first_is_partial
 from ...common.gluon_base import common_refusal
-from ...common.prefill_tiles import plan_prefill_tiles
 from ...common.scheduler import schedule_argument
 from ...common.softmax import statistics_argument
+from ...common.survey import plan_survey, with_listed_tiles
 from ...common.variant import fixed_max_options
 from ...portable.widening import plan_widening, widening_refusal
 from ..parts.kv_loader import aligned_to_pieces, as_16_bits, tma_kv_argument, tma_moves_pages
@@ -159,8 +158,8 @@ class Forward(Kernel):
         packed, rows = tiling.packed_heads, MMA_ROWS.value
         head_bytes = 4 * problem.keys * problem.head_dim * packed // problem.group
         schedule = schedule_argument(call, device, "q", tiling.block_q, problem.heads // packed, head_bytes)
-        attention = aligned_to_pieces(attention_argument(call, plan), call, config.block_k)
-        schedule = plan_prefill_tiles(plan, call, device, attention.batch, schedule)
+        schedule = with_listed_tiles(plan, call, schedule)
+        attention = aligned_to_pieces(plan_survey(plan, call, device, schedule), call, config.block_k)
         plan.fills_idle_sms = schedule.listed is not None
         sweep = plan_block_lists(plan, call, attention, schedule, config.block_k, "by kind")
         rewrites = drop_syncs_before_waits, ReplicateConsumer(config.warp_groups, *REGISTERS[config.warp_groups])

@@ -24,7 +24,7 @@ from ...common.sequences import Batch, readable_keys
 from ...common.split_kv import Segment, SplitKV
 from ...common.tensors import address_in
 from ..decode.arguments import DecodeArguments
-from ..decode.kernel import find_own_split
+from ..decode.kernel import find_own_split, has_disordered_offsets, next_checked_segment
 from ..decode.upright import add_values, empty_rows, finish_rows, softmax_step, store_columns
 from ..parts.kv_loader import load_kv_block
 from ..parts.mbarriers import Barriers, allocate_barriers
@@ -93,11 +93,11 @@ def _produce(tensors: gl.tuple, layout: KVLayout, splits: SplitKV, batch: Batch,
 def _score(arguments: DecodeArguments, q: gl.tuple, parts: gl.tuple, exchange: Exchange) -> None:
     splits, batch, k = arguments.splits, arguments.attention.batch, parts[0]
     wait_for_earlier_kernels()
-    split, sent = find_own_split(splits, batch), 0
+    split, disordered, sent = find_own_split(splits, batch), has_disordered_offsets(batch), 0
     while split_kv.has_work(batch, split):
-        segment, split = split_kv.next_segment(splits, batch, split)
+        segment, split = next_checked_segment(arguments, split, disordered)
         _load_queries(arguments, q, segment)
-        state = empty_rows(BLOCK_K)
+        state = empty_rows(segment, BLOCK_K)
         for n in range(segment.first, segment.end):
             qk = start_mma(q[0], matrix(k.wait()).permute((1, 0)))
             for part in gl.static_range(1, len(parts)):

@@ -47,8 +47,8 @@ def _programs(problem: Problem, device: Device) -> int:
 def plan(call: Call, device: Device) -> Plan:
     found = Plan()
     splits = plan_splits(found, call, MMA_ROWS.value, BLOCK_K.value, _programs(call.problem, device))
-    plan_blank_rows(found, call, pdl=True)
     attention, (q, out) = attention_argument(call, found), rows_arguments(call, "q", "out")
+    plan_blank_rows(found, call, attention.batch, pdl=True)
     kv = TmaKV(None, None, kv_argument(call, device)._replace(k=None, v=None))  # type: ignore[arg-type]
     parts = (call.views["k"].columns(first, min(first + HALF.value, DIM.value)) for first in FIRST_COLUMNS.value)
     tensors = tuple(block_tma_argument(call, part, BLOCK_K.value, part.shape[-1]) for part in parts)

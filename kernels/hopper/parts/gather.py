@@ -28,10 +28,10 @@ def gathered_argument(view: View) -> Rows:
 
 @gluon.jit
 def _places(tensor: TmaTensor, layout: KVLayout, span: Span, first_key: gl.tensor) -> gl.tensor:
-    """Of a piece's keys; -1 past the sequence's end."""
+    """Of a piece's keys; -1 past the sequence's end, and in a page that does not exist."""
     keys = first_key + gl.arange(0, ROWS, _BY_LANE)
-    page, row = locate(layout, span, keys, keys < span.length)
-    return gl.where(keys < span.length, page * tensor.entry_step + row * tensor.row_step, -1)
+    page, row, is_stored = locate(layout, span, keys, keys < span.length)
+    return gl.where(is_stored, page * tensor.entry_step + row * tensor.row_step, -1)
 
 
 @gluon.jit

@@ -12,7 +12,6 @@ from flashtune.core.plan import Constant
 
 from ...common.attention import Attention
 from ...common.kv_layout import KVLayout, kv_argument, locate
-from ...common.numerics import clamp
 from ...common.tensors import Span
 from .compat import reinterpret, tma_load
 from .gather import gather_block, gathered_argument
@@ -85,7 +84,7 @@ def load_kv_block(
     key_begin: gl.tensor | None = None,
     NARROW: gl.constexpr = False,
 ) -> None:
-    """Rows past the span's end become zeros, and so do those of a page that lie before `key_begin`.
+    """Rows past the span's end become zeros, as do pages that do not exist, and a page's rows before `key_begin`.
 
     `NARROW` pages fill only the first half of the panels.
     """
@@ -101,18 +100,22 @@ def load_kv_block(
         SHAPE: gl.constexpr = [pipeline.empty.count * PANELS * PAGES, 1, 1, 1, ROWS, PANEL]
         pieces = reinterpret(pipeline.buffers, tensor.descriptor.dtype, SHAPE, tensor.descriptor.layout)
         # Each lane looks up one page, before the wait, so the table's latency is paid once and early.
-        keys = first_key + gl.arange(0, PAGES, gl.BlockedLayout([1], [32], [1], [0])) * ROWS
-        pages = locate(layout, span, keys, keys < span.length)[0]
+        # All 32 lanes take part, since a reduction over a whole warp is one instruction.
+        lanes = gl.arange(0, 32 if PAGES > 1 else 1, gl.BlockedLayout([1], [32], [1], [0]))
+        keys = first_key + lanes % PAGES * ROWS
+        pages, _, is_stored = locate(layout, span, keys, keys < span.length)
+        pages = gl.where(is_stored, pages, -1)
         pipeline.acquire()
         mbarrier.expect(pipeline.full_barrier(), tensor.descriptor.block_type.nbytes * PAGES * FILLED)
         for piece in range(PAGES):
             key = first_key + piece * ROWS
-            page, row = gl.sum(gl.where(keys == key, pages, 0), 0), key % layout.page_size
-            filled = Span(page, 0, clamp(span.length - (key - row), 0, layout.page_size))
+            page, row = gl.max(gl.where(keys == key, pages, -1), 0), key % layout.page_size
+            length = gl.where(page < 0, 0, gl.minimum(span.length - (key - row), layout.page_size))
+            filled = Span(gl.maximum(page, 0), 0, length)
             for panel in gl.static_range(FILLED):
                 at = coordinates(tensor, filled, head, row, panel * PANEL)
                 if key_begin is not None:
                     cut = coordinates_from(tensor, page, row + key_begin - key, head, row, panel * PANEL)
-                    at = [gl.where(key < key_begin, cut[axis], at[axis]) for axis in (0, 1, 2, 3, 4)]
+                    at = [gl.where((key < key_begin) & (page >= 0), cut[axis], at[axis]) for axis in (0, 1, 2, 3, 4)]
                 target = pieces.index((pipeline.slot() * PANELS + panel) * PAGES + piece)
                 tma_load(tensor.descriptor, at, pipeline.full_barrier(), target)
