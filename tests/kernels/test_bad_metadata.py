@@ -9,7 +9,6 @@ from support import INF, NAN, randn
 
 from flashtune import flash_attn_varlen_func, flash_attn_with_kvcache
 
-ON_GPU = torch.cuda.is_available()
 HUGE = 2**31 - 1
 
 
@@ -192,7 +191,7 @@ def test_a_sequence_past_max_seqlen_q_is_right_or_nan(device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("longest", [40, 2])
+@pytest.mark.parametrize("longest", [100, 2])
 def test_many_slots_with_random_faults_agree_with_the_cpu_path(kernel_device, longest):
     draw, slots = random.Random(0), 700
     for real in (3, 200, 690):
