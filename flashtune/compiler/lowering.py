@@ -1,12 +1,25 @@
 """Turns a formula into the source of a Triton function. Only names from the tables here and numbers get into it."""
 
+import struct
 from collections.abc import Mapping, Sequence
 from math import isfinite
 from typing import Any, NamedTuple
 
 from ..core.call import View
 from ..core.plan import Pointer, Stride
-from ..formulas.graph import ARGUMENTS, CASTS, COMPARISONS, DIVISIONS, INTEGERS, ROUNDINGS, Node, in_order, is_float
+from ..formulas.graph import (
+    ARGUMENTS,
+    CASTS,
+    COMPARISONS,
+    FLOATS,
+    HALVES,
+    INTEGERS,
+    ROUNDINGS,
+    Node,
+    before_a_step,
+    in_order,
+    working_float,
+)
 from ..formulas.ranges import exact_range, ranges_of, within
 
 PARAMETERS = (*ARGUMENTS, "distance", "values")  # the distance is query - key
@@ -27,7 +40,7 @@ _TEMPLATES = {
 }
 _OF_FLOATS = {op: f"tl.{op}({{}}, {{}}, tl.PropagateNan.ALL)" for op in ("minimum", "maximum")}
 # For what is later compared or rounded: 6 / 3 must not come out just under 2.
-_EXACT = {"div": "tl.div_rn({}, {})", "sqrt": "tl.sqrt_rn({})"}
+_EXACT = {"div": "exact_div({}, {})", "sqrt": "exact_sqrt({})"}
 _QUICK = {op: f"quick_{op}({{}})" for op in ("sin", "cos", "log", "log2", "log1p")}
 _DISTANCES = {("query", "key"): "distance", ("key", "query"): "-distance"}
 
@@ -39,12 +52,6 @@ class Lowered(NamedTuple):
     values: tuple[Any, ...]
 
 
-def _before_a_step(nodes: list[Node]) -> set[Node]:
-    """Those whose least error can change a result by much, since they are compared, rounded or made an integer."""
-    steps = (node for node in nodes if node.dtype != "float32" or node.op in (*ROUNDINGS, *DIVISIONS, "sign"))
-    return set(in_order(*steps))
-
-
 class _Writer:
     def __init__(self, nodes: list[Node], tensors: Mapping[int, View], largest: int, precise: bool) -> None:
         self.tensors, self.bounds = tensors, dict.fromkeys(ARGUMENTS, largest)
@@ -53,7 +60,7 @@ class _Writer:
         self.values: dict[Any, Any] = {}
         self.names: dict[Node, str] = {}
         self.places: dict[Node, list[str]] = {}
-        self.exact = set(nodes) if precise else _before_a_step(nodes)
+        self.exact = set(nodes) if precise else before_a_step(nodes)
         self.of_score: set[Node] = set()
         for node in nodes:
             if node.value == "score" or any(one in self.of_score for one in node.inputs):
@@ -73,11 +80,15 @@ class _Writer:
 
     def _held_in(self, node: Node) -> str:
         """Triton's dtype for a node's value."""
-        if node.dtype in ("bool", "float32"):
-            return "int1" if node.dtype == "bool" else "float32"
+        if node.dtype in ("bool", *FLOATS):
+            return "int1" if node.dtype == "bool" else node.dtype
         return "int32" if within(self.ranges[node], INTEGERS["int32"]) else "int64"
 
     def as_dtype(self, node: Node, dtype: str) -> str:
+        if dtype == "float64" and node.is_literal:  # Triton would take it as a float32, so its bits are passed
+            bits = struct.unpack("q", struct.pack("d", node.value))[0]
+            source = bits if node.op == "constant" else self._passed((node, "bits"), Stride(bits))
+            return f"tl.cast({source}, tl.int64).to(tl.float64, bitcast=True)"
         return self.names[node] if self._held_in(node) == dtype else f"{self.names[node]}.to(tl.{dtype})"
 
     def _expression(self, node: Node) -> str:
@@ -92,12 +103,12 @@ class _Writer:
             return self._load(node)
         if node.op == "sub" and (sign := _DISTANCES.get(tuple(one.value for one in node.inputs))):
             return f"tl.cast({sign}, tl.{held})"
-        if node.op in ("float16", "bfloat16"):
+        if node.op in HALVES:
             return f"round_to({self.as_dtype(node.inputs[0], 'float32')}, tl.{node.op}).to(tl.float32)"
         if node.op == "bool":
             return self.as_dtype(node.inputs[0], "int1")
-        if is_float(node):
-            return self._operation(node, "float32")
+        if dtype := working_float(node):
+            return self._operation(node, dtype)
         if node.op.startswith("bitwise") and all(one.dtype == "bool" for one in node.inputs):
             return self._operation(node, "int1")
         exact = exact_range(node, self.ranges, self.bounds)
@@ -113,13 +124,13 @@ class _Writer:
         operands = [self.as_dtype(one, dtype) for one in node.inputs]
         if op == "where":
             operands[0] = self.names[node.inputs[0]]
-        if op in CASTS or (op in ROUNDINGS and dtype != "float32"):
+        if op in CASTS or (op in ROUNDINGS and dtype not in FLOATS):
             return operands[0]
         if op == "tanh":
             return f"tanh({operands[0]}, {node in self.exact or node not in self.of_score})"
-        if last.op == "constant" and (shortcut := _with_constant(op, operands[0], last.value, dtype == "float32")):
+        if last.op == "constant" and (shortcut := _with_constant(op, operands[0], last.value, dtype in FLOATS)):
             return shortcut
-        templates = _TEMPLATES | (_OF_FLOATS if dtype == "float32" else {})
+        templates = _TEMPLATES | (_OF_FLOATS if dtype in FLOATS else {})
         templates |= _EXACT if node in self.exact else _QUICK
         return templates[op].format(*operands) if op in templates else f"{op}({', '.join(operands)})"
 
@@ -149,7 +160,7 @@ def _with_constant(op: str, x: str, constant: Any, of_floats: bool) -> str | Non
     if op == "pow" and of_floats and -constant in range(1, 64):
         return f"1.0 / whole_power({x}, {-int(constant)})"
     if op == "pow" and abs(constant) == 0.5:
-        return f"tl.sqrt_rn({x})" if constant > 0 else f"tl.rsqrt({x})"
+        return f"exact_sqrt({x})" if constant > 0 else f"tl.rsqrt({x})"
     if op in ("floor_divide", "remainder") and not of_floats and constant > 0 and constant.bit_count() == 1:
         return f"{x} >> {constant.bit_length() - 1}" if op == "floor_divide" else f"{x} & {constant - 1}"
     return None

@@ -11,13 +11,13 @@ from torch import Tensor
 from ..core.problem import Problem
 from ..cpu.formula import places
 from ..formulas.graph import ARGUMENTS, CASTS, COMPARISONS, Node, in_order, loads_of
-from ..formulas.ranges import ranges_of
+from ..formulas.ranges import STAND_IN_INTEGERS, ranges_of
 from ..formulas.text import parse
 
 Mod = Callable[..., Any]
 Reader = Callable[[Mapping[str, Tensor]], Mod]  # gives the function that reads these tensors
 
-_RUNS = 4  # of equal integers in a stand-in, as of the documents in a packed batch
+_RUNS = STAND_IN_INTEGERS[1] + 1  # of equal integers in a stand-in, as of the documents in a packed batch
 _DENSITY_ERROR = 1.25
 _OPERATORS = {op: op for op in ("add", "sub", "mul", "pow", "neg", *COMPARISONS)} | {
     "div": "truediv",
@@ -87,13 +87,20 @@ def _replayed(problem: Problem, role: str, tensors: Mapping[str, Tensor]) -> Mod
 
 
 def _cast(dtype: torch.dtype, given: Any, value: Any) -> Any:
-    return given[-1].new_full((), value, dtype=dtype) if isinstance(value, (int, float)) else value.to(dtype)
+    value = given[-1].new_full((), value, dtype=dtype) if isinstance(value, (int, float)) else value.to(dtype)
+    return _widened(given, value)
+
+
+def _widened(given: Any, value: Tensor) -> Tensor:
+    """A formula names each rounding to 16 bits, so PyTorch must add none of its own."""
+    return value.to(given[-1].float()) if value.dtype in (torch.float16, torch.bfloat16) else value
 
 
 def _load(tensor: Tensor, is_in_range: bool, given: Any, *indices: Any) -> Any:
-    if not is_in_range and isinstance(given[-1], Tensor):  # flashtune's kernels do this by themselves
+    is_traced = not isinstance(given[-1], Tensor) or given[-1].is_meta  # flashtune's placeholders hold no data
+    if not is_in_range and not is_traced:  # its kernels do this by themselves, for the positions that are hidden
         indices = places(tensor, [_cast(torch.int64, given, index) for index in indices])
-    return tensor[indices] if indices else tensor
+    return _widened(given, tensor[indices] if indices else tensor)
 
 
 def stand_in(problem: Problem, shape: tuple[int, ...], dtype: torch.dtype, generator: torch.Generator) -> Tensor:

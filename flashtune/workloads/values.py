@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from decimal import Decimal
 
 from ..core.problem import FP8, MASKS, PASSES, Step
-from ..formulas.graph import apply
+from ..formulas.graph import FLOATS, apply
 from ..formulas.text import formula_refusal, parse, text_of
 
 _OFF = ("false", "no", "n", "off", "0", "none", "null")
@@ -72,7 +72,7 @@ def formula(text: str, is_mask: bool) -> str:
     if refusal := formula_refusal(text, is_mask):
         raise ValueError(refusal)
     root = parse(text)
-    written = text_of(root if is_mask or root.dtype == "float32" else apply("float32", root))[0]
+    written = text_of(root if is_mask or root.dtype in FLOATS else apply("float32", root))[0]
     return "" if written == "score" else written
 
 
