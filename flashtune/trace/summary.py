@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from ..core.call import Call, View
 from ..core.device import Device
 from ..core.problem import Problem, Step
-from .lengths import MOST_LENGTHS, kind_of, rounded_up
+from .lengths import MOST_LENGTHS, kind_of, rounded_up, without_numbers
 from .steps import with_typical_step
 from .utilization import tick_of
 
@@ -146,9 +146,13 @@ def summarise(folder: Path) -> Summary:
         kinds[kind_of(row.problem), row.via, row.device].append(row)
     merged: dict[Any, Row] = {}
     for rows in kinds.values():
-        grouped = len({row.problem for row in rows}) > MOST_LENGTHS
+        grouped = len({without_numbers(row.problem) for row in rows}) > MOST_LENGTHS
+        functions = {(row.problem.score_mod, row.problem.mask_mod) for row in rows}
+        typical = sorted(functions)[len(functions) // 2] if len(functions) > MOST_LENGTHS else None
         for row in rows:
-            key = rounded_up(row.problem) if grouped else row.problem, row.via, row.device
+            score_mod, mask_mod = typical or (row.problem.score_mod, row.problem.mask_mod)
+            problem = rounded_up(row.problem) if grouped else row.problem
+            key = replace(problem, score_mod=score_mod, mask_mod=mask_mod), row.via, row.device
             merged.setdefault(key, Row(*key, grouped=grouped)).take_in(row)
     _inherit_from_forward(list(merged.values()))
     for row in merged.values():
