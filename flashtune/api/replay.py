@@ -6,31 +6,40 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from .tracing import Traced, Tracer, Value
+from .tape import Gradients
+from .tracing import Traced, Tracer, trace
 
 
-class _Replay(fx.Interpreter):
-    """Runs a graph of ATen's or of PyTorch's functions on flashtune's proxies. It computes nothing."""
+class _Replay(Tracer):
+    """Records each node of a graph of ATen's or of PyTorch's functions. It computes nothing."""
 
-    def __init__(self, module: fx.GraphModule, tracer: Tracer) -> None:
-        super().__init__(module)
-        self.tracer = tracer
+    is_grad_enabled = True
 
-    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
-        name, like = target.__name__.partition(".")[0], self.tracer.arguments()[0]
-        if name in ("full", "scalar_tensor", "tensor", "ones", "zeros"):
-            value = {"ones": 1, "zeros": 0}.get(name, args[-1])
-            return torch.full_like(like, value, dtype=kwargs.get("dtype") or type(value))  # type: ignore[arg-type]
-        if name in ("convert_element_type", "_to_copy"):
-            return self.call_method("to", args, kwargs)
-        return self.tracer.create_proxy("call_function", target, args, kwargs)
+    def placeholder(self) -> object:
+        return object()
 
-    def call_method(self, target: Any, args: Any, kwargs: Any) -> Any:
-        return self.tracer.create_proxy("call_method", target, args, kwargs)
+    def gradients(self) -> Gradients:
+        return "on" if self.is_grad_enabled else "off"
+
+    def run(self, module: fx.GraphModule, captured: Sequence[Any]) -> Any:
+        given, values = iter((*self.arguments(), *captured)), dict[fx.Node, Any]()
+        for node in module.graph.nodes:
+            args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
+            if node.op == "placeholder":
+                values[node] = next(given)
+            elif node.op == "get_attr":
+                values[node] = getattr(module, node.target)
+            elif node.target is torch._C._set_grad_enabled:
+                self.is_grad_enabled = args[0] or not torch.is_grad_enabled()
+            elif node.op != "output":
+                target = getattr(Tensor, node.target) if node.op == "call_method" else node.target
+                values[node] = self.record(target, args, kwargs)
+        return args[0][0] if isinstance(args[0], (tuple, list)) else args[0]
 
 
 def replay(function: Any, role: str, captured: Sequence[Any], device: torch.device) -> Traced:
-    tracer = Tracer(role, device)
-    run = _Replay(function, tracer).run if isinstance(function, fx.GraphModule) else function
-    result = run(*tracer.arguments(), *captured)
-    return tracer.finish(result if isinstance(result, (Value, Tensor)) else result[0])
+    if not isinstance(function, fx.GraphModule):
+        return trace(lambda *arguments: function(*arguments, *captured), role, device)
+    tracer = _Replay(role, device)
+    is_compiled = torch._guards.TracingContext.try_get() is not None
+    return tracer.finish(tracer.run(function, captured), may_round=not is_compiled)

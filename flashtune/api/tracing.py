@@ -1,22 +1,37 @@
-"""Traces a `score_mod` or a `mask_mod` with torch.fx's proxies, into a formula and the tensors that it reads.
+"""Runs a `score_mod` or a `mask_mod` on placeholders, and records its operations on a tape. It refuses all others.
 
-Every call traces anew, so whatever the function reads, a change to it is seen. What it computes from its captured
-tensors alone runs in PyTorch as it is traced.
+Every call runs the function anew, so whatever it reads, a change to it is seen. What it computes from its captured
+tensors alone runs in PyTorch meanwhile.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from numbers import Integral, Real
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.fx import Proxy
-from torch.fx.proxy import TracerBase
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import _disable_current_modes
 
-from ..formulas.graph import ARGUMENTS, FormulaError, Node, argument, literal, load
-from ..formulas.text import formula_refusal, text_of
-from ..runtime.request import Tensors, dtype_name
-from .lookalikes import MEANINGS, cast
+from ..formulas.graph import ARGUMENTS, FormulaError
+from ..runtime.request import Tensors
+from .lookalikes import operation_of
+from .tape import Encoded, Gradients, Setting, Step, formula_of, term_of
+
+with _disable_current_modes(), torch._C._DisableFuncTorch():
+    _BLANK = torch.empty((), device="meta")  # whatever escapes the tracer finds no data in it
+
+_PLAIN = (bool, int, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format)
+_ABOUT_DEVICE = {"device": lambda d: d, "is_cuda": lambda d: d.type == "cuda", "is_cpu": lambda d: d.type == "cpu"}
+# These are answered by an empty tensor of the same dtype and shape, so `is_meta` tells a placeholder from real data.
+_ABOUT_TENSOR = {"dtype", "shape", "ndim", "is_meta", "dim", "size", "numel", "is_floating_point", "__len__"}
+_RANDOM = ("rand", "normal", "bernoulli", "uniform", "multinomial", "dropout")
+_ADVICE = {
+    "__bool__": ("`if`, `and`, `or`, `not`, min() or max() on a value", "use torch.where, &, | or ~"),
+    "view_as": ("view_as, or an autograd.Function that returns its input,", "use detach() to steer gradients"),
+    "__index__": ("a value as the index of a list, or as a Python integer", "index a tensor"),
+    **dict.fromkeys(("__float__", "__int__"), ("float(), int() or a function of `math`", "use PyTorch's functions")),
+}
 
 
 class Traced(NamedTuple):
@@ -24,140 +39,161 @@ class Traced(NamedTuple):
     tensors: Tensors  # named as in a request
 
 
-class _Indexed(NamedTuple):
-    """A captured tensor, of which only the first axes have been indexed."""
-
-    tensor: Tensor
-    indices: list[Node]
+def _version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
 
 
-class Value(Proxy):
-    """A scalar. Its `node` is a formula's, not a graph's: building an fx graph would cost each call far more."""
+class Tracer(TorchFunctionMode):
+    """Its placeholders are plain tensors, so that a function which looks at their type finds what PyTorch gives it."""
 
-    node: Any
-    tracer: "Tracer"
-
-    def __repr__(self) -> str:
-        return f"{self.tracer.role}'s value"
-
-    def __getattr__(self, name: str) -> Any:
-        if name == "dtype":
-            return self.node.tensor.dtype if isinstance(self.node, _Indexed) else getattr(torch, self.node.dtype)
-        if name == "device":
-            return self.tracer.device
-        if name.startswith("_") or not callable(getattr(Tensor, name, None)):
-            raise AttributeError(f"flashtune does not support .{name} in a {self.tracer.role}")
-        return lambda *args, **kwargs: self.tracer.create_proxy("call_method", name, (self, *args), kwargs)
-
-    def __float__(self) -> float:
-        raise self.tracer.unsupported("float(), int() or a function of `math`", "use PyTorch's functions")
-
-    __int__ = __float__
-
-    @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        given = [*args, *(kwargs or {}).values()]
-        given += [member for one in given if isinstance(one, (tuple, list)) for member in one]
-        tracer = next(one.tracer for one in given if isinstance(one, Value))
-        kind = "call_method" if function is Tensor.where else "call_function"
-        return tracer.create_proxy(kind, function, args, kwargs or {})
-
-
-class Tracer(TracerBase):
     def __init__(self, role: str, device: torch.device) -> None:
         """`role` is "score_mod" or "mask_mod"."""
         self.role, self.device = role, device
-        self._captured: list[Tensor] = []
+        self._setting = Setting(role, torch.get_default_dtype(), device.type == "cpu")
+        self._steps: list[Step] = []
+        self._slots: dict[int, tuple[int, Any]] = {}  # by the id of each placeholder, which it keeps alive
+        self._captured: dict[int, tuple[int, Tensor, int]] = {}  # by its id, each tensor's slot and first version
+        self._refusal: FormulaError | None = None
+        self._needs_gradients = role == "score_mod" and torch.is_grad_enabled()
+        self._was_forward_enabled = torch._C._is_fwd_grad_enabled()
+        self._is_symbolic = False  # a shape on the tape may be, and then the tape has no hash
 
-    def arguments(self) -> list[Value]:
-        return [Value(argument(name), self) for name in list(ARGUMENTS)[self.role == "mask_mod" :]]  # type: ignore[arg-type]
+    def placeholder(self) -> Any:
+        return Tensor._make_subclass(Tensor, _BLANK)
 
-    def unsupported(self, what: str, advice: str = "docs/flex.md lists what it does") -> FormulaError:
-        return FormulaError(f"flashtune does not support {what} in a {self.role}; {advice}")
-
-    def to_bool(self, value: Any) -> bool:
-        raise self.unsupported("`if`, `and`, `or`, `not`, min() or max() on a value", "use torch.where, &, | or ~")
-
-    def iter(self, value: Any) -> Any:
-        raise self.unsupported("a loop over a value")
-
-    def create_proxy(self, kind: str, target: Any, args: Any, kwargs: Any, *_: Any, **__: Any) -> Any:
-        spelt = target if isinstance(target, str) else target.__name__
-        name = spelt.partition(".")[0].removeprefix("special_")  # as in "add.Tensor"
-        if name.endswith("_") and not name.endswith("__") and name not in ("and_", "or_"):
-            raise self.unsupported(f"the in-place operation {spelt}", f"use {name[:-1]}")
-        name = name.strip("_")
-        if spelt.startswith("__r") and name not in MEANINGS:
-            name, args = name[1:], args[::-1]
-        if kind == "call_method" and name == "where":  # x.where(condition, y)
-            args, kwargs = ((args[1], args[0], *args[2:]), kwargs) if args[1:] else ((), kwargs | {"input": args[0]})
-        if name not in MEANINGS and name not in ("getitem", "index"):
-            raise self.unsupported(f"the operation {spelt}")
-        try:
-            if name in ("getitem", "index"):
-                return Value(self._index(*args), self)
-            named = {key: self._operand(value) for key, value in kwargs.items() if key != "inplace" or value}
-            return Value(MEANINGS[name](*map(self._operand, args), **named), self)  # type: ignore[arg-type]
-        except FormulaError as error:
-            raise FormulaError(f"{self.role}: {error}") from None
-        except (TypeError, AttributeError) as error:
-            raise self.unsupported(f"{spelt} with these arguments") from error
-
-    def _operand(self, value: Any) -> Any:
-        if isinstance(value, Value) and value.tracer is not self:
-            raise FormulaError("it uses a value that was kept from another call")
-        if isinstance(value, Value) and isinstance(value.node, Node):
-            return value.node
-        if isinstance(value, (Value, Tensor)):
-            tensor, indices = value.node if isinstance(value, Value) else (value, [])
-            if any(size != 1 for size in tensor.shape[len(indices) :]):
-                shape = tuple(tensor.shape[len(indices) :])
-                raise FormulaError(f"it uses a tensor of shape {shape} as a scalar; give it an index for each axis")
-            return self._load(tensor, indices + [literal(0, compiled_in=True)] * (tensor.ndim - len(indices)))
-        if isinstance(value, (torch.SymInt, torch.SymFloat)):  # only the running graph knows it
-            dtype = torch.int64 if isinstance(value, torch.SymInt) else torch.float32
-            return self._load(torch.full((), value, dtype=dtype, device=self.device), [])  # type: ignore[call-overload]
-        if type(value) not in (bool, int, float) and isinstance(value, Real):  # numpy's
-            return int(value) if isinstance(value, Integral) else float(value)
+    def _hold(self, slot: int) -> Any:
+        value = self.placeholder()
+        self._slots[id(value)] = slot, value
         return value
 
-    def _index(self, source: Any, index: Any) -> Any:
-        if isinstance(source, Value) and not isinstance(source.node, _Indexed):
-            raise FormulaError("it indexes a scalar")
-        tensor, indices = source.node if isinstance(source, Value) else (source, [])
-        more = [self._operand(one) for one in (index if isinstance(index, (tuple, list)) else [index])]
-        if not all(isinstance(one, (Node, int)) for one in more) or len(indices) + len(more) > tensor.ndim:
-            raise FormulaError(f"a tensor of shape {tuple(tensor.shape)} takes one integer for each axis, and no slice")
-        for one, size in zip(more, tensor.shape[len(indices) :], strict=False):
-            if isinstance(one, int) and not -size <= one < size:
-                raise IndexError(f"{self.role}: index {one} is out of bounds for an axis of size {size}")
-        indices = indices + [literal(one) for one in more]
-        return self._load(tensor, indices) if len(indices) == tensor.ndim else _Indexed(tensor, indices)
+    def arguments(self) -> list[Any]:
+        return [self._hold(slot) for slot in range(self.role == "mask_mod", len(ARGUMENTS))]
 
-    def _load(self, tensor: Tensor, indices: Sequence[Node]) -> Node:
-        if tensor.ndim == 0 and tensor.is_cpu and self.device.type != "cpu":  # PyTorch takes it for a number too
-            if type(tensor) is Tensor and not tensor.requires_grad and not torch.compiler.is_compiling():
-                return cast(tensor.item(), tensor.dtype)
+    def unsupported(self, what: str, advice: str = "docs/flex.md lists what it does") -> FormulaError:
+        """The refusal stands even if the function catches it, since PyTorch would not have taken that path."""
+        error = FormulaError(f"flashtune does not support {what} in a {self.role}; {advice}")
+        self._refusal = self._refusal or error
+        return error
+
+    def _is_traced(self, values: Any) -> bool:
+        for one in values:
+            if id(one) in self._slots or (isinstance(one, (tuple, list)) and self._is_traced(one)):
+                return True
+        return False
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self._is_traced(args) or (kwargs and self._is_traced(kwargs.values())):
+            return self.record(function, args, kwargs or {})
+        result, name = function(*args, **kwargs or {}), getattr(function, "__name__", "")
+        if name.startswith(_RANDOM) and isinstance(result, Tensor) and result.ndim == 0:
+            raise self.unsupported(f"the random operation {name}", "draw a tensor beforehand, and index it")
+        if name.endswith("_") and id(result) in self._captured and args and result is args[0]:
+            raise self.unsupported(f"the in-place operation {name} on a tensor that has been read")
+        return result
+
+    def record(self, target: Any, args: Any, kwargs: Any) -> Any:
+        """`target` is one of PyTorch's functions, methods or operators."""
+        operation = operation_of(target)
+        if operation is None or (target is Tensor.type and len(args) + len(kwargs) == 1):
+            return self._answer(target, args, kwargs)
+        name, in_place, is_reflected = operation
+        operands = tuple([self._encoded(one) for one in (args[::-1] if is_reflected else args)])
+        named = [(key, self._encoded(one)) for key, one in kwargs.items() if key != "inplace" or one]
+        return self._hold(self._append(Step(name, operands, tuple(named), in_place, self.gradients())))
+
+    def gradients(self) -> Gradients:
+        """An autograd.Function turns forward-mode gradients off as well, which `no_grad` does not."""
+        if not self._needs_gradients:
+            return "on"
+        is_forward_enabled = torch._C._is_fwd_grad_enabled()
+        if torch.is_grad_enabled() and is_forward_enabled == self._was_forward_enabled:
+            return "on"
+        return "off" if is_forward_enabled or torch.is_inference_mode_enabled() else "custom"
+
+    def _answer(self, target: Any, args: Any, kwargs: Any) -> Any:
+        """A question about a placeholder that has the same answer for every score. Anything else is refused."""
+        name = getattr(target, "__name__", repr(target))
+        name = getattr(target.__self__, "__name__", "an attribute") if name in ("__get__", "__set__") else name
+        if name in _ABOUT_DEVICE:
+            return _ABOUT_DEVICE[name](self.device)
+        if name in ("__repr__", "__format__"):
+            return f"{self.role}'s value"
+        if name == "view_as" and args[0] is args[-1] and not self._needs_gradients:
+            return self.record(Tensor.positive, args[:1], {})
+        if name == "data" and len(args) == 1:
+            return self.record(Tensor.detach, args, {})
+        if name not in _ABOUT_TENSOR or not args or id(args[0]) not in self._slots:
+            raise self.unsupported(*_ADVICE.get(name, [f"the operation {name}"]))
+        term = self._read(term_of, self._slots[id(args[0])][0])
+        with _disable_current_modes():
+            return target(torch.empty(term.shape, dtype=term.dtype, device="meta"), *args[1:], **kwargs)
+
+    def _append(self, step: Step) -> int:
+        self._steps.append(step)
+        return len(ARGUMENTS) + len(self._steps) - 1
+
+    def _encoded(self, value: Any) -> Encoded:
+        kind = type(value)
+        if held := self._slots.get(id(value)):
+            return None, held[0]
+        if kind in _PLAIN:
+            return kind, value
+        if kind is float:
+            return (float, value) if value else (float, value, str(value))  # to Python, 0.0 equals -0.0
+        if isinstance(value, (tuple, list)):
+            return list, tuple([self._encoded(one) for one in value])
+        if isinstance(value, Tensor):
+            return None, self._capture(value)
+        if isinstance(value, (torch.SymInt, torch.SymFloat)):  # only the running graph knows it
+            dtype = torch.int64 if isinstance(value, torch.SymInt) else torch.float64
+            return None, self._capture(torch.full((), value, dtype=dtype, device=self.device), True)  # type: ignore[call-overload]
+        if isinstance(value, Real):  # numpy's
+            return self._encoded(int(value) if isinstance(value, Integral) else float(value))
+        if isinstance(value, type):
+            return type, value
+        raise self.unsupported(f"a {kind.__name__} as an operand", "give scalars, and one integer for each axis")
+
+    def _capture(self, tensor: Tensor, is_number: bool = False) -> int:
+        if known := self._captured.get(id(tensor)):
+            return known[0]
+        is_plain, shape = type(tensor) in (Tensor, torch.nn.Parameter), tuple(tensor.shape)
+        if not shape and tensor.is_meta and self.device.type != "meta":
+            raise self.unsupported("a value from an autograd.Function, from TorchScript or from another call")
+        if not shape and tensor.is_cpu and not self._setting.on_cpu:  # PyTorch takes it beside any device's tensors
+            if is_plain and not tensor.requires_grad and not torch.compiler.is_compiling():
+                return self._append(Step("tensor", (self._encoded(tensor.item()), self._encoded(tensor.dtype))))
             tensor = tensor.to(self.device)
-        if not any(tensor is known for known in self._captured):
-            self._captured.append(tensor)
-        number = next(number for number, known in enumerate(self._captured) if tensor is known)
-        return load(number, dtype_name(tensor.dtype), list(indices))
+        has_gradient = tensor.requires_grad or not is_plain or torch._C._are_functorch_transforms_active()
+        about = len(self._captured), tensor.dtype, shape, has_gradient and tensor.is_floating_point(), is_number
+        self._is_symbolic |= not is_plain or torch.compiler.is_compiling()
+        self._captured[id(tensor)] = self._append(Step("capture", about)), tensor, _version(tensor)
+        return self._captured[id(tensor)][0]
 
-    def finish(self, result: Any) -> Traced:
+    def _read(self, reader: Any, *wanted: Any) -> Any:
         try:
-            node = self._operand(result)
-            if not isinstance(node, (Node, bool, int, float)):
-                raise FormulaError(f"it returns a {type(node).__name__}; expected a scalar tensor")
-            text, numbers = text_of(literal(node) if self.role == "mask_mod" else cast(node, torch.float32))
-        except FormulaError as error:
-            raise FormulaError(f"{self.role}: {error}") from None
-        if refusal := formula_refusal(text, self.role == "mask_mod"):
-            raise FormulaError(f"{self.role}: {refusal}")
-        tensors = (self._captured[n] if self.role == "score_mod" else self._captured[n].detach() for n in numbers)
-        return Traced("" if text == "score" else text, {f"{self.role}_{n}": one for n, one in enumerate(tensors)})
+            return (reader.__wrapped__ if self._is_symbolic else reader)(tuple(self._steps), *wanted, self._setting)
+        except (FormulaError, IndexError) as error:
+            raise type(error)(f"{self.role}: {error}") from error.__cause__
+
+    def finish(self, result: Any, may_round: bool = True) -> Traced:
+        """Without `may_round`, it refuses arithmetic in 16 bits."""
+        if self._refusal:
+            raise self._refusal
+        formula = self._read(formula_of, self._encoded(result))
+        if formula.rounds and not may_round:
+            raise self.unsupported("compiled arithmetic in 16 bits, which PyTorch's back ends round in different ways")
+        captured = list(self._captured.values())
+        if any(_version(tensor) != version for _, tensor, version in captured):
+            raise self.unsupported("an in-place operation on a tensor that has been read")
+        tensors = (captured[n][1] for n in formula.tensors)
+        if self.role == "mask_mod":
+            tensors = (one.detach() if one.is_floating_point() else one for one in tensors)
+        return Traced(formula.text, {f"{self.role}_{n}": one for n, one in enumerate(tensors)})
 
 
 def trace(function: Callable[..., Any], role: str, device: torch.device) -> Traced:
     tracer = Tracer(role, device)
-    return tracer.finish(function(*tracer.arguments()))
+    arguments = tracer.arguments()
+    with tracer:
+        result = function(*arguments)
+    return tracer.finish(result)

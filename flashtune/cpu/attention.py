@@ -10,7 +10,7 @@ from torch import Tensor
 from ..core.call import Call
 from ..core.score_terms import MASK
 from .append import draft_depths
-from .functions import add_captured_gradients, apply_functions
+from .functions import add_captured_gradients, apply_functions, finite_keys
 
 _SCORES_IN_A_BLOCK = 2**24
 _PER_SEQUENCE = ("cu_seqlens_q", "cache_seqlens", "cache_batch_idx", "cache_leftpad", "block_table")
@@ -191,14 +191,14 @@ def _query_blocks(call: Call, tensors: dict[str, Tensor]) -> Iterator[_QueryBloc
         generator.manual_seed(hash(tuple(tensors["seed"].tolist())))
     for segment in _segments(call, tensors):
         entries, rows = segment.q_at
-        k, v = (_keys_or_values(call, tensors, name, segment) for name in "kv")
+        scored, k, v = finite_keys(tensors, *(_keys_or_values(call, tensors, name, segment) for name in "kv"))
         step = max(16, _SCORES_IN_A_BLOCK // max(k.shape[0] * problem.heads * k.shape[3], 1))
         for start in range(rows.start, rows.stop, step):
             end = min(start + step, rows.stop)
             q_at = entries, slice(start, end)
             at = segment.numbers, slice(None), slice(start - rows.start, end - rows.start), segment.keys
             q = _descaled(call, tensors, "q", segment, _load(call, tensors, "q", q_at))
-            scores, derivative = _scores(call, tensors, (q @ k.mT).flatten(1, 2), at, segment)
+            scores, derivative = _scores(call, tensors, (q @ scored.mT).flatten(1, 2), at, segment)
             probabilities, row_max, log_sum = _softmax(scores, sinks * nan if segment.faulty else sinks)
             probabilities = _grouped(probabilities, call)
             dropout: Tensor | float = 1.0

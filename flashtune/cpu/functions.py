@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..core.problem import Problem
 from ..formulas.derivative import by_loads, by_score
+from ..formulas.faults import checked
 from ..formulas.graph import MOST_TENSORS, Node
 from ..formulas.text import parse
 from .formula import evaluate, places
@@ -29,6 +30,11 @@ def _evaluate(
     return evaluate(results, arguments, _numbered(tensors, role), scores.dtype)
 
 
+def _checked(problem: Problem, role: str, tensors: Mapping[str, Tensor]) -> list[Node]:
+    shapes = {n: tensor.shape for n, tensor in _numbered(tensors, role).items()}
+    return checked(parse(getattr(problem, role)), shapes, problem.last_positions)
+
+
 def _listed(tensors: Mapping[str, Tensor], prefix: str, problem: Problem, at: Block) -> Tensor:
     """Whether each score lies in one of a BlockMask's partial, or else full, blocks."""
     (block_q, block_k), (numbers, _, rows, keys) = problem.block_size, at
@@ -40,23 +46,34 @@ def _listed(tensors: Mapping[str, Tensor], prefix: str, problem: Problem, at: Bl
     return found[..., torch.arange(keys.start, keys.stop) // block_k]
 
 
+def finite_keys(tensors: Mapping[str, Tensor], k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """K for the scores, and K and V for the sums. Under a BlockMask a NaN spoils only the rows that see its key."""
+    if "kv_indices" not in tensors:
+        return k, k, v
+    is_finite = k.isfinite().all(-1, keepdim=True) & v.isfinite().all(-1, keepdim=True)
+    return k.where(is_finite, torch.nan), k.where(is_finite, 0.0), v.where(is_finite, 0.0)
+
+
 def apply_functions(
     problem: Problem, tensors: Mapping[str, Tensor], scores: Tensor, at: Block
 ) -> tuple[Tensor, Tensor | float]:
     """The new scores, and their derivative with respect to the old."""
     slope: Tensor | float = 1.0
     if problem.score_mod and scores.numel():
-        results = [parse(problem.score_mod), by_score(parse(problem.score_mod))]
+        results = [*_checked(problem, "score_mod", tensors), by_score(parse(problem.score_mod))]
         values = _evaluate(results, "score_mod", tensors, scores, at)
         scores, slope = values[results[0]].to(scores.dtype).expand_as(scores), values[results[1]]
     if problem.mask_mod and scores.numel():
-        formula = parse(problem.mask_mod)
-        visible = _evaluate([formula], "mask_mod", tensors, scores, at)[formula]
+        results = _checked(problem, "mask_mod", tensors)
+        values = _evaluate(results, "mask_mod", tensors, scores, at)
+        masked = scores.where(values[results[0]], -torch.inf)
+        for fault in results[1:]:
+            masked = masked.masked_fill(values[fault], torch.nan)
         if "kv_indices" in tensors:
-            visible = visible & _listed(tensors, "", problem, at)
-        if "full_kv_indices" in tensors:
-            visible = visible | _listed(tensors, "full_", problem, at)
-        scores = scores.where(visible, -torch.inf)
+            masked = masked.where(_listed(tensors, "", problem, at), -torch.inf)
+        scores = (
+            scores.where(_listed(tensors, "full_", problem, at), masked) if "full_kv_indices" in tensors else masked
+        )
     return scores, torch.where(scores == -torch.inf, 0.0, slope) if isinstance(slope, Tensor) else slope
 
 

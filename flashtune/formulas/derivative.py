@@ -4,11 +4,15 @@ from collections.abc import Callable
 from functools import partial, reduce
 from math import log, pi
 
-from .graph import FLOATS, Node, Operand, apply, in_order, literal
+from .graph import FLOATS, INTEGERS, Node, Operand, apply, in_order, literal
 
 ONE = literal(1.0)
 _add, _sub, _mul, _div, _where = (partial(apply, op) for op in ("add", "sub", "mul", "div", "where"))
 _constant = partial(literal, compiled_in=True)
+
+
+def _as_float(node: Node) -> Node:
+    return node if node.dtype in FLOATS else apply("float32", node)
 
 
 def _share_of_ties(wins: str, a: Node, b: Node) -> Node:
@@ -17,7 +21,7 @@ def _share_of_ties(wins: str, a: Node, b: Node) -> Node:
 
 def _power_by_base(_: Node, base: Node, power: Node) -> Node:
     lower = _constant(power.value - 1) if power.is_literal else _sub(power, 1.0)
-    return _where(apply("eq", power, 0.0), 0.0, _mul(power, apply("pow", apply("float32", base), lower)))
+    return _where(apply("eq", power, 0.0), 0.0, _mul(power, apply("pow", _as_float(base), lower)))
 
 
 def _power_by_exponent(y: Node, base: Node, power: Node) -> Node:
@@ -56,9 +60,7 @@ _SLOPES: dict[str, tuple[Callable[..., Operand], ...]] = {
 
 
 def _product(a: Node, b: Operand) -> Node:
-    b = literal(b)
-    if b.dtype != "float32":
-        b = apply("float32", b)
+    b = _as_float(literal(b))
     return b if a is ONE else a if b is ONE else _mul(a, b)
 
 
@@ -69,7 +71,7 @@ def derivative(formula: Node, variable: Node) -> Node | None:
     """
     tangents = {variable: ONE}
     for node in in_order(formula):
-        if node.dtype != "float32" or not any(one in tangents for one in node.inputs):
+        if node.dtype in INTEGERS or not any(one in tangents for one in node.inputs):
             continue
         if node.op == "where":
             sides = [tangents.get(one, 0.0) for one in node.inputs[1:]]

@@ -1,7 +1,9 @@
-"""The operations of a formula, with PyTorch's rules for their dtypes. All floating-point values are "float32"."""
+"""The operations of a formula, with PyTorch's rules for their dtypes.
+
+A floating-point value is a "float32" or a "float64". A cast to a 16-bit float rounds the value, which stays a float32.
+"""
 
 from dataclasses import dataclass
-from math import isfinite
 from typing import Any
 
 MOST_NODES, MOST_TENSORS = 512, 8  # an operator takes at most 64 arguments
@@ -25,7 +27,9 @@ ARITY = {
     **dict.fromkeys(("add", "sub", "mul", "div", "pow", "minimum", "maximum", *DIVISIONS, *COMPARISONS, *BITWISE), 2),
     "where": 3,
 }
-_RANKS = [*INTEGERS, "float32"]
+_COMMUTATIVE = ("add", "mul", "bitwise_and", "bitwise_or", "bitwise_xor")
+_LARGEST_NUMBER = 3.4028235e38  # that can be passed as a float32
+_RANKS = [*INTEGERS, "float32", "float64"]
 
 
 class FormulaError(ValueError):
@@ -41,6 +45,8 @@ class Node:
     | number | what is passed at run time, so that a new one compiles nothing |
     | constant | what is compiled in |
     | load | the number and the dtype of the captured tensor, which the inputs index |
+
+    A float literal is as precise as the operation that takes it, like a Python number in PyTorch.
     """
 
     op: str
@@ -64,7 +70,7 @@ def literal(value: Operand, compiled_in: bool = False) -> Node:
     if isinstance(value, Node):
         return literal(value.value, True) if compiled_in and value.op == "number" else value
     if isinstance(value, float):
-        is_plain = compiled_in or value in (0, 1, -1) or not isfinite(value)
+        is_plain = compiled_in or value in (0, 1, -1) or not abs(value) < _LARGEST_NUMBER
         return Node("constant" if is_plain else "number", "float32", value=value)
     if isinstance(value, bool):
         return Node("constant", "bool", value=value)
@@ -81,7 +87,7 @@ def load(number: int, dtype: str, indices: list[Operand]) -> Node:
         raise FormulaError(f"it reads a tensor of dtype {dtype}; expected one of {', '.join(CASTS)}")
     if wrong := next((node.dtype for node in nodes if not node.dtype.startswith("int")), None):
         raise FormulaError(f"it indexes a tensor with a {wrong}; convert the index with .long()")
-    return Node("load", "float32" if dtype in FLOATS else dtype, nodes, (number, dtype))
+    return Node("load", "float32" if dtype in HALVES else dtype, nodes, (number, dtype))
 
 
 def _promoted(nodes: tuple[Node, ...]) -> str:
@@ -99,19 +105,21 @@ def apply(op: str, *operands: Operand) -> Node:
     dtype = _promoted(inputs[1:] if op == "where" else inputs)
     if op == "where" and inputs[0].dtype != "bool":
         raise FormulaError(f"the condition of where is a {inputs[0].dtype}; expected a bool")
-    if dtype == "float32" and op.startswith("bitwise"):
+    if dtype in FLOATS and op.startswith("bitwise"):
         raise FormulaError(f"{op} takes bools and integers, not a float")
     if dtype == "bool" and op in ("sub", "neg"):
         raise FormulaError("bools cannot be subtracted or negated; use ^ or ~")
-    if op == "pow" or op in SHIFTS or (op in DIVISIONS and dtype != "float32"):  # far cheaper with a known operand
+    if op == "pow" or op in SHIFTS or (op in DIVISIONS and dtype in INTEGERS):  # far cheaper with a known operand
         inputs = inputs[0], literal(inputs[1], compiled_in=True)
         if op in DIVISIONS and inputs[1].is_literal and inputs[1].value == 0:
             raise FormulaError("it divides an integer by zero")
+    if op in _COMMUTATIVE and inputs[0].is_literal and not inputs[1].is_literal:  # as PyTorch hands `2 * x` over
+        inputs = inputs[::-1]
     if op in CASTS:
-        dtype = "float32" if op in FLOATS else op
+        dtype = "float32" if op in HALVES else op
     elif op in COMPARISONS:
         dtype = "bool"
-    elif op == "div" or op in TRANSCENDENTAL:
+    elif dtype in INTEGERS and (op == "div" or op in TRANSCENDENTAL):
         dtype = "float32"
     return Node(op, dtype, inputs)
 
@@ -135,11 +143,6 @@ def arguments_of(formula: Node) -> set[str]:
 
 def loads_of(formula: Node) -> list[Node]:
     return [node for node in in_order(formula) if node.op == "load"]
-
-
-def is_float(node: Node) -> bool:
-    """Whether it computes in floating point, as a comparison of floats does."""
-    return node.dtype == "float32" or (node.op in COMPARISONS and any(one.dtype == "float32" for one in node.inputs))
 
 
 def working_float(node: Node) -> str | None:

@@ -71,8 +71,10 @@ def varies_by_head(call: Call) -> bool:
     return call.problem.has_block_lists and _varying_axes(call)[1]
 
 
-def plan_block_map(plan: Plan, call: Call, variant: Variant, block_q: int, block_k: int) -> tuple[BlockMap, Grid]:
-    """A mask that is scanned gets cells of `block_q` by `block_k`."""
+def plan_block_map(
+    plan: Plan, call: Call, variant: Variant | None, block_q: int, block_k: int
+) -> tuple[BlockMap, Grid]:
+    """A mask that is scanned gets cells of `block_q` by `block_k`. A `BlockMask` needs neither them nor `variant`."""
     problem, views, (by_batch, by_head, by_query) = call.problem, call.views, _varying_axes(call)
     cell_q, cell_k = problem.block_size if "kv_indices" in views else (block_q if by_query else _ALL_ROWS, block_k)
     shape = problem.batch if by_batch else 1, problem.heads if by_head else 1, ceil_div(problem.queries, cell_q)
@@ -85,6 +87,7 @@ def plan_block_map(plan: Plan, call: Call, variant: Variant, block_q: int, block
         full = _listed(views["full_kv_num_blocks"], views["full_kv_indices"]) if "full_kv_indices" in views else None
         plan.add(scatter_kernel, rows, block_map, grid, partial, full)
     else:
+        assert variant is not None
         scanned = variant.mask, variant.mask_mod, Constant(block_q if by_query else 1)
         plan.add(scan_kernel, rows * states.shape[3], block_map, grid, *scanned, warps=8 if by_query else 1)
     return block_map, grid
@@ -172,8 +175,11 @@ def scan_kernel(
     query = row * ROWS + tl.arange(0, ROWS)[:, None]
     key = column * block_map.cell_k + tl.arange(0, block_map.cell_k)[None, :]
     if mask is None:
-        visible = run_function(mask_mod, 0.0, number, head, query, key)[0]
-        state = _state(visible, ~visible, (query < grid.queries) & (key < grid.keys))
+        results = run_function(mask_mod, 0.0, number, head, query, key)
+        shows, masked = results[0], ~results[0]
+        if len(results) > 1:  # where the function has no value, the main kernel must make the score NaN
+            shows, masked = shows | results[1], masked | results[1]
+        state = _state(shows, masked, (query < grid.queries) & (key < grid.keys))
     elif mask.base.dtype.element_ty.is_floating() and ROWS > 1:
         state = _dense_state(mask, grid, number, head, row * ROWS, key)
         if state != SHOWS + MASKED:

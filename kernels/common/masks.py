@@ -12,23 +12,34 @@ from .variant import ScoreIndex, read_mask, with_mask
 
 
 @triton.jit
-def _is_visible(attention: Attention, at: ScoreIndex) -> tl.tensor:
-    """By the `mask_mod`. It has no say in a `BlockMask`'s full and empty blocks, which a larger block may hold."""
-    visible = run_function(attention.variant.mask_mod, 0.0, at.sequence.number, at.head, at.query, at.key)[0]
+def _run_mask_mod(attention: Attention, at: ScoreIndex) -> tuple[tl.tensor, tl.tensor]:
+    """Whether each score is kept, and what takes its place if not: -inf, or NaN where the `mask_mod` has no value.
+
+    It has no say in a `BlockMask`'s full and empty blocks, which a larger block may hold.
+    """
+    sequence = at.sequence
+    results = run_function(attention.variant.mask_mod, 0.0, sequence.number, at.head, at.query, at.key)
+    visible, other = results[0], -INF
+    if len(results) > 1:
+        fault = results[1] & (at.query < sequence.q.length) & (at.key < sequence.k.length)
+        visible, other = visible & ~fault, tl.where(fault, float("nan"), -INF)
     if attention.lists is not None and attention.lists.cells is not None:
-        cells, sequence = attention.lists.cells, at.sequence
+        cells = attention.lists.cells
         row = tl.minimum(at.query, sequence.q.length - 1) // cells.cell_q
         column = tl.minimum(at.key, sequence.k.length - 1) // cells.cell_k
         state = tl.load(cell_address(cells, sequence.number, at.head, row, column))
         visible = (state == SHOWS) | ((state != MASKED) & visible)
-    return visible
+        if len(results) > 1:
+            other = tl.where(state == MASKED, -INF, other)
+    return visible, other
 
 
 @triton.jit
 def apply_mask_mod(attention: Attention, scores: tl.tensor, at: ScoreIndex, entry: tl.tensor | None) -> tl.tensor:
     """With no branch, which would keep Triton from pipelining the loop."""
     if attention.variant.mask_mod is not None:
-        scores = tl.where(_is_visible(attention, at) | ((entry & MASKED) == 0), scores, -INF)
+        visible, other = _run_mask_mod(attention, at)
+        scores = tl.where(visible | ((entry & MASKED) == 0), scores, other)
     return scores
 
 
@@ -40,7 +51,8 @@ def _apply_mask(attention: Attention, scores: tl.tensor, at: ScoreIndex, staged:
     elif attention.variant.mask_mod is None:
         scores = read_mask(attention.variant, scores, at)
     else:
-        scores = tl.where(_is_visible(attention, at), scores, -INF)
+        visible, other = _run_mask_mod(attention, at)
+        scores = tl.where(visible, scores, other)
     return scores
 
 

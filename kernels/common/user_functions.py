@@ -12,6 +12,7 @@ import triton.language as tl
 from flashtune.compiler.lowering import PARAMETERS, lower
 from flashtune.core.call import Call
 from flashtune.core.plan import Constant, padded_dim
+from flashtune.formulas.faults import checked
 from flashtune.formulas.graph import MOST_TENSORS, Node
 
 from . import pointwise
@@ -62,9 +63,15 @@ def _jitted(body: str) -> Code:
 
 
 def function_argument(call: Call, role: str, results: Sequence[Node], loads: Sequence[Node] = ()) -> UserFunction:
-    """`role` is "score_mod" or "mask_mod". The function returns what `lower` says."""
+    """`role` is "score_mod" or "mask_mod". The function returns what `lower` says.
+
+    Without `loads`, the first of `results` is the user's own, and what `checked` makes of it takes its place.
+    """
     problem = call.problem
     tensors = {n: call.views[f"{role}_{n}"] for n in range(MOST_TENSORS) if f"{role}_{n}" in call.views}
+    if not loads:
+        shapes = {n: view.shape for n, view in tensors.items()}
+        results = [*checked(results[0], shapes, problem.last_positions), *results[1:]]
     largest = padded_dim(2 * max(problem.batch, problem.heads, problem.queries, problem.keys), _FAR)
     body, values = lower(results, tensors, largest, problem.dtype == "float32", loads)
     return UserFunction(Constant(_jitted("\n    ".join(body))), values or None)

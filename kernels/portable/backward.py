@@ -21,6 +21,7 @@ from ..common.block_lists import list_order, plan_block_lists
 from ..common.blocks import count_of_kind, key_blocks, listed, nth_entry, nth_of_kind, query_blocks
 from ..common.delta import Delta, delta_argument, store_delta
 from ..common.dropout import with_gain
+from ..common.finite_keys import plan_finite_keys
 from ..common.head_splits import plan_head_splits, plan_head_sums, split_options, wanted_splits
 from ..common.numerics import nan_if, round_to
 from ..common.products import is_split, multiply
@@ -221,6 +222,7 @@ class Backward(Kernel):
 
     def plan(self, call: Call, config: Config, device: Device) -> Plan:
         problem, plan, outer, inner = call.problem, Plan(), config.block_outer, Constant(config.block_inner)
+        call = plan_finite_keys(plan, call, max(outer, config.block_inner))
         attention, saved = plan_survey(plan, call, device), saved_argument(call)
         options = {"warps": config.warps, "stages": config.stages, "label": problem.label}
         row_bytes = (problem.head_dim + problem.v_dim) * problem.item_bytes

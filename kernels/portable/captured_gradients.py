@@ -15,6 +15,7 @@ from flashtune.formulas.text import parse
 from ..common.attention import Attention
 from ..common.block_lists import plan_block_lists
 from ..common.blocks import block_count, key_blocks, listed, nth_block, nth_entry
+from ..common.finite_keys import plan_finite_keys
 from ..common.numerics import INF
 from ..common.scheduler import Schedule, find_tile, schedule_argument
 from ..common.sequences import lse_index
@@ -37,6 +38,7 @@ def plan_captured_gradients(plan: Plan, call: Call, attention: Attention, device
     function = function_argument(call, "score_mod", list(slopes.values()), list(slopes))
     sums = tuple(Pointer(wanted[load.value[0]]) for load in slopes)
     block = safe_block(problem, 2 * max(problem.head_dim, problem.v_dim))
+    call = plan_finite_keys(plan, call, block)
     schedule = schedule_argument(call, device, "q", block, problem.heads)
     attention, schedule = plan_block_lists(plan, call, attention, schedule, block, "by kind")
     d_lse = pointer_argument(call.views.get("d_lse"))

@@ -16,6 +16,7 @@ from ..common.attention import Attention
 from ..common.block_lists import list_order, plan_block_lists
 from ..common.blocks import BlockRange, count_of_kind, key_blocks, listed, mask_block, nth_entry, nth_of_kind
 from ..common.dropout import Philox, kept, seed_philox
+from ..common.finite_keys import plan_finite_keys
 from ..common.kv_layout import (
     KVLayout,
     descale,
@@ -248,6 +249,7 @@ class Forward(Kernel):
 
     def plan(self, call: Call, config: Config, device: Device) -> Plan:
         problem, plan = call.problem, Plan()
+        call = plan_finite_keys(plan, call, config.block_k)
         head_bytes = problem.keys * (problem.head_dim + problem.v_dim) * problem.kv_item_bytes // problem.group
         schedule = schedule_argument(call, device, "q", config.block_q, problem.heads, head_bytes)
         q, out = quantised_argument(call.views["q"], device), rows_argument(call.views["out"])

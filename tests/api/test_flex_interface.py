@@ -77,7 +77,7 @@ TABLE = torch.randn(2, 40)
         (lambda s, b, h, q, k: s.cumsum(0), "the operation cumsum"),
         (lambda s, b, h, q, k: s if q > k else -s, "`if`"),
         (lambda s, b, h, q, k: math.exp(s), "`math`"),
-        (lambda s, b, h, q, k: s.add_(1), "in-place operation add_"),
+        (lambda s, b, h, q, k: s.detach().add_(1), "in-place operation add_"),
         (lambda s, b, h, q, k: s + TABLE[h], r"shape \(40,\) as a scalar"),
         (lambda s, b, h, q, k: s + TABLE[h, s], "indexes a tensor with a float32"),
         (lambda s, b, h, q, k: s + TABLE[h, 40], "out of bounds"),

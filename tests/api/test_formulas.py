@@ -10,7 +10,7 @@ import torch
 import triton
 import triton.language as tl
 from flex_mods import captured, flex_inputs
-from random_mods import random_function, random_mods
+from random_mods import TYPED_LEAVES, TYPED_OPERATIONS, random_function, random_mods
 from support import assert_accurate, problem
 
 from flashtune.api.tracing import trace
@@ -43,7 +43,8 @@ def test_random_mods_meet_the_accuracy_rule(device, seed):
 def traced(seed, device):
     """Also what PyTorch gives for a block of scores, and its derivative."""
     rng, tensors = random.Random(seed), captured(SMALL, device)
-    function = random_function(rng, ("int", "bool", "float")[seed % 3], 4)
+    typed = (TYPED_OPERATIONS, TYPED_LEAVES) if seed % 2 else ()
+    function = random_function(rng, ("int", "bool", "float")[seed % 3], 4 - seed % 2, *typed)
     positions = torch.arange(32, device=device)
     scores = torch.linspace(-3, 3, 1024, device=device).view(32, 32).requires_grad_()
     arguments = scores, positions[1], positions[1], positions[:, None], positions
@@ -53,7 +54,7 @@ def traced(seed, device):
 
 
 def test_formulas_keep_their_meaning_and_their_text():
-    for seed in range(600):
+    for seed in range(900):
         (text, tensors), arguments, expected = traced(seed, torch.device("cpu"))
         results = [parse(text or "score"), by_score(parse(text or "score"))]
         named = dict(zip(("score", "batch", "head", "query", "key"), arguments, strict=True))

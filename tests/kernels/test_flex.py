@@ -6,7 +6,7 @@ import pytest
 import torch
 from flex_mods import MASK_MODS, SCORE_MODS, TABLE, flex_inputs
 from support import INF, NAN, assert_accurate, inputs_for, randn, recorded
-from torch.nn.attention.flex_attention import BlockMask
+from torch.nn.attention.flex_attention import BlockMask, create_block_mask
 
 import flashtune
 from flashtune.compiler import compile as compiler
@@ -64,14 +64,68 @@ def test_full_and_empty_blocks_overrule_the_mask_mod(device):
     torch.testing.assert_close(flashtune.flex_attention(q, k, v, block_mask=mask).double(), expected, atol=0.02, rtol=0)
 
 
-def test_an_index_out_of_range_reads_the_last_element(device):
-    q, around = randn(device, 1, 1, 40, 64), torch.full((48,), NAN, device=device)
-    table = around[20:28].normal_()
-    found = flashtune.flex_attention(q, q, q, lambda s, b, h, q, k: s + table[(q - k) * 2**27 + k])
-    index = (torch.arange(40)[:, None] - torch.arange(40)) * 2**27 + torch.arange(40)
-    bias = table[index.where((index >= -8) & (index < 8), 7).to(device)]
-    expected = (q.double() @ q.double().mT / 8 + bias).softmax(-1) @ q.double()
+def test_a_visible_score_with_no_value_is_nan(device):
+    """Rows 30 on read past a table's end, and row 3 divides by zero. Row 5's mask reads past the end of another."""
+    q, table, rows = randn(device, 1, 1, 40, 64), torch.randn(30, device=device), torch.arange(40, device=device)
+    places, flags = rows.where(rows != 5, 2**40), torch.ones(40, dtype=torch.bool, device=device)
+
+    def score_mod(s, b, h, q, k):
+        return s + (table[k] > 0) + 40 // (q - 3)
+
+    mask = create_block_mask(lambda b, h, q, k: q >= k, None, None, 40, 40, device)
+    mask.mask_mod = lambda b, h, q, k: (q >= k) & flags[places[q]]
+    found, bad = flashtune.flex_attention(q, q, q, score_mod, mask)[0, 0], (rows >= 30) | (rows == 3) | (rows == 5)
+    scores = (q.double() @ q.double().mT / 8 + (table[rows % 30] > 0)).where(rows[:, None] >= rows, -INF)
+    expected = (scores.softmax(-1) @ q.double())[0, 0].masked_fill(bad[:, None], NAN)
+    torch.testing.assert_close(found.double(), expected, atol=0.03, rtol=0, equal_nan=True)
+
+
+def test_float64_and_bfloat16_tables_are_computed_as_in_pytorch(device):
+    q, rows = randn(device, 1, 1, 40, 64), torch.arange(40, device=device)
+    times, coarse = 1.7e9 + 7 * rows.double(), (rows % 5 / 10).bfloat16()
+
+    def score_mod(s, b, h, q, k):
+        return s * 0.3 - (times[q] - times[k]).abs().clamp(max=90.5).sqrt() + 2 * (coarse[k] <= 0.3)
+
+    def mask_mod(b, h, q, k):
+        return (times[q] - times[k]) % 21 < 7.5
+
+    found = flashtune.flex_attention(q, q, q, score_mod, create_block_mask(mask_mod, None, None, 40, 40, device))
+    at = 0, 0, rows[:, None], rows
+    expected = score_mod(q.double() @ q.double().mT / 8, *at).where(mask_mod(*at), -INF).softmax(-1) @ q.double()
     torch.testing.assert_close(found.double(), expected, atol=0.03, rtol=0)
+
+
+LISTED = 3
+
+
+def paged_mask(device, queries, keys, size):
+    """Each of two sequences lists every third of the first blocks, and the rest are free. The last row sees nothing."""
+    count, rows = min(keys // size // 3, LISTED), -(-queries // size)
+    indices = (3 * torch.arange(count) + torch.arange(2).view(2, 1, 1, 1)).expand(2, 1, rows, -1)
+    lists = (one.int().to(device) for one in (torch.full((2, 1, rows), count), indices))
+    options = {"BLOCK_SIZE": size, "seq_lengths": (queries, keys), "compute_q_blocks": False}
+    return BlockMask.from_kv_blocks(*lists, mask_mod=lambda b, h, q, k: q < queries - 1, **options)
+
+
+@pytest.mark.parametrize(("entries", "queries", "keys", "size"), [(2, 20, 96, 16), (1, 4, 400, 16), (2, 20, 384, 128)])
+def test_nan_in_blocks_that_are_not_listed_is_as_zeros(device, entries, queries, keys, size):
+    mask, q = paged_mask(device, queries, keys, size), randn(device, 2, 1, queries, 64, grad=True)
+    blocks, pool = torch.arange(keys, device=device)[:, None] // size, randn(device, 2, entries, 1, keys, 64)
+    is_free = (blocks % 3 == 2) | (blocks >= 3 * LISTED)
+
+    def run(filler):
+        k, v = (one.masked_fill(is_free, filler).requires_grad_() for one in pool)
+        out = flashtune.flex_attention(q, k, v, block_mask=mask)
+        return out, *torch.autograd.grad(out, (q, k, v), q.detach())
+
+    found, seen = run(NAN), (blocks.T % 3 == torch.arange(2, device=device).view(2, 1, 1, 1)) & ~is_free.T
+    expected = (q.double() @ pool[0].double().mT / 8).where(seen, -INF).softmax(-1) @ pool[1].double()
+    torch.testing.assert_close(found[0][:, :, :-1].double(), expected[:, :, :-1], atol=0.03, rtol=0)
+    torch.testing.assert_close(found, run(0.0), atol=0.01, rtol=0.01)
+    pool[1, ..., size, 5] = NAN  # in a block of the second sequence alone
+    spoilt = flashtune.flex_attention(q.detach(), *pool, block_mask=mask)
+    assert torch.equal(spoilt[0], found[0][0]) and spoilt[1, 0, :-1, 5].isnan().all()
 
 
 def test_a_hidden_score_may_be_nan(device):

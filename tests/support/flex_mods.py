@@ -11,8 +11,8 @@ from torch.nn.attention.flex_attention import create_block_mask
 from flashtune.measure.functions import Functions
 from flashtune.runtime.request import BLOCK_LISTS
 
-SLOPES, TABLE, BIAS, FACTOR, KEY_BIAS, QUERY_GAIN = (f"score_mod_{n}" for n in range(6))
-DOCUMENT, PREFIX, CELLS, PRESENT = (f"mask_mod_{n}" for n in range(4))
+SLOPES, TABLE, BIAS, FACTOR, KEY_BIAS, QUERY_GAIN, TIMES, COARSE = (f"score_mod_{n}" for n in range(8))
+DOCUMENT, PREFIX, CELLS, PRESENT, BYTES = (f"mask_mod_{n}" for n in range(5))
 
 
 def t5_bucket(distance):
@@ -75,6 +75,9 @@ def captured(problem, device):
         PREFIX: (uniform(batch) * keys).int(),
         CELLS: uniform(heads, longest // 64 + 1, longest // 64 + 1) < 0.4,
         PRESENT: torch.arange(keys) < uniform(batch, 1) * keys,
+        TIMES: 1.7e9 + 7 * torch.arange(longest, dtype=torch.float64),
+        COARSE: (torch.arange(longest) % 10 / 10).bfloat16(),
+        BYTES: (uniform(longest) * 256).byte(),
     }
     return {name: tensor.to(device) for name, tensor in found.items()}
 

@@ -10,6 +10,7 @@ from flashtune.core.problem import Problem
 
 from ...common.block_lists import plan_block_lists
 from ...common.block_map import varies_by_head
+from ...common.finite_keys import plan_finite_keys
 from ...common.gluon_base import common_refusal
 from ...common.head_splits import plan_head_splits, plan_head_sums, split_options, wanted_splits
 from ...common.kv_layout import kv_argument
@@ -95,6 +96,7 @@ class Backward(Kernel):
 
     def plan(self, call: Call, config: Config, device: Device) -> Plan:
         problem, views, plan = call.problem, call.views, Plan()
+        call = plan_finite_keys(plan, call, config.block_k)
         tiling, attention = tiling_of(problem, config), plan_survey(plan, call, device)
         by_queries = schedule_argument(call, device, "q", config.block_q, problem.heads)
         statistics, sums = (

@@ -9,6 +9,7 @@ from flashtune.core.plan import Plan, ceil_div
 from flashtune.core.problem import Problem
 
 from ...common.block_lists import plan_block_lists
+from ...common.finite_keys import plan_finite_keys
 from ...common.fixed_max import first_is_partial
 from ...common.gluon_base import common_refusal
 from ...common.kv_layout import kv_argument
@@ -87,6 +88,7 @@ class Forward(Kernel):
 
     def plan(self, call: Call, config: Config, device: Device) -> Plan:
         problem, plan = call.problem, Plan()
+        call = plan_finite_keys(plan, call, config.block_k)
         tiling = ForwardTiling(
             **asdict(config),
             dim=covered_dim(problem.head_dim),

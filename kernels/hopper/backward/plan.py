@@ -14,6 +14,7 @@ from flashtune.core.problem import Problem
 
 from ...common.block_lists import plan_block_lists
 from ...common.block_map import varies_by_head
+from ...common.finite_keys import plan_finite_keys
 from ...common.gluon_base import common_refusal
 from ...common.head_splits import HeadSplits, plan_head_splits, plan_head_sums, split_options
 from ...common.prepare import STATISTICS, Scratch, plan_prepare
@@ -118,7 +119,7 @@ class Backward(Kernel):
     def plan(self, call: Call, config: Config, device: Device) -> Plan:
         problem, views, plan = call.problem, call.views, Plan()
         tiling, attention = tiling_of(problem, config, _mask_bytes(call)), plan_survey(plan, call, device)
-        wide = is_wide(problem)
+        call, wide = plan_finite_keys(plan, call, tiling.block_k), is_wide(problem)
         by_queries = schedule_argument(call, device, "q", tiling.block_q, problem.heads)
         slots, d_q = by_queries.tiles, rows_argument(views["d_q"])
         statistics = plan.scratch("float32", slots * STATISTICS.value, tiling.block_q)

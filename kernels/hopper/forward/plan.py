@@ -11,6 +11,7 @@ from flashtune.core.plan import COUNTER, Plan, Pointer, ceil_div
 from flashtune.core.problem import Problem
 
 from ...common.block_lists import plan_block_lists
+from ...common.finite_keys import plan_finite_keys
 from ...common.fixed_max import first_is_partial
 from ...common.gluon_base import common_refusal
 from ...common.scheduler import schedule_argument
@@ -151,6 +152,7 @@ class Forward(Kernel):
 
     def plan(self, call: Call, config: Config, device: Device) -> Plan:
         problem, plan = call.problem, Plan()
+        call = plan_finite_keys(plan, call, config.block_k)
         mask_bytes, biased = staged_bytes(call), problem.mask == "dense" and call.views["mask"].dtype != "bool"
         tiling = tiling_of(problem, config, biased, mask_bytes)
         if problem.fp8_cache:
