@@ -7,7 +7,9 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import chain
 from statistics import median
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -19,7 +21,8 @@ import flashtune
 
 Attend = Callable[..., Tensor]
 LAYERS, TURNS, ROUNDS, WARM_UP, NEW_LENGTHS = 12, 3, 40, 10, 7
-LARGE, SMALL, TINY = (16, 12, 1024, 64), (4, 12, 512, 64), (1, 4, 64, 64)  # batch, heads, length, dim
+# Batch, heads, length and dim.
+LARGE, SMALL, TINY, WIDE = (16, 12, 1024, 64), (4, 12, 512, 64), (1, 4, 64, 64), (1, 4, 64, 128)
 NEW_LENGTH = "the first call at a new length"
 CAPTION = (
     "Microseconds of the host for each causal call of a 12-layer step, and that as a multiple of PyTorch's in the "
@@ -27,8 +30,8 @@ CAPTION = (
 )
 
 
-def draw(shape: tuple[int, ...], training: bool = False) -> Tensor:
-    return torch.randn(shape, device="cuda", dtype=torch.bfloat16, requires_grad=training)
+def draw(shape: tuple[int, ...], training: bool = False, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+    return torch.randn(shape, device="cuda", dtype=dtype, requires_grad=training)
 
 
 def host_us(work: Callable[[], object]) -> float:
@@ -44,8 +47,8 @@ def layers(attend: Attend, x: Tensor, k: Tensor, v: Tensor) -> Tensor:
     return x
 
 
-def call_us(model: Attend, attend: Attend, shape: tuple[int, ...], training: bool = False) -> float:
-    q, k, v = (draw(shape, training) for _ in range(3))
+def call_us(model: Attend, attend: Attend, shape: tuple[int, ...], training: bool = False, **kind: Any) -> float:
+    q, k, v = (draw(shape, training, **kind) for _ in range(3))
 
     def step() -> None:
         out = model(attend, q, k, v)
@@ -61,17 +64,23 @@ def new_length_us(attend: Attend, lengths: Iterator[int]) -> float:
     return median(host_us(partial(attend, x, x, x, is_causal=True)) for x in inputs)
 
 
-def one_turn(attend: Attend, lengths: Iterator[int]) -> dict[str, float]:
-    torch.compiler.reset()  # so that no graph is left from another contender
-    compiled = torch.compile(layers, fullgraph=True, dynamic=False)
+def eager_turn(attend: Attend, lengths: Iterator[int]) -> dict[str, float]:
     return {
         "inference": call_us(layers, attend, LARGE),
         "forward and backward": call_us(layers, attend, LARGE, training=True),
         "inference, 4 × 512, 12 × 64": call_us(layers, attend, SMALL),
         "inference, 1 × 64, 4 × 64": call_us(layers, attend, TINY),
+        "fp32, 1 × 64, 4 × 128, which the switch passes on": call_us(layers, attend, WIDE, dtype=torch.float32),
+        NEW_LENGTH: new_length_us(attend, lengths),
+    }
+
+
+def compiled_turn(attend: Attend, _: Iterator[int]) -> dict[str, float]:
+    torch.compiler.reset()  # so that no graph is left from another contender
+    compiled = torch.compile(layers, fullgraph=True, dynamic=False)
+    return {
         "compiled inference": call_us(compiled, attend, LARGE),
         "compiled forward and backward": call_us(compiled, attend, LARGE, training=True),
-        NEW_LENGTH: new_length_us(attend, lengths),
     }
 
 
@@ -80,7 +89,7 @@ def row(call: str, theirs: float, ours: dict[str, float]) -> Row:
     return {"call": call, **times, **{f"{who}, ×": round(us / theirs, 2) for who, us in ours.items()}}
 
 
-def rows() -> Iterator[Row]:
+def rows(one_turn: Callable[[Attend, Iterator[int]], dict[str, float]]) -> Iterator[Row]:
     """The contenders take turns, and each figure is the median of its turns."""
     turns, fa2, lengths = defaultdict(list), [], iter(range(1100, 2000))
     for _ in range(TURNS):
@@ -99,4 +108,5 @@ def rows() -> Iterator[Row]:
 
 
 if __name__ == "__main__":
-    report(CAPTION, rows())
+    # The eager calls come first. Once the compiler is imported, `enable` takes the slower hook, which `run` never does.
+    report(CAPTION, chain(rows(eager_turn), rows(compiled_turn)))

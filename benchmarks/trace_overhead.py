@@ -5,17 +5,17 @@ import tempfile
 import time
 from contextlib import ExitStack
 from statistics import median
+from typing import Any
 
 import torch
 from report import Row, report
-from transformers import GPT2Config, GPT2LMHeadModel
 
 from flashtune.program import TRACE_VARIABLE
 
 ROUNDS, STEPS = 7, 5
 
 
-def compare(model: GPT2LMHeadModel, optimizer: torch.optim.Optimizer, batch: int, length: int) -> Row:
+def compare(model: Any, optimizer: torch.optim.Optimizer, batch: int, length: int) -> Row:
     from flashtune.trace import hooks
 
     tokens = torch.randint(1000, (batch, length), device=model.device)
@@ -34,6 +34,7 @@ def compare(model: GPT2LMHeadModel, optimizer: torch.optim.Optimizer, batch: int
         plain.append(milliseconds())
         with ExitStack() as undo:
             hooks.watch_pytorch(undo)
+            milliseconds()  # A program's first calls are watched more closely than the rest.
             traced.append(milliseconds())
     without, with_it = median(plain[1:]), median(traced[1:])
     figures = {"without": without, "traced": with_it, "added, %": 100 * (with_it / without - 1)}
@@ -43,6 +44,11 @@ def compare(model: GPT2LMHeadModel, optimizer: torch.optim.Optimizer, batch: int
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         os.environ[TRACE_VARIABLE] = folder
+        from flashtune.trace import hooks
+
+        with ExitStack() as undo:  # As in a traced program, the hook is there before the libraries are imported.
+            hooks.watch_pytorch(undo)
+            from transformers import GPT2Config, GPT2LMHeadModel
         with torch.device("cuda"):
             gpt2 = GPT2LMHeadModel(GPT2Config()).bfloat16()
         adam = torch.optim.AdamW(gpt2.parameters(), fused=True)

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 from . import _importing
 
 if TYPE_CHECKING:
-    from .api.explain import explain
     from .api.flash_attn import (
         flash_attn_func,
         flash_attn_kvpacked_func,
@@ -20,6 +19,7 @@ if TYPE_CHECKING:
     from .api.flex import flex_attention
     from .api.merge import merge_attention
     from .api.sdpa import scaled_dot_product_attention
+    from .explanation import explain
     from .integrations.switch import disable, enable
 
 __version__ = "0.2.0"
@@ -42,7 +42,7 @@ __all__ = [
 _HOMES = {
     **dict.fromkeys(__all__, "api.flash_attn"),
     **dict.fromkeys(("disable", "enable"), "integrations.switch"),
-    "explain": "api.explain",
+    "explain": "explanation",
     "flex_attention": "api.flex",
     "merge_attention": "api.merge",
     "scaled_dot_product_attention": "api.sdpa",
@@ -55,6 +55,8 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module(f".{name}", __name__)
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name not in ("disable", "enable"):
+        importlib.import_module("torch")  # first, since the switch then imports the very modules that need it
     value = globals()[name] = getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)
     return value
 

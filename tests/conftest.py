@@ -143,16 +143,14 @@ def older_card(request, monkeypatch):
 
 @pytest.fixture
 def switched(monkeypatch):
-    """Turns the switch on, for calls of any size. Gives the keywords for tensors that it takes."""
+    """Turns the switch on, whatever the bundled measurements say. Gives the keywords for tensors that it takes."""
     import flashtune
-    from flashtune.integrations.switch import tally, verdict
+    from flashtune.core.counts import counts
 
-    if HAS_GPU and torch.cuda.get_device_capability() != (9, 0):
+    if HAS_GPU and torch.cuda.get_device_capability()[0] not in (8, 9, 12):
         pytest.skip("on this card the switch passes every call on")
-    monkeypatch.setattr(verdict, "_FEWEST_ELEMENTS", 0)
-    monkeypatch.setattr(verdict, "_FEWEST_US", 0)
-    monkeypatch.setattr(verdict, "_verdicts", type(verdict._verdicts)())
-    tally.counts.clear()
+    monkeypatch.setattr("flashtune.integrations.switch.verdict._measured_speedup", lambda *_: 0.0)
+    counts.clear()
     flashtune.enable()
     yield {"device": "cuda", "dtype": torch.float16} if HAS_GPU else {"device": "cpu", "dtype": torch.float32}
     flashtune.disable()

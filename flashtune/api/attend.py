@@ -11,11 +11,12 @@ from torch.fx import Proxy, _symbolic_trace
 from torch.utils._pytree import tree_leaves
 
 from ..ops import autograd, operators
-from ..runtime import passes
+from ..runtime import passes, routes
 from ..runtime.request import APPENDED, Options, Tensors, caller_name, check_out, has_fp8_keys, has_gradient
 from .subclasses import CAUSAL_BIAS, DISTRIBUTED, kind_of, without_causal_bias
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+Pass = Callable[[Tensors, Options], Tensors]
 _is_alias_of = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 
@@ -60,35 +61,53 @@ def number(name: str, value: Any, tensors: Tensors) -> float:
 
 def attend(tensors: Tensors, options: Options) -> tuple[Tensor, Any]:
     """The output, and the LSE if `options` wants it."""
-    plain = passes.is_plain(tensors)
-    kinds = () if plain else [kind_of(caller_name(name, tensors, options), t) for name, t in tensors.items()]
-    if kinds or torch._C._is_any_autocast_enabled():
-        autocast(tensors, options)
-    if options.dropout > 0 and "seed" not in tensors:
-        tensors["seed"] = draw_seed(tensors["q"])
-    if kinds:
-        if CAUSAL_BIAS in kinds:
-            tensors, causal = without_causal_bias(tensors, options)
-            out, lse = attend(tensors, causal)
-            return (out if causal.sdpa == options.sdpa else out.transpose(1, 2)), lse
-        if DISTRIBUTED in kinds:
-            from ..ops.sharding import Sharding
+    key, inputs = (options, *tensors), (*tensors.values(),)
+    if (route := routes.recall(key, inputs)) is None:
+        if not routes.is_plain(inputs):
+            return _through_operators(tensors, options)
+        route = routes.remember(key, inputs, route_of(tensors, options))
+    results = route(*inputs)
+    return results[0], results[1] if options.wants_lse else None
 
-            sharding = Sharding(tensors, options)
-            return sharding.distributed(*attend(sharding.local_tensors(), options))
-        return _run(operators.APPEND, operators.forward, tensors, options)
-    if not (torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors.values())):
-        return _run(passes.append, passes.forward, tensors, options)
-    if has_gradient(tensors, options):
-        return autograd.with_gradient(tensors, options, passes.forward)
-    run = partial(_run, passes.append, passes.forward, tensors, options)
-    return autograd.without_gradient(autograd.NO_CACHE_GRADIENT, run, *tensors.values())
+
+def route_of(tensors: Tensors, options: Options) -> routes.Route:
+    """For plain tensors. The route gives the output first, and then the LSE if that is wanted."""
+    names, casts = (*tensors,), autocast_dtypes(tensors, options)
+
+    def by_name(step: Callable[[Tensors, Options], Any]) -> routes.Route:
+        return lambda *inputs: step(dict(zip(names, inputs, strict=True)), options)
+
+    if casts or (options.dropout > 0 and "seed" not in tensors):
+        return by_name(lambda given, options: attend(_cast_and_seeded(given, options, casts), options))
+    if torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors.values()):
+        if has_gradient(tensors, options):
+            return autograd.recording(tensors, options)
+        return by_name(_refusing_gradients)
+    if "new_k" in tensors or "out" in tensors:
+        return by_name(_run_directly)
+    return passes.Bound("forward", tensors, options).run
+
+
+def _through_operators(tensors: Tensors, options: Options) -> tuple[Tensor, Any]:
+    """For a call that is being traced or transformed, or that has a tensor subclass."""
+    kinds = [kind_of(caller_name(name, tensors, options), tensor) for name, tensor in tensors.items()]
+    tensors = _cast_and_seeded(tensors, options, autocast_dtypes(tensors, options))
+    if CAUSAL_BIAS in kinds:
+        tensors, causal = without_causal_bias(tensors, options)
+        out, lse = attend(tensors, causal)
+        return (out if causal.sdpa == options.sdpa else out.transpose(1, 2)), lse
+    if DISTRIBUTED in kinds:
+        from ..ops.sharding import Sharding
+
+        sharding = Sharding(tensors, options)
+        return sharding.distributed(*attend(sharding.local_tensors(), options))
+    return _run(operators.APPEND, operators.forward, tensors, options)
 
 
 def attend_into(out: Tensor, tensors: Tensors, options: Options) -> tuple[Tensor, Any]:
     """`attend`, with the output in `out`. The kernels write it themselves, unless it is strided or is an input."""
     given = tensors | {"out": out}
-    plain = passes.is_plain(given)
+    plain = routes.is_plain(given.values())
     for name, tensor in () if plain else given.items():
         kind_of(caller_name(name, tensors, options), tensor)
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in given.values()):
@@ -102,7 +121,7 @@ def attend_into(out: Tensor, tensors: Tensors, options: Options) -> tuple[Tensor
     return out.copy_(result), lse
 
 
-def _run(append: autograd.Pass, forward: autograd.Pass, tensors: Tensors, options: Options) -> tuple[Tensor, Any]:
+def _run(append: Pass, forward: Pass, tensors: Tensors, options: Options) -> tuple[Tensor, Any]:
     if "new_k" in tensors:
         q, rotated_q = tensors["q"], append(tensors, options).get("rotated_q")
         if rotated_q is not None and "rotary_cos" in tensors:
@@ -115,22 +134,42 @@ def _run(append: autograd.Pass, forward: autograd.Pass, tensors: Tensors, option
     return results["out"] if "out" in results else tensors["out"], results.get("lse")
 
 
+_run_directly = partial(_run, passes.append, passes.forward)
+
+
+def _refusing_gradients(tensors: Tensors, options: Options) -> Any:
+    run = partial(_run_directly, tensors, options)
+    return autograd.without_gradient(autograd.NO_CACHE_GRADIENT, run, *tensors.values())
+
+
+def _cast_and_seeded(tensors: Tensors, options: Options, casts: dict[str, torch.dtype]) -> Tensors:
+    tensors = tensors | {name: tensors[name].to(dtype) for name, dtype in casts.items()}
+    if options.dropout > 0 and "seed" not in tensors:
+        tensors["seed"] = draw_seed(tensors["q"])
+    return tensors
+
+
 def draw_seed(q: Tensor) -> Tensor:
     return torch.randint(-(2**31), 2**31 - 1, (3,), dtype=torch.int32, device=q.device)
 
 
 def autocast(tensors: Tensors, options: Options) -> None:
+    tensors |= {name: tensors[name].to(dtype) for name, dtype in autocast_dtypes(tensors, options).items()}
+
+
+def autocast_dtypes(tensors: Tensors, options: Options) -> dict[str, torch.dtype]:
+    """The tensors that autocast converts, and to what."""
+    if not torch._C._is_any_autocast_enabled():
+        return {}
     q = tensors["q"]
     kind = "cuda" if q.is_cuda else "cpu"
     if not torch.is_autocast_enabled(kind) or q.dtype in (torch.float64, torch.float8_e4m3fn):
-        return
+        return {}
     dtype = torch.get_autocast_dtype(kind)
     cached = options.cached or has_fp8_keys(tensors, options)
     names = [name for name in (("q", "new_k", "new_v") if cached else ("q", "k", "v")) if name in tensors]
     if cached:  # a cache is never copied, so the rest takes its dtype
         dtype = dtype if tensors["k"].element_size() == 1 else tensors["k"].dtype
     elif not options.sdpa and q.dtype != torch.float32 and all(tensors[name].dtype == q.dtype for name in names):
-        return  # flash-attn leaves 16-bit inputs of one dtype as they are. PyTorch casts all.
-    for name in names:
-        if tensors[name].is_floating_point():
-            tensors[name] = tensors[name].to(dtype)
+        return {}  # flash-attn leaves 16-bit inputs of one dtype as they are. PyTorch casts all.
+    return {name: dtype for name in names if tensors[name].is_floating_point() and tensors[name].dtype != dtype}

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..formulas.graph import apply
 from ..formulas.text import parse, text_of
-from ..runtime.request import BLOCK_LISTS, Options, Tensors
+from ..runtime.request import BLOCK_LISTS, Options, Tensors, laid_out_like
 from .attend import attend, number
 from .subclasses import kind_of
 from .tracing import Traced, trace
@@ -89,9 +89,9 @@ def _traced(role: str, function: Mod | None, device: torch.device) -> Traced | N
 
 
 def request_of(score: Traced | None, mask: Traced | None, tensors: Tensors, settings: Any) -> tuple[Tensors, Options]:
-    (scale, block_q, block_k, wants_lse, _), strides = settings, tensors["q"].stride()
+    scale, block_q, block_k, wants_lse, _ = settings
     score, mask = score or _NO_FUNCTION, mask or _NO_FUNCTION
-    options = Options(scale, wants_lse=wants_lse, sdpa=True, heads_outer=bool(strides[1] >= strides[2]))
+    options = Options(scale, wants_lse=wants_lse, sdpa=True, **laid_out_like(tensors["q"]))
     options = options._replace(score_mod=score.text, mask_mod=mask.text, block_q=block_q, block_k=block_k)
     return tensors | score.tensors | mask.tensors, options
 

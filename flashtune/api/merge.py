@@ -8,7 +8,7 @@ from torch import Tensor
 from ..core.problem import MAX_HEAD_DIM
 from ..cpu import merging as cpu_merging
 from ..ops import merging as operators
-from ..runtime import merging, passes
+from ..runtime import merging, passes, routes
 from .attend import public
 from .subclasses import kind_of
 
@@ -37,7 +37,9 @@ def _merge(outs: list[Tensor], lses: list[Tensor]) -> tuple[Tensor, Tensor]:
         out, lse = _merge([out for out, _ in merged], [lse for _, lse in merged])
         return out.to(outs[0].dtype), lse
     tensors = {str(n): tensor for n, tensor in enumerate(outs + lses)}
-    if passes.is_plain(tensors) and not (torch.is_grad_enabled() and any(one.requires_grad for one in outs + lses)):
+    if routes.is_plain(tensors.values()) and not (
+        torch.is_grad_enabled() and any(one.requires_grad for one in outs + lses)
+    ):
         return merging.merge(outs, lses)
     return operators.merge(outs, lses)
 

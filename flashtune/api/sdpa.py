@@ -6,8 +6,9 @@ import warnings
 import torch
 from torch import Tensor
 
-from ..runtime.request import Options, Tensors
-from .attend import attend, number, public
+from ..runtime import routes
+from ..runtime.request import Options, Tensors, laid_out_like
+from .attend import attend, number, public, route_of
 from .subclasses import CAUSAL_BIAS, kind_of
 
 
@@ -29,7 +30,13 @@ def scaled_dot_product_attention(
     counted from the top left, and may be combined with `attn_mask`. A query that sees no key gives zeros.
     `attn_mask` may be one of PyTorch's causal bias objects.
     """
+    inputs = (query, key, value) if attn_mask is None else (query, key, value, attn_mask)
+    settings = attn_mask is None, dropout_p, is_causal, scale, enable_gqa
+    if route := routes.recall(settings, inputs):
+        return route(*inputs)[0]
     tensors, options, leading = read_arguments(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+    if leading is None and routes.is_plain(inputs) and routes.is_constant(settings):
+        return routes.remember(settings, inputs, route_of(tensors, options))(*inputs)[0]
     out = attend(tensors, options)[0]
     return out if leading is None else out.reshape(*leading, *out.shape[2:])
 
@@ -54,10 +61,10 @@ def read_arguments(
             leading = None if _is_regular(query, key, value, enable_gqa) else _regularise(tensors, enable_gqa)
     else:
         leading = None if _is_regular(query, key, value, enable_gqa) else _regularise(tensors, enable_gqa)
-    strides = tensors["q"].stride()
+    order = laid_out_like(tensors["q"])
     scale = None if scale is None else number("scale", scale, tensors)
     dropout = dropout_p if type(dropout_p) is float else number("dropout_p", dropout_p, tensors)
-    options = Options(scale, bool(is_causal), dropout=dropout, sdpa=True, heads_outer=bool(strides[1] >= strides[2]))
+    options = Options(scale, bool(is_causal), dropout=dropout, sdpa=True, **order)
     return tensors, options, leading
 
 

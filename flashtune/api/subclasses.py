@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..runtime.passes import PYTORCH_SDPA
 from ..runtime.request import TERM_TENSORS, Options, Tensors, check, unknown_subclass, unpack
 
 DENSE, DISTRIBUTED, CAUSAL_BIAS, UNKNOWN = "dense", "distributed", "causal bias", "unknown"
@@ -37,7 +36,8 @@ def _singles_out_sdpa(cls: type) -> bool:
     named = [*hook.__code__.co_names, *hook.__code__.co_consts, *inspect.getclosurevars(hook).nonlocals.values()]
     named += [hook.__globals__.get(name, vars(cls).get(name)) for name in hook.__code__.co_names]
     named += [key for table in named if isinstance(table, (dict, set, frozenset, tuple, list)) for key in table]
-    return any(one is PYTORCH_SDPA or (type(one) is str and one == PYTORCH_SDPA.__name__) for one in named)
+    names = (one if type(one) is str else inspect.isroutine(one) and getattr(one, "__name__", "") for one in named)
+    return "scaled_dot_product_attention" in names
 
 
 # This is what torch.compiler.assume_constant_result does, after importing the whole compiler.
@@ -79,4 +79,4 @@ def without_causal_bias(tensors: Tensors, options: Options) -> tuple[Tensors, Op
             "go with a causal flag, a window or a positional bias; pass a bool mask"
         )
     tensors |= {name: tensor.transpose(1, 2) for name, tensor in zip("qkv", unpack(tensors), strict=True)}
-    return tensors, options._replace(causal=True, sdpa=top_left, heads_outer=False)
+    return tensors, options._replace(causal=True, sdpa=top_left, heads_outer=False, batch_place=0)

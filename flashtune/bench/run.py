@@ -11,9 +11,9 @@ import torch
 import torch.utils.deterministic
 from torch import Tensor
 
-from ..api.explain import explain
 from ..core.errors import brief
 from ..core.kernel import Choice
+from ..explanation import explain
 from ..measure.accuracy import Checker
 from ..measure.ceilings import Ceilings
 from ..measure.inputs import Inputs, give_bias, raise_scores

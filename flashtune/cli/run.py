@@ -33,7 +33,8 @@ def run(
 
     The program runs unchanged, as in `flashtune run -- python train.py`.
     """
-    from ..integrations.switch.tally import OURS, read_counts
+    from ..core.counts import OURS
+    from ..integrations.switch.tally import read_counts
     from ..program import FLASH_ATTN_VARIABLE, SWITCH_VARIABLE
     from ..program.run import run_program
 

@@ -1,21 +1,23 @@
 """A plan made ready to run on a GPU."""
 
-from collections.abc import Callable
-from functools import partial
+import threading
+from collections.abc import Callable, Sequence
+from operator import add, itemgetter
+from typing import Any
 
 import torch
 import triton
 
 from ..core.device import Device
 from ..core.errors import FlashtuneError, warn_once
-from ..core.plan import COUNTER, Launch, Plan, Pointer
+from ..core.plan import COUNTER, Plan, Pointer
 from .compile import Binary, compile_launch
-from .driver import Context, is_capturing, open_gpu
+from .driver import check, is_capturing, libcuda, open_gpu
 from .fallback import launch_with_triton
-from .launcher import PackedLaunch
+from .launcher import ParameterBlock
 from .signature import leaves
 
-Executable = Callable[[dict[str, torch.Tensor]], None]
+Launcher = Callable[[Sequence[torch.Tensor]], None]  # takes the buffers in their order
 
 
 class UnusableError(FlashtuneError):
@@ -36,34 +38,69 @@ def compile_plan(plan: Plan, device: Device) -> list[Binary]:
     return binaries
 
 
-def _bind(launch: Launch, binary: Binary) -> Callable[[dict[str, int], Context, int], None]:
-    return PackedLaunch(launch, binary, binary.abi) if binary.abi else partial(launch_with_triton, launch, binary)
+class Executable:
+    """A plan's loaded binaries and parameter block. All layouts that give the same launches share one."""
+
+    def __init__(self, plan: Plan, binaries: Sequence[Binary], buffers: Sequence[str], where: torch.device) -> None:
+        """`buffers` names the tensors that a launch will be given, "scratch" included if the plan has any."""
+        self._where, self._index, self._gpu = where, where.index, open_gpu(where.index)
+        self._block, self._lock = ParameterBlock(plan.launches, binaries), threading.Lock()
+        self._launches = list(zip(plan.launches, binaries, self._block.launches, strict=True))
+        self._buffers = (*buffers, COUNTER.buffer)
+        pointers = (leaf for launch in plan.launches for _, leaf in leaves(launch.arguments))
+        self._counts = any(isinstance(leaf, Pointer) and leaf.view.buffer == COUNTER.buffer for leaf in pointers)
+        # The spare places make it give a tuple however few views there are.
+        self._of_views = itemgetter(*(self._buffers.index(view.buffer) for view in self._block.views), 0, 0)
+        self.layout = tuple(view.offset for view in self._block.views), tuple(self._block.numbers)
+
+    def bind(self, offsets: tuple[int, ...], numbers: tuple[Any, ...]) -> Launcher:
+        """Takes the plan's own `layout`, or the values that it has at other sizes."""
+        block, cuda, packed = self._block, libcuda(), b""
+
+        def launch(tensors: Sequence[torch.Tensor]) -> None:
+            """In the current context, as PyTorch's own kernels do: a green context's stream 0 is not the primary's."""
+            nonlocal packed
+            if not (context := self._gpu.current_context()):
+                with self._gpu:
+                    return self.bind(offsets, numbers)(tensors)
+            stream = torch._C._cuda_getCurrentRawStream(self._index)
+            addresses = [tensor.data_ptr() for tensor in tensors]
+            if self._counts:
+                # Launches on one stream run in turn and can share a counter. A graph may be replayed on any stream.
+                own = torch.zeros(1, dtype=torch.int32, device=self._where) if stream and is_capturing(stream) else None
+                addresses.append(context.counter(stream) if own is None else own.data_ptr())
+            with self._lock:
+                block.pack_addresses(block.addresses, 0, *map(add, self._of_views(addresses), offsets))
+                if packed:
+                    block.memory[:] = packed
+                    for descriptor, address in block.descriptors:
+                        if status := cuda.cuTensorMapReplaceAddress(descriptor, address):
+                            check(status, "moving a TMA descriptor")
+                else:
+                    block.pack_numbers(block.memory, 0, *numbers)
+                    for encoding in block.encodings:
+                        if status := cuda.cuTensorMapEncodeTiled(*encoding):
+                            check(status, "encoding a TMA descriptor")
+                    packed = bytes(block.memory)
+                for planned, binary, ready in self._launches:
+                    if ready is None:
+                        named = dict(zip(self._buffers, addresses, strict=False))
+                        launch_with_triton(planned, binary, named, context, stream)
+                        continue
+                    config, ready.stream.value = ready.config, stream
+                    function = context.loaded.get(binary) or context.load(binary)
+                    if status := cuda.cuLaunchKernelEx(config, function, ready.places, None):
+                        check(status, f"launching {binary.name}")
+
+        return launch
 
 
 def make_executable(
     plan: Plan, device: Device, where: torch.device, binaries: list[Binary] | None = None
-) -> Executable:
-    """The result takes every buffer by name, "scratch" included if the plan has any."""
-    index, gpu = where.index, open_gpu(where.index)
-    launches = [_bind(*pair) for pair in zip(plan.launches, binaries or compile_plan(plan, device), strict=True)]
-    counts = any(leaf == Pointer(COUNTER) for launch in plan.launches for _, leaf in leaves(launch.arguments))
-    current_stream = torch._C._cuda_getCurrentRawStream
-
-    def launch_all(tensors: dict[str, torch.Tensor], context: Context) -> None:
-        stream = current_stream(index)
-        addresses = {name: tensor.data_ptr() for name, tensor in tensors.items()}
-        if counts:
-            # Launches on one stream run in turn and can share a counter. A graph may be replayed on any stream.
-            own = torch.zeros(1, dtype=torch.int32, device=where) if is_capturing(stream) else None
-            addresses["counter"] = context.counter(stream) if own is None else own.data_ptr()
-        for launch in launches:
-            launch(addresses, context, stream)
-
-    def run(tensors: dict[str, torch.Tensor]) -> None:
-        """In the current context, as PyTorch's own kernels do: a green context's stream 0 is not the primary's."""
-        if context := gpu.current_context():
-            return launch_all(tensors, context)
-        with gpu:
-            launch_all(tensors, gpu.primary)
-
-    return run
+) -> Callable[[dict[str, torch.Tensor]], None]:
+    """For one layout. The result takes the plan's buffers by name."""
+    views = (getattr(leaf, "view", COUNTER) for launch in plan.launches for _, leaf in leaves(launch.arguments))
+    buffers = sorted({view.buffer for view in views} - {COUNTER.buffer})
+    executable = Executable(plan, binaries or compile_plan(plan, device), buffers, where)
+    launch = executable.bind(*executable.layout)
+    return lambda tensors: launch([tensors[name] for name in buffers])

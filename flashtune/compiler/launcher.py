@@ -7,13 +7,12 @@ times as long as a small attention does. Here parameters are packed once, and a 
 import ctypes
 import re
 import struct
-import threading
-from collections.abc import Iterator, Mapping
-from ctypes import c_int, c_uint, c_uint32, c_uint64, c_void_p
+from collections.abc import Iterator, Sequence
+from ctypes import c_int, c_uint64, c_void_p
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from ..core.call import View
 from ..core.plan import Launch, Pointer, Stride, TensorMap
-from .driver import Context, check, libcuda
 from .signature import leaves
 
 if TYPE_CHECKING:
@@ -68,76 +67,83 @@ class _LaunchAttribute(ctypes.Structure):
     _fields_ = (("id", c_int), ("value", c_uint64 * 8))
 
 
-class _LaunchConfig(ctypes.Structure):
-    _fields_ = (
-        ("grid", c_uint * 3),
-        ("block", c_uint * 3),
-        ("shared_bytes", c_uint),
-        ("stream", c_void_p),
-        ("attributes", ctypes.POINTER(_LaunchAttribute)),
-        ("attribute_count", c_uint),
-    )
+_PDL = _LaunchAttribute(6, (1,))  # CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+_LAUNCH_CONFIG, _STREAM_OFFSET = "7IPPI", 32  # CUlaunchConfig: grid, block, shared bytes, stream, attributes, count
 
 
-_PDL = ctypes.pointer(_LaunchAttribute(6, (1,)))  # CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+class PackedLaunch(NamedTuple):
+    """What `cuLaunchKernelEx` takes."""
+
+    config: c_void_p
+    stream: c_void_p  # the config's field
+    places: Any  # the address of each parameter
 
 
-class _Descriptor:
-    """A TMA descriptor that is encoded again only when its tensor has moved."""
+class ParameterBlock:
+    """The memory that the driver reads the launches of a plan from.
 
-    def __init__(self, tensor_map: TensorMap, box: list[int], swizzle: int) -> None:
-        view, rank = tensor_map.view, len(box)
-        self.buffer, self._offset, self._base = view.buffer, view.offset, -1
-        self._storage = ctypes.create_string_buffer(2 * _DESCRIPTOR_BYTES)
-        self.address = -(-ctypes.addressof(self._storage) // _DESCRIPTOR_BYTES) * _DESCRIPTOR_BYTES
-        self._head = c_void_p(self.address), _TMA_DTYPES[view.dtype], rank
-        shape = (c_uint64 * rank)(*view.shape[::-1])
-        strides = (c_uint64 * rank)(*(stride * view.item_bytes for stride in view.strides[-2::-1]))
-        box_shape, steps = (c_uint32 * rank)(*box[::-1]), (c_uint32 * rank)(*[1] * rank)
-        self._tail = shape, strides, box_shape, steps, 0, swizzle, _L2_PROMOTION_128B, 0  # no interleave; zero fill
+    `memory` holds the TMA descriptors and then `numbers`: all that depends on the layout but not on the addresses.
+    `addresses` has a cell for each of `views`.
+    """
 
-    def point_at(self, base: int) -> None:
-        if base != self._base:
-            status = libcuda().cuTensorMapEncodeTiled(*self._head, c_void_p(base + self._offset), *self._tail)
-            check(status, "encoding a TMA descriptor")
-            self._base = base
+    def __init__(self, launches: Sequence[Launch], binaries: Sequence["Binary"]) -> None:
+        parameters = [list(_parameters(launch)) for launch in launches]
+        every = [value for launch in parameters for _, value in launch]
+        maps = sum(isinstance(value, TensorMap) for value in every)
+        room = _DESCRIPTOR_BYTES * (2 * maps + len(launches)) + 8 * len(every)
+        self._storage = ctypes.create_string_buffer(room + _DESCRIPTOR_BYTES)
+        skipped = -ctypes.addressof(self._storage) % _DESCRIPTOR_BYTES
+        self._base, self._format = ctypes.addressof(self._storage) + skipped, f"{_DESCRIPTOR_BYTES * maps}x"
+        self.addresses = (c_uint64 * len(every))()
+        self.views: list[View] = []
+        self.numbers: list[Any] = []
+        self.descriptors: list[tuple[c_void_p, c_void_p]] = []  # what `cuTensorMapReplaceAddress` takes
+        self.encodings: list[tuple[Any, ...]] = []  # what `cuTensorMapEncodeTiled` takes
+        self.launches = [
+            binary.abi and self._add_launch(launch, binary.shared_bytes, binary.abi, own)
+            for launch, binary, own in zip(launches, binaries, parameters, strict=True)
+        ]
+        self.pack_numbers = struct.Struct(self._format).pack_into
+        self.pack_addresses = struct.Struct(f"{len(self.views)}Q").pack_into
+        self.memory = memoryview(self._storage).cast("B")[skipped : skipped + struct.calcsize(self._format)]
 
-
-class PackedLaunch:
-    """A launch with everything but the buffers' addresses, the context and the stream filled in."""
-
-    def __init__(self, launch: Launch, binary: "Binary", abi: ABI) -> None:
-        self._binary, self._lock = binary, threading.Lock()
-        self._pointers: list[tuple[str, int]] = []
-        self._descriptors: list[_Descriptor] = []
-        # An 8-byte cell for each parameter. Pointers fill cells from the front, so one `pack_into` sets them all.
-        parameters = list(_parameters(launch))
-        self._cells = (c_uint64 * len(parameters))()
-        front, back, places = ctypes.addressof(self._cells), ctypes.sizeof(self._cells), []
+    def _add_launch(self, launch: Launch, shared: int, abi: ABI, parameters: list[tuple[str, Any]]) -> PackedLaunch:
+        boxes, places = iter(abi.tensor_maps), []
         for form, value in parameters:
             if isinstance(value, Pointer):
-                places.append(front + 8 * len(self._pointers))
-                self._pointers.append((value.view.buffer, value.view.offset))
+                places.append(self._add_address(value.view))
             elif isinstance(value, TensorMap):
-                self._descriptors.append(_Descriptor(value, *abi.tensor_maps[len(self._descriptors)]))
-                places.append(self._descriptors[-1].address)
+                places.append(self._add_descriptor(value.view, *next(boxes)))
             else:
-                back -= 8
-                struct.pack_into(form, self._cells, back, value)
-                places.append(front + back)
-        self._places = (c_void_p * len(places))(*places)
-        self._pack = struct.Struct(f"{len(self._pointers)}Q").pack_into
-        grid, block = (launch.programs, 1, 1), (abi.threads, 1, 1)
-        self._config = _LaunchConfig(grid, block, binary.shared_bytes, None, _PDL, launch.pdl)
-        self._config_pointer, self._launch = ctypes.byref(self._config), libcuda().cuLaunchKernelEx
+                places.append(self._add_numbers(form, value))
+        sizes = launch.programs, 1, 1, abi.threads, 1, 1, shared
+        config = self._add_numbers(_LAUNCH_CONFIG, *sizes, 0, ctypes.addressof(_PDL), launch.pdl)
+        stream = c_void_p.from_address(config + _STREAM_OFFSET)
+        return PackedLaunch(c_void_p(config), stream, (c_void_p * len(places))(*places))
 
-    def __call__(self, addresses: Mapping[str, int], context: Context, stream: int) -> None:
-        """`context` must be current."""
-        function = context.loaded.get(self._binary) or context.load(self._binary)
-        with self._lock:
-            self._pack(self._cells, 0, *[addresses[buffer] + offset for buffer, offset in self._pointers])
-            for descriptor in self._descriptors:
-                descriptor.point_at(addresses[descriptor.buffer])
-            self._config.stream = stream
-            if status := self._launch(self._config_pointer, function, self._places, None):
-                check(status, f"launching {self._binary.name}")
+    def _add_numbers(self, form: str, *values: Any) -> int:
+        """Like the two below, it returns the address of what it added."""
+        address = self._base + struct.calcsize(self._format)
+        self._format += f"{form}0q"  # padded to 8 bytes
+        self.numbers += values
+        return address
+
+    def _add_address(self, view: View) -> int:
+        self.views.append(view)
+        return ctypes.addressof(self.addresses) + 8 * (len(self.views) - 1)
+
+    def _add_descriptor(self, view: View, box: list[int], swizzle: int) -> int:
+        descriptor, rank = self._base + _DESCRIPTOR_BYTES * len(self.descriptors), len(box)
+        tensor = c_void_p.from_address(self._add_address(view))
+        arrays = (
+            self._add_numbers(f"{rank}Q", *view.shape[::-1]),
+            self._add_numbers(f"{rank - 1}Q", *(stride * view.item_bytes for stride in view.strides[-2::-1])),
+            self._add_numbers(f"{rank}I", *box[::-1]),
+            self._add_numbers(f"{rank}I", *[1] * rank),
+        )
+        modes = 0, swizzle, _L2_PROMOTION_128B, 0  # no interleave; zero fill
+        self.descriptors.append((c_void_p(descriptor), tensor))
+        self.encodings.append(
+            (c_void_p(descriptor), _TMA_DTYPES[view.dtype], rank, tensor, *map(c_void_p, arrays), *modes)
+        )
+        return descriptor

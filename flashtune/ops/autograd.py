@@ -1,23 +1,22 @@
 """The gradient formula, for the operators and for plain eager calls, and the errors for what has no derivative."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._functorch import is_legacy_batchedtensor
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 from torch.autograd.function import Function, _SingleLevelFunction
 
 from ..core.errors import FlashtuneError
-from ..runtime import passes
-from ..runtime.request import DIFFERENTIABLE, SCORE_TENSORS, Options, Tensors, has_gradient
+from ..runtime import passes, routes
+from ..runtime.request import DIFFERENTIABLE, Options, Tensors, for_backward, has_gradient
 from . import operators
 from .operators import APPEND, ATTENTION, BACKWARD, FLEX_ATTENTION, FLEX_BACKWARD, LIBRARY, Operator, define
-
-Pass = Callable[[Tensors, Options], Tensors]
 
 _USE_MATH = "Use torch.nn.functional.scaled_dot_product_attention under sdpa_kernel(SDPBackend.MATH)"
 NO_SECOND_DERIVATIVE = f"flashtune has no second derivative (double backward). {_USE_MATH} for that."
@@ -67,47 +66,61 @@ class _NoGradient(_ReverseMode):
         return None, None, *refused
 
 
+@dataclass(frozen=True, eq=False)
+class _Forward:
+    """A forward pass in training. Those of plain tensors are kept, and key the routes of their backward passes."""
+
+    run: routes.Route  # gives out, perhaps lse, and statistics
+    names: tuple[str, ...]  # of its inputs, and then of those results
+    options: Options
+    is_plain: bool
+
+
 class _Attention(_ReverseMode):
     @staticmethod
-    def forward(ctx: Any, run: Pass, request: tuple[Tensors, Options], *_: Tensor) -> tuple[Tensor, Tensor | None]:
-        tensors, options = request
-        results = run(tensors, options)
-        ctx.request = (*tensors, *results), options, run is passes.forward
-        ctx.save_for_backward(*tensors.values(), *results.values())
+    def forward(ctx: Any, forward: _Forward, *inputs: Tensor) -> Any:
+        ctx.attention, results = forward, forward.run(*inputs)
+        ctx.save_for_backward(*inputs, *results)
         ctx.set_materialize_grads(False)
-        return results["out"], results.get("lse")
+        return (*results[:-1],)
 
     @staticmethod
-    def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Tensor | None, ...]:
-        (names, options, eager), needs = ctx.request, ctx.needs_input_grad
-        if d_out is None and d_lse is None:
-            return (None,) * len(needs)
-        tensors = dict(zip(names, ctx.saved_tensors, strict=False))
-        lse = tensors.pop("lse", None)
-        incoming = {"d_out": torch.zeros_like(tensors["out"]) if d_out is None else d_out}
-        if d_lse is not None and options.wants_lse:
-            incoming["d_lse"] = d_lse
-        tensors |= incoming
-        if "attn_mask" in tensors and needs[2 + names.index("attn_mask")]:
-            options = options._replace(mask_gradient=True)
-        if options.score_mod:
-            wanted = (n for n, name in enumerate(SCORE_TENSORS) if name in tensors and needs[2 + names.index(name)])
-            options = options._replace(captured_gradients=sum(1 << n for n in wanted))
-        # With gradients on (create_graph=True), the operator leaves a node that refuses to be differentiated.
-        direct = eager and not torch.is_grad_enabled() and passes.is_plain(incoming)
-        direct = direct and not any(map(is_legacy_batchedtensor, incoming.values()))  # from is_grads_batched=True
-        results = (passes.backward if direct else operators.backward)(tensors, options)
-        gradients: list[Tensor | None] = [None, None]
-        for name, needed in zip(names, needs[2:], strict=False):
-            if not needed:
-                gradients.append(None)
-            elif name == "sinks":
-                gradients.append(_sinks_gradient(tensors, lse, results["delta"]))
-            elif name in DIFFERENTIABLE:
-                gradients.append(results["d_" + name])
-            else:  # a placeholder, which only the refusing node from `with_gradient` receives
-                gradients.append(results["delta"].sum().expand(tensors[name].shape))
-        return tuple(gradients)
+    def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
+        given = (*ctx.saved_tensors, *incoming)
+        if route := routes.recall(ctx.attention, given):
+            return route(*given)
+        return _gradients(ctx.attention, ctx.needs_input_grad[1:], given)
+
+
+def _gradients(forward: _Forward, needs: tuple[bool, ...], given: tuple[Any, ...]) -> tuple[Tensor | None, ...]:
+    """`given` are the saved tensors and the incoming gradients. The first result is for `forward` itself."""
+    named = zip((*forward.names, "d_out", "d_lse"), given, strict=False)
+    tensors = {name: tensor for name, tensor in named if tensor is not None}
+    if "d_out" not in tensors and "d_lse" not in tensors:
+        return (None,) * (1 + len(needs))
+    wanted = [name if needed else None for name, needed in zip(forward.names, needs, strict=False)]
+    lse, options = tensors.pop("lse", None), for_backward(forward.options, wanted)
+    if "d_out" not in tensors:
+        tensors["d_out"] = torch.zeros_like(tensors["out"])
+    incoming = [tensors[name] for name in ("d_out", "d_lse") if name in tensors]
+    # With gradients on (create_graph=True), the operator leaves a node that refuses to be differentiated.
+    direct = forward.is_plain and not torch.is_grad_enabled() and routes.is_plain(incoming)
+    if direct and lse is None and DIFFERENTIABLE.issuperset(filter(None, wanted)):
+        bound = passes.Bound("backward", tensors, options)
+        pick = itemgetter(-1, *(bound.results.index(f"d_{name}") if name else -1 for name in wanted))
+        return routes.remember(forward, given, lambda *inputs: pick((*bound.run(*inputs), None)))(*given)
+    results = (passes.backward if direct else operators.backward)(tensors, options)
+    gradients: list[Tensor | None] = [None]
+    for name in wanted:
+        if name is None:
+            gradients.append(None)
+        elif name == "sinks":
+            gradients.append(_sinks_gradient(tensors, lse, results["delta"]))
+        elif name in DIFFERENTIABLE:
+            gradients.append(results["d_" + name])
+        else:  # a placeholder, which only the refusing node from `_applied` receives
+            gradients.append(results["delta"].sum().expand(tensors[name].shape))
+    return tuple(gradients)
 
 
 def _sinks_gradient(tensors: Tensors, lse: Tensor, delta: Tensor) -> Tensor:
@@ -124,16 +137,25 @@ def _sinks_gradient(tensors: Tensors, lse: Tensor, delta: Tensor) -> Tensor:
 without_gradient = _NoGradient.apply  # type: ignore[attr-defined]
 
 
-def with_gradient(tensors: Tensors, options: Options, run: Pass) -> tuple[Tensor, Any]:
+def _in_training(tensors: Tensors, options: Options) -> Options:
+    return options._replace(training=True, wants_lse=options.wants_lse or "sinks" in tensors)
+
+
+def recording(tensors: Tensors, options: Options) -> routes.Route:
+    """The route of a plain call that needs a gradient."""
+    bound = passes.Bound("forward", tensors, options := _in_training(tensors, options))
+    return _applied(_Forward(bound.run, (*tensors, *bound.results), options, True), tensors)
+
+
+def _applied(forward: _Forward, tensors: Tensors) -> routes.Route:
     """An input that has no gradient gets a node of its own, which raises only if that gradient is asked for."""
-    options = tuple.__new__(Options, (*options[:-1], True))  # sets `training`, several times as fast as _replace
-    if "sinks" in tensors:
-        options = options._replace(wants_lse=True)
-    inputs = tensors
-    for name in tensors:
-        if name not in DIFFERENTIABLE and (tensor := tensors[name]).requires_grad:
-            inputs = inputs | {name: without_gradient(NO_INPUT_GRADIENT.format(name), tensor.detach, tensor)}
-    return _Attention.apply(run, (tensors, options), *inputs.values())  # type: ignore[attr-defined]
+    apply = partial(_Attention.apply, forward)  # type: ignore[attr-defined]
+    refused = {name for name, tensor in tensors.items() if name not in DIFFERENTIABLE and tensor.requires_grad}
+
+    def guarded(name: str, tensor: Tensor) -> Tensor:
+        return without_gradient(NO_INPUT_GRADIENT.format(name), tensor.detach, tensor) if name in refused else tensor
+
+    return (lambda *inputs: apply(*map(guarded, forward.names, inputs))) if refused else apply
 
 
 def _redispatcher(operator: Operator, keys: Any) -> Callable[..., Any]:
@@ -171,17 +193,17 @@ def _attention_kernel(operator: Operator, keys: Any, *arguments: Any) -> Any:
     tensors, asked = operator.unflatten(arguments)
     if not has_gradient(tensors, asked):
         return _refusing_kernel(operator, NO_CACHE_GRADIENT, keys, *arguments)
-    redispatch = _redispatcher(operator, keys)
-    results: Tensors = {}
+    redispatch, options, results = _redispatcher(operator, keys), _in_training(tensors, asked), dict[str, Tensor]()
+    kept = ("out", "lse", "statistics") if options.wants_lse else ("out", "statistics")
 
-    def run(tensors: Tensors, options: Options) -> Tensors:
+    def run(*_: Tensor) -> list[Tensor]:
         results.update(zip(operator.results, redispatch(*operator.flatten(tensors, options)), strict=True))
-        return results
+        return [results[name] for name in kept]
 
     with enable_single_level_autograd_function():
-        out, lse = with_gradient(tensors, asked, run)
+        out, *lse = _applied(_Forward(run, (*tensors, *kept), options, False), tensors)(*tensors.values())
     nothing = partial(out.new_empty, 0)
-    return out, lse if asked.wants_lse else nothing(), results["statistics"] if asked.training else nothing()
+    return out, lse[0] if asked.wants_lse else nothing(), results["statistics"] if asked.training else nothing()
 
 
 _register = partial(LIBRARY.impl, dispatch_key="Autograd", with_keyset=True)

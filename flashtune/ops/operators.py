@@ -1,7 +1,7 @@
 """The passes as PyTorch custom ops, for torch.compile, export and anything else that intercepts operators."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from operator import itemgetter
 from typing import Any
 
@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 from ..core.score_terms import SCORE_TERMS
-from ..runtime import passes
+from ..runtime import passes, routes
 from ..runtime.describe import result_layouts
 from ..runtime.request import (
     APPENDED,
     DESCALES,
     FUNCTION_INPUTS,
     INPUTS,
+    OPERANDS,
     SCORE_TENSORS,
     Options,
     Tensors,
@@ -36,6 +37,7 @@ _FIXED_OPTIONS = (
     "bool wants_lse, SymInt max_seqlen_q, SymInt max_seqlen_k, bool cached, SymInt cache_length, SymInt appended, "
     "SymInt splits, bool sdpa, bool heads_outer, bool training"
 ).split(", ")
+_ADDED_TENSORS = ("q_descale", "draft_mask")
 _FUNCTIONS = ["str score_mod", "str mask_mod", "int block_q", "int block_k", *(f"Tensor? {n}" for n in FUNCTION_INPUTS)]
 # PyTorch allows an operator 64 arguments, so those with functions leave out what `flex_attention` cannot be given.
 _SERVING = ("cache_seqlens", "cache_batch_idx", "cache_leftpad", "block_table", *DESCALES, "draft_mask")
@@ -54,6 +56,15 @@ def define(name: str, schema: str, kernel: Callable[..., Any], fake: Callable[..
     return getattr(torch.ops.flashtune, name).default
 
 
+@cache
+def _pickers(*classes: type) -> tuple[Any, Any] | None:
+    """Functions that pick the tensors and the settings from arguments of these classes, if they are all plain."""
+    tensors = [place for place, one in enumerate(classes) if one in (Tensor, torch.nn.Parameter)]
+    settings = [place for place, one in enumerate(classes) if one in (bool, int, float, str)]
+    is_plain = len(tensors) + len(settings) + classes.count(type(None)) == len(classes)
+    return (itemgetter(*tensors), itemgetter(*settings)) if is_plain and len(tensors) > 1 and settings else None
+
+
 class Operator:
     """One pass. Its parameters are named as the tensors and options of a request."""
 
@@ -64,15 +75,18 @@ class Operator:
         flex = "str score_mod" in trailing
         inputs = [n for n in INPUTS if not (flex and n in _SERVING)]
         fixed = [n for n in _FIXED_TENSORS if n in inputs]
-        self.inputs = (*leading, *inputs, *(FUNCTION_INPUTS if flex else ()))
         self.written = ("k", "v") if pass_ == "append" else ()
         declared = [f"Tensor({n}!) {n}" if n in self.written else f"Tensor? {n}" for n in (*leading, *fixed)]
         declared += [*_FIXED_OPTIONS, *trailing]
-        declared += [f"Tensor? {n}=None" for n in inputs if n not in fixed]
+        declared += [f"Tensor? {n}=None" for n in _ADDED_TENSORS if n in inputs] + ["int batch_place=0"]
+        declared += [f"Tensor? {n}=None" for n in inputs if n not in (*fixed, *_ADDED_TENSORS)]
         declared += [f"float {n}=0.0" for n in _NUMBERS if f"float {n}" not in _FIXED_OPTIONS]
         schema = f"({', '.join(declared)}) -> ({', '.join(['Tensor'] * len(results))})"
         self.overload = define(name, schema, self._kernel, self.fake)
         self.parameters = [parameter.name for parameter in self.overload._schema.arguments]
+        self.inputs = [name for name in self.parameters if name in OPERANDS or name in leading]
+        if not self.written:
+            self._dispatch, self.overload._op = self.overload._op, self._shortcut
 
     def __call__(self, tensors: Tensors, options: Options) -> Tensors:
         returned = self.overload(*self.flatten(tensors, options))
@@ -93,6 +107,23 @@ class Operator:
         """An operator has a fixed number of results, so those that were not wanted are empty."""
         flat = [results[name] if name in results else q.new_empty(0) for name in self.results]
         return tuple(flat) if len(flat) > 1 else flat[0]
+
+    @routes.hidden_from_dynamo
+    def _shortcut(self, *arguments: Any, **named: Any) -> Any:
+        """A compiled graph calls the operator at every step. When nothing else must see it, it skips the dispatcher."""
+        pickers = None if named or torch._C._is_torch_function_mode_enabled() else _pickers(*map(type, arguments))
+        if pickers is None:
+            return self._dispatch(*arguments, **named)
+        inputs, key = pickers[0](arguments), (self, pickers, pickers[1](arguments))
+        if route := routes.recall(key, inputs):
+            return route(*inputs)
+        if not routes.is_plain(inputs) or (torch.is_grad_enabled() and torch._C._any_requires_grad(*inputs)):
+            return self._dispatch(*arguments)
+        bound, q = passes.Bound(self.pass_, *self.unflatten(arguments)), arguments[self.parameters.index("q")]
+        unwanted = [name for name in self.results if name not in bound.results]
+        pick, blanks = itemgetter(*map([*bound.results, *unwanted].index, self.results)), [((0,), (1,), q.dtype)]
+        blanks *= len(unwanted)
+        return routes.remember(key, inputs, lambda *given: pick(bound.run(*given) + bound.allocate(blanks)))(*inputs)
 
     def _kernel(self, *arguments: Any) -> Any:
         tensors, options = self.unflatten(arguments)

@@ -22,6 +22,7 @@ from .request import (
     check,
     dtype_name,
     has_fp8_keys,
+    has_gradient,
     output_dtype,
 )
 
@@ -52,7 +53,7 @@ def problem_of(tensors: Tensors, options: Options, pass_: str | None = None) -> 
         fp8_cache=has_fp8_keys(tensors, options),
         fp8_queries=tensors["q"].dtype == torch.float8_e4m3fn,
         draft="draft_mask" in tensors,
-        deterministic=pass_ == "backward" and (options.deterministic or torch.are_deterministic_algorithms_enabled()),
+        deterministic=pass_ == "backward" and options.deterministic,
         score_mod=options.score_mod,
         mask_mod=options.mask_mod,
         block_size=(options.block_q, options.block_k),
@@ -88,10 +89,22 @@ def layouts_of(tensors: Tensors) -> Layouts:
     return _with_values_in_keys(layouts) if is_latent_view(tensors) else layouts
 
 
+def calls_of(tensors: Tensors, options: Options, first_pass: str | None = None) -> list[Call]:
+    """The forward or the decode call, or in a serving step both; and the backward call if there can be one."""
+    inputs = layouts_of(tensors)
+    calls = [call_of(problem_of(tensors, options, first_pass), inputs, options)]
+    if rest := decode_call(calls[0]):
+        calls.append(rest)
+    if calls[0].problem.pass_ == "forward" and has_gradient(tensors, options):
+        options = options._replace(deterministic=options.deterministic or torch.are_deterministic_algorithms_enabled())
+        calls.append(call_of(problem_of(tensors, options, "backward"), inputs, options))
+    return calls
+
+
 def is_latent_view(tensors: Tensors) -> bool:
     """Whether v is the leading columns of k, in MLA's cache."""
     k, v = tensors.get("k"), tensors.get("v")
-    if k is None or v is None or k.shape[-1:] != LATENT_DIMS[:1] or v.shape[-1:] != LATENT_DIMS[1:]:
+    if k is None or v is None or not k.shape or k.shape[-1] != LATENT_DIMS[0] or v.shape[-1:] != LATENT_DIMS[1:]:
         return False
     return k.data_ptr() == v.data_ptr() and k.stride() == v.stride()
 
@@ -162,9 +175,11 @@ def result_layouts(pass_: str, inputs: Mapping[str, Any], options: Options) -> L
     per_row = (q[-2], q[0]) if "cu_seqlens_q" in inputs else q[:3] if options.sdpa else (q[0], q[-2], q[1])
 
     def rows(name: str, shape: tuple[int, ...]) -> View:
-        if options.sdpa and not options.heads_outer:
-            return View.dense(name, dtype, (shape[0], shape[2], shape[1], shape[3])).permute(0, 2, 1, 3)
-        return View.dense(name, dtype, tuple(shape))
+        if not options.sdpa:
+            return View.dense(name, dtype, tuple(shape))
+        order = [1, 2, 3] if options.heads_outer else [2, 1, 3]  # the axes in memory, outermost first
+        order.insert(options.batch_place, 0)
+        return View.dense(name, dtype, tuple(shape[axis] for axis in order)).permute(*map(order.index, range(4)))
 
     if pass_ == "append":
         results = [rows("rotated_q", q)] if "rotary_cos" in inputs else []

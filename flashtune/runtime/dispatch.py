@@ -4,14 +4,14 @@ import functools
 import importlib
 import os
 import pkgutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 
 from ..compiler.compile import Binary
-from ..compiler.executable import Executable, UnusableError, compile_plan, make_executable
+from ..compiler.executable import UnusableError, compile_plan, make_executable
 from ..compiler.signature import map_leaves
 from ..core.call import Call
 from ..core.device import Device
@@ -19,13 +19,16 @@ from ..core.errors import FlashtuneError, FlashtuneWarning, HostError, brief, wa
 from ..core.kernel import Choice, Kernel
 from ..core.plan import Plan, Pointer
 from ..core.problem import Problem
+from ..core.profile import Entry
+from ..core.sizes import is_among
 from ..hardware.cards import INTERPRETER
 from ..hardware.cuda import cuda_device
 from ..hardware.emulation import planned_device
 from ..kernels.common.numerics import INTERPRETED
 from ..kernels.portable.append import plan_append
 from ..kernels.registry import is_stale, kernels_for
-from ..store.lookup import Match, matches
+from ..store.files import user_directory
+from ..store.lookup import Match, matches, profiles_for
 from ..store.migration import predates
 
 _broken: dict[tuple[Any, ...], str] = {}  # variants that failed to compile, and why
@@ -159,7 +162,7 @@ def select_plan(choice: Choice, plan: Plan, device: Device) -> Selection:
     return Selection(choice, plan, [] if INTERPRETED else compile_plan(plan, device), None, {})
 
 
-def launcher(selection: Selection, device: Device, where: torch.device) -> Executable:
+def launcher(selection: Selection, device: Device, where: torch.device) -> Callable[[dict[str, torch.Tensor]], None]:
     if not INTERPRETED:
         return make_executable(selection.plan, device, where, selection.binaries)
     from ..cpu.interpreter import interpret  # it needs numpy
@@ -174,16 +177,33 @@ def fitting_matches(problem: Problem, device: Device) -> Iterator[Match]:
     Where those differ, as when only one problem has enough tiles to fill the card, the best configs differ too.
     """
     named = {kernel.name: kernel for kernel in kernels_for(device, problem.pass_)}
-    for match in matches(problem, device):
+    own_default = functools.cache(lambda kernel: _default(kernel, problem, device))
+    for match in matches(_rounded(problem, device), device):
         kernel = named.get(match.entry.choice.kernel)
-        if kernel is not None and _default(kernel, match.entry.problem, device) == _default(kernel, problem, device):
-            yield match
+        if kernel is not None and _stored_default(kernel, match.entry.problem, device) == own_default(kernel):
+            yield match._replace(exact=match.exact and match.entry.problem == problem)
 
 
-@functools.lru_cache(512)
+def stored_entries(device: Device) -> list[Entry]:
+    return [entry for _, profile in profiles_for(device, user_directory()) for entry in profile.entries]
+
+
+def _rounded(problem: Problem, device: Device) -> Problem:
+    """A size that no entry has counts as the middle of its half octave, so that like lengths share their entries."""
+    stored, sizes = [entry.problem for entry in stored_entries(device)], {}
+    for name in ("batch", "queries", "keys"):
+        size = getattr(problem, name)
+        is_exact = is_among(size, {getattr(other, name) for other in stored}) or size < 4
+        sizes[name] = int(size) if is_exact else round(2 ** ((size * size).bit_length() / 2 - 0.25))
+    return replace(problem, **sizes)  # type: ignore[arg-type]
+
+
 def _default(kernel: Kernel, problem: Problem, device: Device) -> list[Any]:
     drawbacks = [other.drawback(problem, device) for other in kernels_for(device, problem.pass_)]
     return [*drawbacks, *kernel.configs(problem, device)[:1]]
+
+
+_stored_default = functools.lru_cache(512)(_default)
 
 
 def _candidates(
@@ -194,7 +214,7 @@ def _candidates(
     problem = call.problem.in_any_batch("cache_seqlens" in call.views) if is_invariant else call.problem
 
     @functools.cache
-    def offered(kernel: Kernel) -> dict[Choice, Any]:  # only when needed: a growing cache comes here at every step
+    def offered(kernel: Kernel) -> dict[Choice, Any]:
         return {Choice.of(kernel, config): config for config in kernel.configs(problem, device)}
 
     defaults = in_default_order(kernels.values(), problem, device)

@@ -2,12 +2,11 @@
 
 from collections.abc import Callable, Sequence
 
-import torch
 from torch import Tensor
 
 from ..core.call import View
 from ..core.kernel import Choice
-from . import passes
+from . import routes
 from .describe import layouts_of
 from .request import Tensors
 
@@ -36,11 +35,9 @@ def merge_gradients(
 
 
 def _launch(tensors: Tensors, count: int) -> None:
-    layouts, where = layouts_of(tensors), tensors["out_0"].device
-    key = "merge", where, *layouts.values()
-    if key not in passes.active.prepared:
-        passes.active.prepared.keep(key, _prepare(layouts, count, where))
-    passes.active.prepared[key](tensors)
+    key, buffers = ("merge", *tensors), (*tensors.values(),)
+    launch = routes.recall(key, buffers) or routes.remember(key, buffers, _prepare(tensors, count))
+    launch(tensors)
 
 
 def _as_rows(name: str, view: View) -> View:
@@ -50,10 +47,10 @@ def _as_rows(name: str, view: View) -> View:
     return view.expand((1,) * (4 - len(view.shape)) + view.shape).without_idle_strides()
 
 
-def _prepare(layouts: dict[str, View], count: int, where: torch.device) -> Callable[[Tensors], None]:
+def _prepare(tensors: Tensors, count: int) -> Callable[[Tensors], None]:
     from ..kernels.portable.merge import plan_merge
     from . import dispatch  # these load Triton
 
-    plan = plan_merge({name: _as_rows(name, view) for name, view in layouts.items()}, count)
-    device = dispatch.device_of(where)
+    plan = plan_merge({name: _as_rows(name, view) for name, view in layouts_of(tensors).items()}, count)
+    device = dispatch.device_of(where := tensors["out_0"].device)
     return dispatch.launcher(dispatch.select_plan(Choice("portable.merge", ()), plan, device), device, where)

@@ -1,62 +1,32 @@
-"""Runs one pass on real tensors. All that depends only on layouts and options is prepared once and kept."""
+"""Runs one pass on real tensors. All that depends only on layouts and options is worked out once, as a `Bound`."""
 
 import os
 import sys
-from collections import OrderedDict, deque
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
+from itertools import starmap
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.nn import functional
 
 from ..core.call import Call, View
+from ..core.counts import OURS, counts
 from ..core.errors import FlashtuneError, warn_once
 from ..core.kernel import Choice
 from ..cpu import append as cpu_append
 from ..cpu import attention as cpu_attention
-from .describe import call_of, decode_call, is_latent_view, layouts_of, problem_of, result_layouts
+from . import routes
+from .describe import call_of, decode_call, layouts_of, problem_of, result_layouts
 from .request import Options, Tensors
+from .shape_class import Shaped
 
 PLAIN_PYTORCH = "pytorch"  # the kernel's name on the CPU path
-PYTORCH_SDPA = torch._C._nn.scaled_dot_product_attention
-_PLAIN_CLASSES = (Tensor, torch.nn.Parameter)
-_FEWEST_KEPT, _MOST_KEPT = 256, 2048
-_EXPORTING = torch.DispatchKey.PreDispatch
 # It allocates on the current GPU, past PyTorch's dispatcher, in a fraction of the time.
-_empty_on_current_gpu = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
-
-
-class Prepared(NamedTuple):
-    call: Call
-    kernel: str | None  # None if there is nothing to compute
-    launch: Callable[[Tensors], None]  # takes every buffer by name
-    allocations: list[tuple[str, tuple[int, ...], tuple[int, ...], torch.dtype]]  # the results, and scratch
-    device: torch.device
-    gpu: int | None  # the device's index, if `_empty_on_current_gpu` can serve it
-    choice: str  # the kernel with its config
-    passed_over: dict[str, str]
-
-
-class PreparedCalls(OrderedDict[Any, Any]):
-    """Calls that are ready to launch. It grows only when a call that was evicted comes back.
-
-    A growing heap makes Python's garbage collector walk all of it, which takes tenths of a second. So under
-    ever-changing lengths one call goes out for each that comes in.
-    """
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._evicted: deque[int] = deque(maxlen=_MOST_KEPT)
-
-    def keep(self, key: Any, prepared: Any) -> None:
-        if len(self) >= (_MOST_KEPT if hash(key) in self._evicted else _FEWEST_KEPT):
-            self._evicted.append(hash(self.popitem(last=False)[0]))
-        self[key] = prepared
+_empty_on_current_gpu = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,7 +36,8 @@ class Policy:
     forced: Mapping[str, Choice] = field(default_factory=dict)  # by pass; a call that it does not fit fails
     use_profiles: bool = True
     poison: bool = False  # fill results and scratch with NaN first, so that an unwritten element shows
-    prepared: PreparedCalls = field(default_factory=PreparedCalls)
+    known: routes.Recent = field(default_factory=routes.Recent)
+    classes: routes.Recent = field(default_factory=partial(routes.Recent, 64))
 
     def forced_pass(self, options: Options) -> str | None:
         """The pass that a forward call must take, if any."""
@@ -75,37 +46,98 @@ class Policy:
         return "forward" if "forward" in self.forced else None
 
 
-active = Policy()
+active = Policy(known=routes.known)
 # Each gives a context to be in while a kernel is launched.
-watchers: list[Callable[[Prepared, Tensors], AbstractContextManager[Any]]] = []
+watchers: list[Callable[["Bound", Tensors], AbstractContextManager[Any]]] = []
 
 
 @contextmanager
 def using(policy: Policy) -> Iterator[None]:
     """For the whole process, since autograd runs the backward pass on a thread of its own."""
     global active
-    before, active = active, policy
+    before, active, routes.known = active, policy, policy.known
     try:
         yield
     finally:
-        active = before
+        active, routes.known = before, before.known
 
 
-def is_plain(tensors: Tensors) -> bool:
-    """Whether nothing needs to see a custom op. Running the pass directly then saves tens of microseconds."""
-    if (
-        torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._is_tracing()
-        or torch._C._are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
-        or (torch._C._is_torch_function_mode_enabled() and torch._C._dispatch_tls_is_dispatch_key_included(_EXPORTING))
-    ):
-        return False
-    for tensor in tensors.values():
-        if type(tensor) not in _PLAIN_CLASSES or tensor.is_nested or tensor.is_sparse or tensor.is_neg():
-            return False
-    return not tensor.is_meta
+class _Recipe(NamedTuple):
+    """What the layouts of a shape class share, as long as they take the same config and launches."""
+
+    kernel: str | None  # None if there is nothing to compute
+    choice: str  # the kernel with its config
+    passed_over: dict[str, str]
+    results: tuple[str, ...]
+    launcher: Any = None  # given the numbers of one layout, it gives a function that takes the buffers
+
+
+class Bound:
+    """One pass, ready to run on tensors of given layouts."""
+
+    def __init__(self, pass_: str, tensors: Tensors, options: Options) -> None:
+        self._copied, self._counts, self._poisons = [], pass_ == "forward", active.poison
+        if pass_ == "forward" and in_context_parallel():
+            raise FlashtuneError(
+                "flashtune cannot run inside PyTorch's context_parallel: it would attend to this rank's shard alone. "
+                "Use flashtune.distributed, or torch.nn.functional.scaled_dot_product_attention."
+            )
+        if pass_ == "backward":
+            self._copied = [place for place, item in enumerate(tensors.items()) if _needs_a_copy(*item)]
+            tensors = dict(zip(tensors, self._copy([*tensors.values()]), strict=True))
+            if torch.are_deterministic_algorithms_enabled():
+                options = options._replace(deterministic=True)
+                if options.captured_gradients and tensors["q"].is_cuda:
+                    _refuse_atomics()
+        self.inputs, self.device, self._shaped = (*tensors,), tensors["q"].device, Shaped(tensors, options)
+        self.options = options
+        self._how = pass_, tensors["q"].dtype is torch.float32 and routes.matmul_precision() == "tf32", active
+        recipe, self._allocations, numbers = self._shaped.derive(_prepare, active.classes, *self._how)
+        self.kernel, self.choice, self.passed_over, self.results, launcher = recipe
+        self._launch, self._gpu = launcher(*numbers), self.device.index
+        self._counts &= self.kernel is not None
+
+    @cached_property
+    def call(self) -> Call:
+        layouts, options = self._shaped.request()
+        return _call(layouts, options, *self._how)
+
+    def run(self, *inputs: Tensor) -> list[Tensor]:
+        """Takes the tensors that `inputs` names, and gives those that `results` names."""
+        made = self.allocate(self._allocations)
+        buffers = [*(self._copy([*inputs]) if self._copied else inputs), *made]
+        if watchers or self._poisons:
+            self._launch_watched(buffers)
+        else:
+            self._launch(buffers)
+        if self._counts:
+            counts[OURS] += 1
+        return made[: len(self.results)]  # without the scratch memory
+
+    def allocate(self, layouts: Sequence[tuple[Any, Any, torch.dtype]]) -> list[Tensor]:
+        if self._gpu is not None and self._gpu == torch._C._cuda_getDevice():
+            return [*starmap(_empty_on_current_gpu, layouts)]
+        return [
+            torch.empty_strided(shape, strides, dtype=dtype, device=self.device) for shape, strides, dtype in layouts
+        ]
+
+    def _copy(self, inputs: list[Tensor]) -> list[Tensor]:
+        for place in self._copied:
+            inputs[place] = inputs[place].contiguous()
+        return inputs
+
+    def _launch_watched(self, buffers: list[Tensor]) -> None:
+        for made in buffers[len(self.inputs) :] if self._poisons else ():
+            made.fill_(float("nan") if made.is_floating_point() else 255)  # as bytes, 255 makes NaNs too
+        launch, tensors = self._launch, dict(zip(self.inputs, buffers, strict=False))
+        for watcher in watchers if self.kernel else ():
+            launch = partial(_inside, watcher(self, tensors), launch)
+        launch(buffers)
+
+
+def _inside(context: AbstractContextManager[Any], launch: Callable[[Any], None], buffers: list[Tensor]) -> None:
+    with context:
+        launch(buffers)
 
 
 def in_context_parallel() -> bool:
@@ -114,29 +146,10 @@ def in_context_parallel() -> bool:
     return functional.scaled_dot_product_attention in getattr(module, "_replaced_functions", ())
 
 
-def forward(tensors: Tensors, options: Options) -> Tensors:
-    """Returns out, unless `tensors` has it; lse if it is wanted; and when training, statistics."""
-    if functional.scaled_dot_product_attention is not PYTORCH_SDPA and in_context_parallel():
-        raise FlashtuneError(
-            "flashtune cannot run inside PyTorch's context_parallel: it would attend to this rank's shard alone. "
-            "Use flashtune.distributed, or torch.nn.functional.scaled_dot_product_attention."
-        )
-    return _run("forward", tensors, options)
-
-
-def backward(tensors: Tensors, options: Options) -> Tensors:
-    """`tensors` also holds out, statistics, d_out and perhaps d_lse. Returns delta and the gradients."""
-    strides = tensors["d_out"].stride()
-    if strides[-1] != 1 or 0 in strides:  # as from out.sum(); a copy keeps it on the fast kernels
-        tensors["d_out"] = tensors["d_out"].contiguous()
-    tensors["statistics"] = tensors["statistics"].contiguous()
-    if "d_lse" in tensors:
-        tensors["d_lse"] = tensors["d_lse"].contiguous()
-    if torch.are_deterministic_algorithms_enabled():
-        options = options._replace(deterministic=True)
-        if options.captured_gradients and tensors["q"].is_cuda:
-            _refuse_atomics()
-    return _run("backward", tensors, options)
+def _needs_a_copy(name: str, tensor: Tensor) -> bool:
+    if name == "d_out":  # as from out.sum(); a copy keeps it on the fast kernels
+        return tensor.stride(-1) != 1 or 0 in tensor.stride()
+    return name in ("statistics", "d_lse") and not tensor.is_contiguous()
 
 
 def _refuse_atomics() -> None:
@@ -147,70 +160,66 @@ def _refuse_atomics() -> None:
 
 
 def _run(pass_: str, tensors: Tensors, options: Options) -> Tensors:
-    """The hot path: one lookup, the allocations and the launch."""
-    tf32 = tensors["q"].dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
-    key, results = [pass_, options, tf32, (options.cached or "block_table" in tensors) and is_latent_view(tensors)], {}
-    for name, tensor in tensors.items():
-        key += name, tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.data_ptr() & 15  # type: ignore[arg-type]
-    prepared = active.prepared.get(tuple(key))
-    if prepared is None:
-        active.prepared.keep(tuple(key), prepared := _prepare(pass_, tensors, options, tf32))
-    if prepared.gpu is not None and prepared.gpu == torch._C._cuda_getDevice():
-        for name, shape, strides, dtype in prepared.allocations:
-            results[name] = _empty_on_current_gpu(shape, strides, dtype)  # type: ignore[misc]
-    else:
-        for name, shape, strides, dtype in prepared.allocations:
-            results[name] = torch.empty_strided(shape, strides, dtype=dtype, device=prepared.device)
-    if active.poison:
-        for result in results.values():
-            result.fill_(float("nan") if result.is_floating_point() else 255)  # as bytes, 255 makes NaNs too
-    if watchers and prepared.kernel:
-        with ExitStack() as contexts:
-            for watcher in watchers:
-                contexts.enter_context(watcher(prepared, tensors))
-            prepared.launch(tensors | results)
-    else:
-        prepared.launch(tensors | results)
-    results.pop("scratch", None)
-    return results
+    key, inputs = (pass_, options, *tensors), (*tensors.values(),)
+    bound = routes.recall(key, inputs) or routes.remember(key, inputs, Bound(pass_, tensors, options))
+    return dict(zip(bound.results, bound.run(*inputs), strict=True))
 
 
-# Writes new_k and new_v into the cache. With a rotary embedding, returns rotated_q.
+# Gives out, unless the tensors include it; lse if it is wanted; and when training, statistics.
+forward = partial(_run, "forward")
+# Also takes out, statistics, d_out and perhaps d_lse. Gives the gradients and delta.
+backward = partial(_run, "backward")
+# Writes new_k and new_v into the cache. With a rotary embedding, gives rotated_q.
 append = partial(_run, "append")
 
 
-def _prepare(pass_: str, tensors: Tensors, options: Options, tf32: bool) -> Prepared:
-    problem = problem_of(tensors, options, pass_ if pass_ == "backward" else active.forced_pass(options))
-    call, q = replace(call_of(problem, layouts_of(tensors), options), tf32=tf32), tensors["q"]
-    results = result_layouts(pass_, tensors, options)
-    kernel: str | None = PLAIN_PYTORCH
-    choice, passed_over = PLAIN_PYTORCH, {}
-    launch: Callable[[Tensors], None]
-    if pass_ != "append" and (q.numel() == 0 or problem.batch == 0):
-        kernel, launch = None, partial(_fill_empty, tuple(results) if pass_ == "backward" else ("out", *results))
+def _call(layouts: Any, options: Options, pass_: str, tf32: bool, policy: Policy) -> Call:
+    problem = problem_of(layouts, options, pass_ if pass_ == "backward" else policy.forced_pass(options))
+    return replace(call_of(problem, layouts_of(layouts), options), tf32=tf32)
+
+
+def _prepare(layouts: Any, options: Options, pass_: str, tf32: bool, policy: Policy) -> tuple[_Recipe, Any, Any]:
+    """Also gives what changes with the sizes: the allocations, and the numbers for the recipe's launcher."""
+    call, q, made = _call(layouts, options, pass_, tf32, policy), layouts["q"], result_layouts(pass_, layouts, options)
+    recipe = _Recipe(PLAIN_PYTORCH, PLAIN_PYTORCH, {}, (*made,))
+    numbers: tuple[Any, ...] = ()
+    launch: Callable[[Tensors], None] | None = None
+    if pass_ != "append" and (0 in q.shape or call.problem.batch == 0):
+        recipe, launch = recipe._replace(kernel=None), partial(_fill_empty, (*made, *["out"] * (pass_ == "forward")))
     elif uses_kernels(q):
-        from . import dispatch  # it loads Triton
+        from ..compiler.executable import Executable
+        from . import dispatch  # these load Triton
 
         device = dispatch.device_of(q.device)
         if pass_ == "append":
             selection = dispatch.select_append(call, device, options.cache_length, options.interleaved)
         else:
-            selection = dispatch.select(call, device, active.forced.get(problem.pass_), active.use_profiles)
+            selection = dispatch.select(call, device, policy.forced.get(call.problem.pass_), policy.use_profiles)
             if rest := decode_call(call):
-                selection = dispatch.with_decode(selection, rest, device, active.use_profiles)
-        kernel, launch = selection.choice.kernel, dispatch.launcher(selection, device, q.device)
-        choice, passed_over = str(selection.choice), selection.passed_over
-        if selection.plan.scratch_bytes or not q.is_cuda:  # the interpreter takes a pointer even into no scratch
-            results["scratch"] = View.dense("scratch", "uint8", (selection.plan.scratch_bytes,))
+                selection = dispatch.with_decode(selection, rest, device, policy.use_profiles)
+        choice, plan = selection.choice, selection.plan
+        recipe = recipe._replace(kernel=choice.kernel, choice=str(choice), passed_over=selection.passed_over)
+        if plan.scratch_bytes or dispatch.INTERPRETED:  # the interpreter takes a pointer even into no scratch
+            made["scratch"] = View.dense("scratch", "uint8", (plan.scratch_bytes,))
+        if dispatch.INTERPRETED or not all(binary.abi for binary in selection.binaries):
+            launch = dispatch.launcher(selection, device, q.device)
+        else:
+            executable = Executable(plan, selection.binaries, (*layouts, *made), q.device)
+            recipe, numbers = recipe._replace(launcher=executable.bind), executable.layout
     elif pass_ == "append":
         launch = partial(cpu_append.append, call, options.cache_length, options.interleaved)
     elif pass_ == "backward":
         launch = partial(cpu_attention.backward, call, options.some_keys)
     else:
         launch = partial(cpu_attention.forward, call)
-    allocations = [(name, view.shape, view.strides, getattr(torch, view.dtype)) for name, view in results.items()]
-    gpu = q.device.index if q.is_cuda and _empty_on_current_gpu else None
-    return Prepared(call, kernel, launch, allocations, q.device, gpu, choice, passed_over)
+    if launch is not None:
+        hash((options, *layouts.values()))  # these launches keep their sizes, so they must not be symbolic
+        recipe = recipe._replace(launcher=partial(_by_name, launch, (*layouts, *made)))
+    return recipe, tuple((view.shape, view.strides, getattr(torch, view.dtype)) for view in made.values()), numbers
+
+
+def _by_name(launch: Callable[[Tensors], None], names: Sequence[str]) -> Callable[[Sequence[Tensor]], None]:
+    return lambda buffers: launch(dict(zip(names, buffers, strict=True)))
 
 
 def uses_kernels(q: Tensor) -> bool:

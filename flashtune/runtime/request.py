@@ -1,6 +1,7 @@
 """The one form that every public function brings its arguments into, tensors by name and options, and its checks."""
 
 import math
+from collections.abc import Container
 from typing import Any, NamedTuple
 
 import torch
@@ -28,13 +29,14 @@ class Options(NamedTuple):
     wants_lse: bool = False
     max_seqlen_q: int = 0
     max_seqlen_k: int = 0
-    cached: bool = False  # k and v are a cache
     cache_length: int = -1  # of every sequence, if the caller gave an int
+    cached: bool = False  # k and v are a cache
     appended: int = 0
     splits: int = 0
     interleaved: bool = False  # the rotary embedding pairs neighbouring columns
     sdpa: bool = False  # PyTorch's conventions: heads before positions, causal from the top left, its argument names
     heads_outer: bool = False  # lay results out with heads before positions in memory too
+    batch_place: int = 0  # and with so many of those two axes before the batch
     score_mod: str = ""  # this and the next are formulas, whose tensor n is called score_mod_n or mask_mod_n
     mask_mod: str = ""
     block_q: int = 0  # the block size of a BlockMask
@@ -115,8 +117,22 @@ def unpack(tensors: Tensors) -> tuple[torch.Tensor, ...]:
     return (tensors["q"], tensors["k"], tensors["v"]) if "v" in tensors else (tensors["q"], *tensors["k"].unbind(-3))
 
 
+def _unpacked_shapes(tensors: Tensors) -> list[tuple[int, ...]]:
+    shapes = [tuple(tensors[name].shape) for name in "qkv" if name in tensors]
+    if len(shapes) < 3:
+        shapes[-1:] = [shapes[-1][:-3] + shapes[-1][-2:]] * (4 - len(shapes))
+    return shapes
+
+
 def has_fp8_keys(tensors: Tensors, options: Options) -> bool:
     return tensors.get("k", tensors["q"]).dtype == torch.float8_e4m3fn and not options.sdpa
+
+
+def laid_out_like(q: torch.Tensor) -> dict[str, Any]:
+    """The options that order the output's axes in memory as those of a (batch, heads, queries, dim) tensor are."""
+    batch, heads, queries, _ = q.stride()
+    batch_place = 0 if batch == 0 else (1 if heads > batch else 0) + (1 if queries > batch else 0)
+    return {"heads_outer": bool(heads >= queries), "batch_place": batch_place}
 
 
 def output_dtype(q_dtype: torch.dtype | str) -> str:
@@ -127,6 +143,12 @@ def output_dtype(q_dtype: torch.dtype | str) -> str:
 def has_gradient(tensors: Tensors, options: Options) -> bool:
     """Whether there is a backward pass."""
     return not (options.cached or "block_table" in tensors or has_fp8_keys(tensors, options))
+
+
+def for_backward(options: Options, wanted: Container[str | None]) -> Options:
+    """The options of a backward pass that gives the gradients of the `wanted` tensors."""
+    captured = sum(1 << bit for bit, name in enumerate(SCORE_TENSORS) if name in wanted) if options.score_mod else 0
+    return options._replace(mask_gradient="attn_mask" in wanted, captured_gradients=captured)
 
 
 def dtype_name(dtype: torch.dtype | str) -> str:
@@ -205,7 +227,7 @@ def check(tensors: Tensors, options: Options) -> Problem:
         if name in OPERANDS and OPERANDS[name].fit:
             expect.fits_its_axes(name, sizes)
     if "out" in tensors and "d_out" not in tensors:
-        check_out(tensors["out"], (*unpack(tensors)[0].shape[:-1], sizes.v_dim), sizes.dtype, tensors["q"].device)
+        check_out(tensors["out"], (*_unpacked_shapes(tensors)[0][:-1], sizes.v_dim), sizes.dtype, tensors["q"].device)
     if "new_k" in tensors:
         _check_append(expect, sizes)
     if options.score_mod or options.mask_mod:
@@ -275,7 +297,7 @@ def _check_qkv(expect: _Expect) -> Problem:
             axes, shape = [*leading, *packing, "heads", "dim"], tensors[name].shape
             fits = len(shape) == len(axes) and (not packing or shape[-3] == int(packing[0]))
             expect.shape(name, fits, f"({', '.join(axes)})")
-    shapes = [tuple(t.shape) if t.ndim == 4 else (1, *t.shape) for t in unpack(tensors)]
+    shapes = [shape if len(shape) == 4 else (1, *shape) for shape in _unpacked_shapes(tensors)]
     q, k, v = ((s[0], s[2], s[1], s[3]) for s in shapes) if options.sdpa else shapes  # (batch, positions, heads, dim)
     q_name, k_name = expect.name("q"), expect.name("k")
     expect.shape("k", k[3] == q[3], f"the head dim of {q_name}")

@@ -7,7 +7,7 @@ kernel of it that no dispatcher sees, so a graph pass puts an operator before an
 import functools
 import importlib
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
@@ -16,39 +16,31 @@ import torch
 from torch import Tensor, fx
 from torch._subclasses.fake_tensor import is_fake
 
-from ..api.flex import WHOLE
-from ..api.replay import replay
 from ..core.problem import UNKNOWN_FUNCTION, Problem
+from ..intercept.flex import PLACES, read, surround
 from ..runtime.describe import block_density
 from ..runtime.request import dtype_name
-from .recorder import Readers, Recorder, never_raises
+from .recorder import Readers, never_raises, recorder
 
-# By operator: its pass, and the places among its arguments of the score_mod and of the BlockMask's tuple.
-_OPERATORS = {"flex_attention": ("forward", 3, 4), "flex_attention_backward": ("backward", 7, 9)}
-_COUNTS, _FULL_COUNTS = 2, 4  # places in that tuple, which ends in the block size and the mask_mod
+_COUNTS = 2  # the place of `kv_num_blocks` in the operator's BlockMask
 
 Functions = tuple[str, str, str, int, int]  # the pass, both formulas and the block size
 
 
-def _formula(role: str, function: Any, captured: Sequence[Any], device: torch.device) -> str:
+def _formula(traced: Callable[[], Any] | None) -> str:
     try:
-        return replay(function, role, captured, device).text
+        return traced().text if traced else ""
     except Exception:
         return UNKNOWN_FUNCTION
 
 
 def _functions(operator: str, args: Any) -> Functions:
-    pass_, score_at, mask_at = _OPERATORS[operator]
-    (*_, block_q, block_k, mask_mod), device = args[mask_at], args[0].device
-    score_tensors, mask_tensors = (*args[mask_at + 3 :], (), ())[:2]
-    score = _formula("score_mod", args[score_at], score_tensors, device)
-    if block_q == WHOLE:
-        return pass_, score, "", 0, 0
-    return pass_, score, _formula("mask_mod", mask_mod, mask_tensors, device), int(block_q), int(block_k)
+    call, pass_ = read(operator, args), "backward" if operator.endswith("backward") else "forward"
+    return pass_, _formula(call.score_mod), _formula(call.mask_mod), *call.block_size
 
 
 @never_raises
-def _start(recorder: Recorder, functions: Functions, qkv: list[Tensor], counts: list[Tensor]) -> ExitStack:
+def _start(functions: Functions, qkv: list[Tensor], counts: list[Tensor]) -> ExitStack:
     (pass_, score, mask, block_q, block_k), (q, k, v), watch = functions, qkv, ExitStack()
     sizes = q.shape[0], q.shape[1], k.shape[1], q.shape[2], k.shape[2], q.shape[3], v.shape[3]
     problem = Problem(pass_, dtype_name(q.dtype), *sizes)
@@ -60,21 +52,21 @@ def _start(recorder: Recorder, functions: Functions, qkv: list[Tensor], counts: 
 
 
 def _counts(block_mask: Any) -> list[Any]:
-    return [block_mask[place] for place in (_COUNTS, _FULL_COUNTS) if block_mask[place] is not None]
+    return [counts for counts in block_mask[_COUNTS : _COUNTS + 3 : 2] if counts is not None]
 
 
-def _uncompiled(recorder: Recorder, operator: str, run: Callable[..., Any], *args: Any) -> Any:
+def _uncompiled(operator: str, run: Callable[..., Any], *args: Any) -> Any:
     functions = never_raises(_functions)(operator, args)
-    watch = functions and _start(recorder, functions, list(args[:3]), _counts(args[_OPERATORS[operator][2]]))
+    watch = functions and _start(functions, list(args[:3]), _counts(args[PLACES[operator][1]]))
     with watch or ExitStack():
         return run(*args)
 
 
-def watch_uncompiled(recorder: Recorder) -> None:
+def watch_uncompiled(undo: ExitStack) -> None:
     module = importlib.import_module("torch._higher_order_ops.flex_attention")
-    for operator in _OPERATORS:
-        kernels, key = getattr(module, operator).py_kernels, torch.DispatchKey.CompositeExplicitAutograd
-        kernels[key] = functools.partial(_uncompiled, recorder, operator, kernels[key])
+    for operator in PLACES:
+        key, around = torch.DispatchKey.CompositeExplicitAutograd, functools.partial(_uncompiled, operator)
+        surround(getattr(module, operator), key, around, undo)
 
 
 def _mark(graph: fx.Graph, node: fx.Node) -> None:
@@ -84,7 +76,7 @@ def _mark(graph: fx.Graph, node: fx.Node) -> None:
         return getattr(graph.owning_module, str(one.target)) if one.op == "get_attr" else one.meta["val"]
 
     operator, operators = node.target.__name__, torch.ops.flashtune_trace  # type: ignore[union-attr]
-    functions, place = _functions(operator, fx.map_arg(node.args, value_of)), _OPERATORS[operator][2]
+    functions, place = _functions(operator, fx.map_arg(node.args, value_of)), PLACES[operator][1]
     block_mask: Any = list(node.args[place])  # type: ignore[arg-type]
     result = next(iter(node.users))
     with graph.inserting_before(node):
@@ -98,14 +90,14 @@ def _mark(graph: fx.Graph, node: fx.Node) -> None:
     node.update_arg(place, tuple(block_mask))
 
 
-def watch_compiled(recorder: Recorder) -> Any:
+def watch_compiled() -> Any:
     """Returns the library of its operators, which must be kept."""
     from torch._inductor.custom_graph_pass import CustomGraphPass
 
     class MarkFlexAttention(CustomGraphPass):
         def __call__(self, graph: fx.Graph) -> None:
             for node in list(graph.nodes):
-                if isinstance(node.target, torch._ops.HigherOrderOperator) and node.target.__name__ in _OPERATORS:
+                if isinstance(node.target, torch._ops.HigherOrderOperator) and node.target.__name__ in PLACES:
                     never_raises(_mark)(graph, node)
 
         def uuid(self) -> str:
@@ -116,7 +108,7 @@ def watch_compiled(recorder: Recorder) -> Any:
 
     def begin(functions: str, qkv: list[Tensor], counts: list[Tensor]) -> Tensor:
         copy = counts[0].clone()
-        watches[copy.data_ptr()] = _start(recorder, json.loads(functions), qkv, counts)
+        watches[copy.data_ptr()] = _start(json.loads(functions), qkv, counts)
         return copy
 
     def end(counts: Tensor, result: Tensor) -> None:

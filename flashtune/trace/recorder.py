@@ -11,8 +11,7 @@ import os
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
@@ -25,6 +24,7 @@ from ..hardware.cuda import cuda_device, uuid_of
 from ..hardware.emulation import planned_device
 from ..integrations import switch
 from ..program import TRACE_VARIABLE
+from ..runtime import routes
 from .lengths import MOST_LENGTHS, kind_of, rounded_up
 from .log import Log
 from .sites import call_site
@@ -73,14 +73,18 @@ def _is_a_step(problem: Problem) -> bool:
 
 
 @dataclass
-class _Shape:
+class Shape:
     number: int
     problem: Problem
     where: torch.device
     turns: list[int]  # one count, which the shapes of a group share
-    calls: int = 0
-    prepared: Any = None  # flashtune's, for the last call
     layouts: set[Any] = field(default_factory=set)
+
+    @property
+    def is_sampled(self) -> bool:
+        """Whether the next call is looked at more closely: its line of the program, its time or its mask."""
+        turn = self.turns[0]
+        return turn <= _ALWAYS_TIMED or turn % _THEN_EVERY == 0 or turn % _MASKS_EVERY == 0
 
 
 class _Sample(NamedTuple):
@@ -94,19 +98,39 @@ _NO_READERS = Readers()
 _quoted = functools.lru_cache(1024)(json.dumps)
 
 
+class Watch:
+    """A context around one call. A call that raises is not counted, and neither is one whose `shape` is None."""
+
+    def __init__(self, shape: Shape | None, readers: Callable[[], Readers] = Readers) -> None:
+        self._shape, self._readers = shape, readers
+        self._sample: _Sample | None = None
+        self._site, self._own_seconds = '""', 0.0
+
+    def __enter__(self) -> None:
+        if self._shape and self._shape.is_sampled:
+            entered = time.perf_counter()
+            self._site, self._sample = _quoted(call_site()), recorder.start_sample(self._shape, self._readers)
+            self._own_seconds = time.perf_counter() - entered
+
+    def __exit__(self, error: Any = None, *_: Any) -> None:
+        if self._shape and error is None:
+            recorder.count(self._shape, self._sample, self._site, self._own_seconds)
+
+
 class Recorder:
     def __init__(self) -> None:
         self._folder = os.environ.get(TRACE_VARIABLE)
         self._reset()
         os.register_at_fork(after_in_child=self._reset)
+        os.register_at_fork(after_in_child=lambda: routes.known.clear())  # Routes hold shapes of the parent's log.
         atexit.register(self._collect, wait=True)
 
     def _reset(self) -> None:
         self._log = Log(self._folder) if self._folder else None
-        self._shapes: dict[tuple[Any, ...], _Shape] = {}
+        self._shapes: dict[tuple[Any, ...], Shape] = {}
         self._lengths_met: Counter[tuple[Any, ...]] = Counter()
         self._group_turns: dict[tuple[Any, ...], list[int]] = {}
-        self._pending: deque[tuple[_Shape, _Sample]] = deque()
+        self._pending: deque[tuple[Shape, _Sample]] = deque()
         self._resumed = 0.0  # when the program last had control back
         self._lock = threading.RLock()
 
@@ -119,71 +143,55 @@ class Recorder:
             with self._lock:
                 self._log.append(line)
 
-    @contextmanager
-    def watching(
-        self, problem: Problem, via: str, where: torch.device, readers: Readers = _NO_READERS, prepared: Any = None
-    ) -> Iterator[None]:
-        """A call that raises is not counted."""
-        entered = time.perf_counter()
-        shape = self._shape(problem, via, where)
-        sample = self._start_sample(shape, readers) if shape else None
-        own_seconds = time.perf_counter() - entered
-        yield
-        host_seconds = time.perf_counter() - own_seconds - self._resumed
-        if shape:
-            self._count(shape, sample, host_seconds, prepared)
-        self._resumed = time.perf_counter()
+    def watching(self, problem: Problem, via: str, where: torch.device, readers: Readers = _NO_READERS) -> Watch:
+        return Watch(self.shape(problem, via, where), lambda: readers)
 
     @never_raises
-    def count(self, problem: Problem, via: str, where: torch.device) -> None:
-        if shape := self._shape(problem, via, where):
-            self._count(shape, None, 0.0, None)
-
-    @never_raises
-    def _shape(self, problem: Problem, via: str, where: torch.device) -> _Shape:
+    def shape(self, problem: Problem, via: str, where: torch.device) -> Shape:
         """Ever-changing lengths are sampled as a group, or each of their calls would be among a shape's first."""
         with self._lock:
             if (shape := self._shapes.get((problem, via, where))) is None:
                 self._lengths_met[kind := (kind_of(problem), via, where)] += 1
                 is_grouped = self._lengths_met[kind] > MOST_LENGTHS
                 turns = self._group_turns.setdefault((rounded_up(problem), via, where), [0]) if is_grouped else [0]
-                shape = _Shape(len(self._shapes), problem, where, turns)
+                shape = Shape(len(self._shapes), problem, where, turns)
                 about = {"via": via, "switched": switch.is_on(), **_describe(where)}
                 self.write("shape", shape.number, asdict(problem), about)
                 self._shapes[problem, via, where] = shape
             return shape
 
     @never_raises
-    def _count(self, shape: _Shape, sample: _Sample | None, host_seconds: float, prepared: Any) -> None:
-        """`host_seconds` are the program's own, since the last call."""
-        with self._lock:
-            if sample is not None and sample.end is not None:  # first, or the log's write would count as GPU time
-                sample.end.record(torch.cuda.current_stream(shape.where))
-            site, when_ms = _quoted(call_site()), time.time_ns() // 10**6  # floats are slow to format
-            self._append(f'["call",{shape.number},{site},{when_ms}e-3,{int(1e6 * host_seconds)}e-6]')
-            shape.calls += 1
-            shape.turns[0] += 1
-            if prepared is not shape.prepared:
-                shape.prepared, layout = prepared, (*prepared.call.views.values(), prepared.call.invariant)
-                if layout not in shape.layouts:
-                    shape.layouts.add(layout)
-                    self.write("layout", shape.number, asdict(prepared.call), prepared.choice, prepared.passed_over)
-            if sample is not None:
-                self._pending.append((shape, sample))
-                self._collect()
+    def note_layout(self, shape: Shape, bound: Any) -> None:
+        """What flashtune ran, with its real strides."""
+        if (layout := (*bound.call.views.values(), bound.call.invariant)) not in shape.layouts:
+            shape.layouts.add(layout)
+            self.write("layout", shape.number, asdict(bound.call), bound.choice, bound.passed_over)
 
     @never_raises
-    def _start_sample(self, shape: _Shape, readers: Readers) -> _Sample | None:
+    def count(self, shape: Shape, sample: _Sample | None = None, site: str = '""', own_seconds: float = 0.0) -> None:
+        """The log gets the time that the program spent on the host since the last call, without `own_seconds`."""
+        if sample is not None and sample.end is not None:  # first, or the log's write would count as GPU time
+            sample.end.record(torch.cuda.current_stream(shape.where))
+        host_us = int(1e6 * (time.perf_counter() - own_seconds - self._resumed))  # floats are slow to format
+        self._append(f'["call",{shape.number},{site},{time.time_ns() // 10**6}e-3,{host_us}e-6]')
+        shape.turns[0] += 1
+        if sample is not None:
+            self._pending.append((shape, sample))
+            self._collect()
+        self._resumed = time.perf_counter()
+
+    @never_raises
+    def start_sample(self, shape: Shape, readers: Callable[[], Readers]) -> _Sample | None:
         """The first call of a shape is not timed, since it may compile; nor that of a group."""
         turn, where, on_gpu = shape.turns[0], shape.where, shape.where.type == "cuda"
         is_turn, reads_mask = turn <= _ALWAYS_TIMED or turn % _THEN_EVERY == 0, turn < 3 or turn % _MASKS_EVERY == 0
-        if not (is_turn or reads_mask) or (on_gpu and torch.cuda.is_current_stream_capturing()):
+        if on_gpu and torch.cuda.is_current_stream_capturing():
             return None
         is_timed = on_gpu and is_turn and turn > 0
         is_steady = is_timed and turn > _ALWAYS_TIMED  # before that, the last call's spin is still running
         was_idle = torch.cuda.current_stream(where).query() if is_steady else None
         wanted = {"lengths": is_timed or _is_a_step(shape.problem), "density": True, "mask": reads_mask}
-        taken = {name: reader for name, reader in readers._asdict().items() if reader and wanted[name]}
+        taken = {name: reader for name, reader in readers()._asdict().items() if reader and wanted[name]}
         readings = {name: reader().to("cpu", non_blocking=True) for name, reader in taken.items()}
         start, end = (torch.cuda.Event(enable_timing=True) if on_gpu else None for _ in range(2))
         if start is None or not is_timed:
@@ -222,3 +230,6 @@ class Recorder:
         if sample.start is not None:
             work = (problem.flops, problem.bytes_moved) if lengths is None else problem.useful_work(lengths)
             self.write("time", number, 1e3 * sample.start.elapsed_time(sample.end), *work)
+
+
+recorder = Recorder()  # this process's

@@ -1,5 +1,7 @@
 """One description of a call, the score terms that it carries, and the choice of a kernel family."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from support import ROOT, inputs_for, problem, python, randn, recorded
@@ -69,7 +71,7 @@ def test_a_new_score_term_needs_only_its_description():
 
 def test_the_operators_accept_what_earlier_releases_saved():
     """Parameters may be added, at the end and with defaults."""
-    for line in (ROOT / "tests" / "data" / "operators-1.txt").read_text().splitlines():
+    for line in "".join(map(Path.read_text, (ROOT / "tests/data").glob("operators-*.txt"))).splitlines():
         saved = torch._C.parse_schema(line)
         ours = getattr(torch.ops.flashtune, saved.name.partition("::")[2]).default._schema
         assert str(ours).startswith(line.partition(") ->")[0]) and ours.is_backward_compatible_with(saved)

@@ -9,7 +9,7 @@ from support import python
 from flashtune.compiler import compile as compiler
 from flashtune.core.errors import HostError
 from flashtune.core.plan import Launch
-from flashtune.runtime.passes import PreparedCalls
+from flashtune.runtime.routes import Recent
 
 PRELUDE = """
 import os, warnings
@@ -104,13 +104,13 @@ def test_whose_fault_a_failure_is(monkeypatch, error, is_the_hosts):
         compiler.compile_launch(Launch(SimpleNamespace(fn=fail), 1, ()), 90)
 
 
-def test_prepared_calls_pile_up_only_if_they_recur():
-    growing, cycling = PreparedCalls(), PreparedCalls()
+def test_routes_pile_up_only_if_they_recur():
+    growing, cycling = Recent(), Recent()
     for length in range(5000):
         growing.keep(("keys", length), None)
         if ("keys", length % 1000) not in cycling:
             cycling.keep(("keys", length % 1000), None)
-    assert list(growing) == [("keys", length) for length in range(5000 - 256, 5000)]
+    assert list(growing) == [("keys", length) for length in range(5000 - 512, 5000)]
     assert len(cycling) == 1000
 
 

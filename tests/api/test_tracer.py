@@ -253,9 +253,11 @@ def test_steps_that_differ_in_a_number_are_one_row_of_a_trace(tmp_path, monkeypa
     monkeypatch.setenv(TRACE_VARIABLE, str(tmp_path))
     recorder = Recorder()
     for offset in range(300):
-        recorder.count(problem("decode", queries=1, keys=300, score_mod=f"score + (key - {offset})"), "flex", CPU)
+        recorder.count(
+            recorder.shape(problem("decode", queries=1, keys=300, score_mod=f"score + (key - {offset})"), "flex", CPU)
+        )
     for window in (16, 64):
-        recorder.count(problem("forward", mask_mod=f"query - key < {window}"), "flex", CPU)
+        recorder.count(recorder.shape(problem("forward", mask_mod=f"query - key < {window}"), "flex", CPU))
     found = {
         (row.problem.score_mod[:12], row.problem.keys, row.problem.mask_mod, row.calls)
         for row in summarise(tmp_path).rows
@@ -284,3 +286,12 @@ def test_the_switch_takes_only_what_is_known(switched):
 
     assert attend_switched(switched, known)
     assert not attend_switched(switched, guarded)
+
+
+def test_an_eager_call_under_the_switch_follows_the_mask_mod_and_not_the_lists(switched):
+    def by_sequence(b, h, i, j):
+        return j < 4 + 20 * b + h
+
+    mask = pytorch.create_block_mask(by_sequence, None, None, 32, 32, switched["device"], BLOCK_SIZE=16)
+    assert attend_switched(switched, None, mask)
+    assert attend_switched(switched, lambda s, b, h, i, j: s * 2, mask)

@@ -137,12 +137,19 @@ def test_probes_find_it_only_on_cards_with_fast_kernels(load, monkeypatch, capab
     assert load("program", plain="from flash_attn import flash_attn_func").flash_attn_func is flashtune.flash_attn_func
 
 
+REAL = """
+flash_attn_func = other = lambda q, k, v, return_attn_probs=False, newer_argument=0: "real"
+flash_attn_kvpacked_func = lambda q, kv: "the output and the LSE, as an early FlashAttention-3 gives them"
+"""
+
+
 def test_a_real_one_keeps_all_but_its_attention(switched, load):
     files = {"flash_attn/__init__": "from .flash_attn_interface import *"}
-    files["flash_attn/flash_attn_interface"] = "flash_attn_func = other = lambda *a, **k: 'real'"
+    files["flash_attn/flash_attn_interface"] = REAL
     real, x = load("site-packages", **files), torch.randn(1, 8, 2, 16, **switched)
     assert_close(real.flash_attn_func(x, x, x), flashtune.flash_attn_func(x, x, x))
-    assert real.other() == real.flash_attn_func(x, x, x, newer_argument=1) == "real"
+    assert real.other(x, x, x) == real.flash_attn_func(x, x, x, newer_argument=1) == "real"
+    assert isinstance(real.flash_attn_kvpacked_func(x, torch.stack([x, x], 2)), str)
     flashtune.enable(flash_attn="none")
     assert real.flash_attn_func is real.other
 

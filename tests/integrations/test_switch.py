@@ -14,9 +14,11 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa  # held bef
 from torch.testing import assert_close
 
 import flashtune
+from flashtune.core.counts import counts
 from flashtune.hardware.cards import CARDS
-from flashtune.integrations.switch import tally, verdict
+from flashtune.integrations.switch import verdict
 from flashtune.runtime.request import Options
+from flashtune.runtime.shape_class import Layout
 from flashtune.store import files
 from flashtune.store.lookup import installed_triton
 
@@ -72,7 +74,6 @@ def test_compiled_code_follows_the_switch(switched, dynamic):
         lambda x: 2 * sdpa(x, x, x, is_causal=True), fullgraph=True, dynamic=dynamic, backend="aot_eager"
     )
     assert compare(function, *tensors(switched, (2, 2, 20, 16))) == ["forward", "backward"]
-    assert "flashtune" in torch.compiler.config.cache_key_tag
 
 
 def test_what_flashtune_cannot_do_stays_with_pytorch(switched):
@@ -86,7 +87,7 @@ def test_what_flashtune_cannot_do_stays_with_pytorch(switched):
         assert "math back end" in str(flashtune.explain(sdpa, x, x, x))
     with pytest.raises(RuntimeError, match=r"[Ee]xpected"):
         sdpa(x, wide, x)
-    assert tally.counts[verdict.UNSUPPORTED] == 3
+    assert counts[verdict.UNSUPPORTED] == 3
     assert flashtune.explain(sdpa, x, x, x).passes["forward"].kernel.endswith(".forward")
 
 
@@ -212,21 +213,30 @@ def judge(monkeypatch):
     monkeypatch.setattr(verdict, "INTERPRETED", False)
     monkeypatch.setattr("flashtune.kernels.common.gluon_base.INTERPRETED", False)
 
-    def judge(card, options, dtype=torch.bfloat16, length=4096):
+    def judge(card, options, dtype=torch.bfloat16, length=4096, queries=None, against_pytorch=True):
         monkeypatch.setattr(verdict, "cuda_device", lambda _: CARDS[card].device)
         x = torch.empty(4, length, 16, 128, device="meta")
-        return verdict._judge(options, tuple((n, x.shape, x.stride(), dtype, torch.device("cuda:0")) for n in "qkv"))
+        layouts = dict.fromkeys("qkv", Layout(x.shape, x.stride(), dtype, torch.device("cuda:0"), 0))
+        layouts["q"] = layouts["q"]._replace(shape=(4, queries or length, 16, 128))
+        return verdict._judge(layouts, options, against_pytorch) or None
 
     return judge
 
 
 def test_unmeasured_it_takes_only_what_a_fast_kernel_runs(judge):
     assert judge("h100", Options(training=True)) is None
-    assert "too small" in judge("h100", Options(), length=256)
+    assert judge("a100", Options(), length=256) is None
     assert "not hopper.forward: it takes only" in judge("h100", Options(), torch.float32)
     assert judge("a100", Options(training=True)) is None
     assert "not ampere.backward" in judge("a100", Options(training=True, deterministic=True))
     assert "no fast kernels for the NVIDIA B200" in judge("b200", Options())
+
+
+def test_a_real_flash_attn_keeps_what_only_the_portable_kernels_take(judge):
+    decoding = Options(cached=True)
+    assert judge("h100", decoding, queries=1, against_pytorch=False) is None
+    assert "no fast kernels" in judge("a100", decoding, queries=1, against_pytorch=False)
+    assert "no fast kernels" in judge("b200", Options(), against_pytorch=False)
 
 
 @pytest.mark.parametrize("card", ["h100", "b200"])

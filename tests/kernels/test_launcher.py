@@ -28,7 +28,7 @@ def cuda(monkeypatch):
     stand_in.streams = [0, 0]
     stand_in.stack.append(stand_in.primary[0])
     monkeypatch.setattr(driver, "libcuda", lambda: stand_in.library)
-    monkeypatch.setattr(launcher, "libcuda", lambda: stand_in.library)
+    monkeypatch.setattr(executable, "libcuda", lambda: stand_in.library)
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", stand_in.streams.__getitem__, raising=False)
     driver.open_gpu.cache_clear()
     yield stand_in
@@ -120,10 +120,10 @@ def test_a_tma_descriptor_follows_its_tensor(cuda):
     run = bind(cuda, launch, "iQiiiqqqi", tensor_maps=[([1, 32, 64], 3)])
     for base in (FAR, FAR, 2 * FAR):
         run(at(k=base))
-    assert [one["base"] for one in cuda.tensor_maps] == [FAR + 256, 2 * FAR + 256]
-    assert [seen.parameters for seen in cuda.launches] == [[5, n, 3, 100, 64, 2**33, 128, 1, 6] for n in (0, 0, 1)]
+    assert [one["base"] for one in cuda.tensor_maps] == [FAR + 256, FAR + 256, 2 * FAR + 256]
+    assert [seen.parameters for seen in cuda.launches] == [[5, n, 3, 100, 64, 2**33, 128, 1, 6] for n in range(3)]
     wanted = {"dtype": 9, "shape": (64, 100, 3), "strides": (256, 2**34), "box": (64, 32, 1), "swizzle": 3}
-    assert wanted.items() <= cuda.tensor_maps[0].items()
+    assert wanted.items() <= cuda.tensor_maps[-1].items()
 
 
 @pytest.mark.parametrize(
@@ -136,7 +136,8 @@ def test_a_failure_of_the_driver_is_raised_and_the_next_call_tries_again(cuda, c
         run(at(k=FAR))
     cuda.failing.clear()
     run(at(k=FAR))
-    assert len(cuda.launches) == len(cuda.tensor_maps) == 1
+    (seen,) = cuda.launches
+    assert cuda.tensor_maps[seen.parameters[0]]["base"] == FAR + 256
 
 
 POINTER, INT, LONG = ".u64 .ptr .global .align 1", ".u32", ".u64"

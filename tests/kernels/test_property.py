@@ -13,12 +13,13 @@ import torch
 from support import assert_accurate, problem, replace_tensor
 from test_shapes import LAYOUTS
 
-from flashtune.api.explain import calls_of, request_of
 from flashtune.compiler.executable import UnusableError, compile_plan
 from flashtune.core.kernel import Choice
+from flashtune.explanation import request_of
 from flashtune.kernels.registry import kernels_for
 from flashtune.measure.inputs import make_inputs
 from flashtune.runtime import passes
+from flashtune.runtime.describe import calls_of
 from flashtune.runtime.dispatch import device_of
 
 ON_GPU = torch.cuda.is_available()

@@ -3,6 +3,7 @@
 import copy
 import sys
 import tempfile
+from contextlib import nullcontext
 
 import torch
 import transformers
@@ -44,9 +45,14 @@ PRETRAINED = {
 
 def record_calls(monkeypatch):
     """The tensors and options of each forward call. Without a GPU they run on the CPU path, which is quicker."""
-    seen, forward = [], passes.forward
+    seen = []
+
+    def note(bound, tensors):
+        is_forward = "d_out" not in tensors and "new_k" not in tensors
+        return nullcontext(is_forward and seen.append((tensors, bound.options)))
+
     monkeypatch.setattr(passes, "uses_kernels", lambda q: q.is_cuda)
-    monkeypatch.setattr(passes, "forward", lambda *request: seen.append(request) or forward(*request))
+    monkeypatch.setattr(passes, "watchers", [note])
     torch.compiler.reset()
     return seen
 

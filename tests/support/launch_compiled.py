@@ -67,7 +67,7 @@ def unknown_convention(plan, tensors):
     """All that the fast launcher knows is wrong, and it cannot be used."""
     with (
         patch.object(launcher, "_parameters", lambda launch: [("i", 0)]),
-        patch.object(launcher.PackedLaunch, "__init__", None),
+        patch.object(launcher.ParameterBlock, "_add_launch", None),
         patch.object(compiler, "_binaries", {}),
         patch("flashtune.core.errors._said", set()),
     ):

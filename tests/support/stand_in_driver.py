@@ -33,6 +33,7 @@ _SIGNATURES = {
     "cuPointerGetAttribute": [c_void_p, c_int, c_uint64],
     "cuStreamIsCapturing": [c_void_p, c_void_p],
     "cuTensorMapEncodeTiled": [c_void_p, c_int, c_uint32, *[c_void_p] * 5, *[c_int] * 4],
+    "cuTensorMapReplaceAddress": [c_void_p] * 2,
     "cuLaunchKernelEx": [c_void_p] * 4,
 }
 
@@ -163,6 +164,12 @@ class StandInDriver:
         sizes = {"shape": _read(f"{rank}Q", shape), "strides": _read(f"{rank - 1}Q", strides)}
         sizes["box"] = _read(f"{rank}I", box)
         self.tensor_maps.append(dict(dtype=dtype, base=base, **sizes, swizzle=swizzle, promotion_and_fill=more))
+
+    def cuTensorMapReplaceAddress(self, target, base):
+        if base % 16:
+            return INVALID_VALUE
+        self.tensor_maps.append(self.tensor_maps[_read("Q", target)[0]] | {"base": base})
+        _put(target, len(self.tensor_maps) - 1)
 
     def cuLaunchKernelEx(self, config, function, parameters, extra):
         *sizes, shared, stream, attributes, attribute_count = _read("7IPPI", config)

@@ -13,7 +13,6 @@ import flashtune
 from flashtune import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
 from flashtune import scaled_dot_product_attention as sdpa
 from flashtune.integrations.switch import verdict
-from flashtune.integrations.switch.sdpa import sdpa_refusal
 
 WHOLE = Replicate()
 
@@ -73,7 +72,7 @@ def check_the_switch_leaves_dtensors_alone(mesh):
     with context_parallel(mesh, buffers=[x], buffer_seq_dims=[2]):
         assert "context_parallel" in verdict.early_refusal(x, x)
     shards = [distribute_tensor(x, mesh, [Shard(1)])] * 3
-    assert "subclass" in sdpa_refusal(shards, {})
+    assert "subclass" in verdict.early_refusal(*shards)
     flashtune.disable()
 
 

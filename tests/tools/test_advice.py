@@ -18,8 +18,8 @@ from flashtune.hardware.cards import CARDS, card_for
 from flashtune.measure.ceilings import Ceilings
 from flashtune.trace import report, stopwatch, utilization
 from flashtune.trace.advice import Setup, advise
-from flashtune.trace.masks import mask_reader
 from flashtune.trace.page import page
+from flashtune.trace.readers import mask_reader
 from flashtune.trace.summary import Row
 from flashtune.trace.utilization import Utilization
 from flashtune.workloads.file import read_workloads

@@ -100,7 +100,8 @@ if __name__ == "__main__":
 """
 SELECT = """
 from program import call
-from flashtune.api.explain import calls_of, request_of
+from flashtune.explanation import request_of
+from flashtune.runtime.describe import calls_of
 from flashtune.hardware.cards import CARDS
 from flashtune.runtime.dispatch import select
 select(*calls_of(*request_of(*call, return_softmax_lse=True), None), CARDS["l4"].device)

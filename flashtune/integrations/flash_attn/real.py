@@ -1,5 +1,6 @@
 """Replaces the attention functions of a real flash-attn."""
 
+import inspect
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -10,6 +11,7 @@ import torch
 
 import flashtune
 
+from ...intercept.flash_style import read
 from ..switch import verdict
 from . import version_3
 from .low_level import NotTakenError
@@ -19,11 +21,16 @@ def replace_functions(interface: str, undo: ExitStack) -> None:
     """`flash_attn` itself has copies of its interface's functions, or is about to take them."""
     module, ours = sys.modules[interface], flashtune if "." in interface else version_3
     for name in [name for name in flashtune.__all__ if name.startswith("flash_attn")]:
-        if hasattr(module, name) and hasattr(ours, name):
+        if hasattr(module, name) and hasattr(ours, name) and _returns_the_same(getattr(module, name)):
             theirs = getattr(module, name)
             either = _either(getattr(ours, name), theirs)
             _swap(interface, name, theirs, either)
             undo.callback(_swap, interface, name, either, theirs)
+
+
+def _returns_the_same(theirs: Callable[..., Any]) -> bool:
+    """Early releases of FlashAttention-3 have no argument to ask for the LSE, and always return it."""
+    return not {"return_attn_probs", "return_softmax_lse"}.isdisjoint(inspect.signature(theirs).parameters)
 
 
 def _swap(interface: str, name: str, old: object, new: object) -> None:
@@ -33,17 +40,25 @@ def _swap(interface: str, name: str, old: object, new: object) -> None:
 
 
 def _either(ours: Callable[..., Any], theirs: Callable[..., Any]) -> Callable[..., Any]:
+    names = [*inspect.signature(theirs).parameters]
+
     @wraps(theirs)
     def attention(*args: Any, **kwargs: Any) -> Any:
-        q = args[0] if args else kwargs.get("q", kwargs.get("qkv"))
-        if not isinstance(q, torch.Tensor):
+        given = dict(zip(names, args, strict=False), **kwargs)  # by name, since the order differs between releases
+        if not isinstance(q := given.get("q", given.get("qkv")), torch.Tensor):
             return theirs(*args, **kwargs)
-        if not (reason := verdict.card_refusal(q.device)):
-            try:
-                return ours(*args, **kwargs)
-            except (NotTakenError, TypeError, ValueError):  # each is raised before anything is written
-                reason = verdict.UNSUPPORTED
-        if not torch.compiler.is_compiling():
+        is_compiling = torch.compiler.is_dynamo_compiling()
+        try:
+            if is_compiling:
+                reason = "" if verdict.is_fast_in_every_pass(q.device) else verdict.UNSUPPORTED
+            else:
+                tensors, options = read(given)
+                reason = verdict.early_refusal(*tensors.values()) or verdict.refusal(tensors, options, False)
+            if not reason:
+                return ours(**given)
+        except (NotTakenError, TypeError, ValueError):  # each is raised before anything is written
+            reason = verdict.UNSUPPORTED
+        if not is_compiling:
             verdict.passed_on(reason, q)
         return theirs(*args, **kwargs)
 

@@ -9,6 +9,7 @@ from typing import Any, get_args
 from ..._importing import when_imported
 from ..flash_attn import Mode, offer
 
+_GRAPH_CACHE = "torch._functorch._aot_autograd.autograd_cache"
 _undo: ExitStack | None = None  # None while the switch is off
 _mode: Mode | None = None
 
@@ -51,7 +52,8 @@ def _switch_to(mode: Mode | None) -> None:
     take_over("torch.nested._internal.ops", _installer("jagged"))
     take_over("torch.nn.attention.varlen", _installer("flash_operators"))
     take_over("torch.nn.attention.flex_attention", _installer("flex"))
-    take_over("torch._dynamo", _separate_compiled_code)
+    take_over("torch._dynamo", _compile_again)
+    take_over(_GRAPH_CACHE, _tag_cached_graphs)
 
 
 def disable() -> None:
@@ -74,12 +76,23 @@ def _installer(*modules: str) -> Callable[[ExitStack], None]:
     return install
 
 
-def _separate_compiled_code(undo: ExitStack) -> None:
+def _compile_again(undo: ExitStack) -> None:
     """torch.compile keys its caches by the Python code, which is the same with the switch on and off."""
+    forget = sys.modules["torch._dynamo"].reset_code_caches
+    forget()
+    undo.callback(forget)
+
+
+def _tag_cached_graphs(undo: ExitStack) -> None:
+    """`cache_key_tag` will not do: a setting holds for one thread only, and the program may set its own."""
     from ... import __version__
 
-    config, dynamo = importlib.import_module("torch.compiler.config"), sys.modules["torch._dynamo"]
-    undo.callback(setattr, config, "cache_key_tag", config.cache_key_tag)
-    undo.callback(dynamo.reset_code_caches)
-    config.cache_key_tag += f"flashtune {__version__}"  # type: ignore[attr-defined]
-    dynamo.reset_code_caches()
+    details = sys.modules[_GRAPH_CACHE].AOTAutogradCacheDetails
+    describe = details.__init__
+
+    def describe_and_tag(self: Any, *args: Any, **kwargs: Any) -> None:
+        describe(self, *args, **kwargs)
+        self.flashtune = __version__
+
+    undo.callback(setattr, details, "__init__", describe)
+    details.__init__ = describe_and_tag

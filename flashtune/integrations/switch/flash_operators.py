@@ -11,15 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...intercept.dispatcher import Arguments, intercept
+from ...intercept.flash_style import read
 from ...runtime import passes
-from ...runtime.request import Options, Tensors
-from ..dispatcher import Arguments, intercept
 from ..flash_attn import low_level
 from . import verdict
-
-_TENSORS = {"query": "q", "key": "k", "value": "v", "alibi_slopes": "alibi_slopes"}
-_TENSORS |= {f"{stem}_seq_{side}": f"cu_seqlens_{side}" for stem in ("cu", "cum") for side in "qk"}
-_TENSORS |= {"seqused_k": "cache_seqlens", "block_table": "block_table"}
 
 
 def install(undo: ExitStack) -> None:
@@ -35,25 +31,11 @@ def provide() -> Any:
     return SimpleNamespace(remove=undo.close)
 
 
-def _request(given: Arguments) -> tuple[Tensors, Options]:
-    tensors = {ours: given[theirs] for theirs, ours in _TENSORS.items() if given.get(theirs) is not None}
-    if {"cache_seqlens", "block_table"} <= tensors.keys():
-        tensors.pop("cu_seqlens_k", None)
-    window = given.get("window_size") or (given.get("window_size_left"), given.get("window_size_right"))
-    left, right = (-1 if size is None else size for size in window)
-    longest = {"max_seqlen_q": given["max_q"], "max_seqlen_k": given["max_k"]} if "cu_seqlens_q" in tensors else {}
-    causal, dropout = given.get("is_causal", False), given.get("dropout_p", 0.0)
-    return tensors, Options(
-        given.get("scale"), causal, left, right, (), dropout, bool(given.get("num_splits")), **longest
-    )
-
-
 def _refusal(given: Arguments, training: bool) -> str | None:
     if given.get("num_splits"):  # the verdict depends on the batch, so the bits would too
         return "it asks for the same bits in any batch"
-    tensors, options = _request(given)
-    options = options._replace(training=training, deterministic=torch.are_deterministic_algorithms_enabled())
-    return verdict.early_refusal(tensors["q"], tensors["k"]) or verdict.refusal(tensors, options)
+    tensors, options = read(given)
+    return verdict.early_refusal(*tensors.values()) or verdict.refusal(tensors, options._replace(training=training))
 
 
 def _like(model: Tensor, result: Tensor) -> Tensor:
@@ -64,13 +46,14 @@ def _like(model: Tensor, result: Tensor) -> Tensor:
 
 
 def _forward(given: Arguments) -> tuple[Tensor, Tensor, Tensor]:
-    out, lse, state = low_level.forward(*_request(given))
+    tensors, options = read(given)
+    out, lse, state = low_level.forward(tensors, options._replace(deterministic=bool(given.get("num_splits"))))
     return _like(given["query"], out), lse, state.view(torch.uint64)
 
 
 def _backward(given: Arguments) -> tuple[Tensor, ...]:
     saved = given["grad_out"], given["out"], given["lse" if "lse" in given else "logsumexp"], given["rng_state"]
-    results = low_level.backward(*_request(given), *saved)
+    results = low_level.backward(*read(given), *saved)
     return tuple(_like(given[theirs], results[f"d_{theirs[0]}"]) for theirs in ("query", "key", "value"))
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from ...api.attend import attend
 from ...runtime.request import Options
 from . import verdict
-from .sdpa import only_math_is_allowed
+from .sdpa import asks_for_math
 
 
 def install(undo: ExitStack) -> None:
@@ -45,7 +45,7 @@ def _as_packed_batch(
     )
     # With other lengths for the keys, the causal diagonal would lie in another corner.
     packable = packable and key.size(2) == value.size(2) and (not is_causal or query.size(2) == key.size(2))
-    if not packable or attn_mask is not None or query.size(1) != key.size(1) or only_math_is_allowed():
+    if not packable or attn_mask is not None or query.size(1) != key.size(1) or asks_for_math():
         verdict.passed_on(verdict.UNSUPPORTED, query)
         return None
     tensors = {name: x.values().transpose(0, 1) for name, x in zip("qkv", (query, key, value), strict=True)}
@@ -54,7 +54,7 @@ def _as_packed_batch(
         tensors |= {name: tensors[name].to(torch.get_autocast_dtype(kind)) for name in "qkv"}
     queries, keys = (x._get_max_seqlen() for x in (query, key))
     options = Options(scale, is_causal, dropout=dropout_p, max_seqlen_q=queries, max_seqlen_k=keys)
-    if verdict.passed_on(verdict.early_refusal(tensors["q"], tensors["k"]) or verdict.refusal(tensors, options), query):
+    if verdict.passed_on(verdict.early_refusal(*tensors.values()) or verdict.refusal(tensors, options), query):
         return None
     lengths = {"min_seqlen": query._maybe_min_seqlen, "max_seqlen": queries}
     return torch.nested.nested_tensor_from_jagged(attend(tensors, options)[0], query.offsets(), **lengths).transpose(

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from ...api.attend import attend
+from ...intercept.dispatcher import intercept
 from ...runtime.request import Options
-from ..dispatcher import intercept
 from . import verdict
 
 _KEY_PADDING = 1  # a `mask_type`
@@ -30,7 +30,7 @@ def _refusal(given: dict[str, Any], x: Tensor, mask: Tensor | None) -> str | Non
 def _multi_head(given: dict[str, Any]) -> tuple[Tensor, None] | None:
     """A padded batch may arrive as a strided nested tensor, whose buffer is the packed batch."""
     x, mask, heads = given["query"], given.get("mask"), given["num_head"]
-    if verdict.passed_on(verdict.early_refusal(x, x) or _refusal(given, x, mask), x):
+    if verdict.passed_on(verdict.early_refusal(x) or _refusal(given, x, mask), x):
         return None
 
     rows, extra, options = x, {}, Options()

@@ -1,46 +1,134 @@
-"""Takes over PyTorch's scaled_dot_product_attention, as an operator: so it does not matter who holds the function."""
+"""Takes over PyTorch's scaled_dot_product_attention, and behaves as the back end that PyTorch would have run."""
 
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 from torch.backends import cuda
 
-from ...api.sdpa import read_arguments, scaled_dot_product_attention
-from ..dispatcher import register
+from ...api.attend import attend, route_of
+from ...api.sdpa import read_arguments
+from ...intercept import sdpa as hook
+from ...intercept.sdpa import EFFICIENT, MATH
+from ...runtime.request import Options, Tensors
+from ...runtime.routes import Route
 from . import verdict
+from .checkpointing import posing_as
 
-_OPERATOR = torch.ops.aten.scaled_dot_product_attention.default
-_pytorch = partial(_OPERATOR._op_dk, torch.DispatchKey.CompositeImplicitAutograd)
-
-
-def only_math_is_allowed() -> bool:
-    """That is how a program asks for second derivatives, or for a reference."""
-    return not (cuda.flash_sdp_enabled() or cuda.mem_efficient_sdp_enabled() or cuda.cudnn_sdp_enabled())
+# By back end, whether the output has its heads before its positions. With any other it is laid out like the query.
+_HEADS_OUTER = {MATH: True, EFFICIENT: False}
 
 
-def sdpa_refusal(args: Any, kwargs: dict[str, Any]) -> str | None:
-    q, k = (*args, *(kwargs[name] for name in ("query", "key") if name in kwargs))[:2]
-    return verdict.early_refusal(q, k) or _late_refusal(args, kwargs)
-
-
-def _late_refusal(args: Any, kwargs: dict[str, Any]) -> str | None:
-    if only_math_is_allowed():
-        return "sdpa_kernel allows only the math back end"
-    try:
-        tensors, options, _ = read_arguments(*args, **kwargs)
-    except (TypeError, ValueError):
-        return verdict.UNSUPPORTED  # so that the error is PyTorch's own
-    return verdict.refusal(tensors, options)
-
-
-def _kernel(*args: Any, **kwargs: Any) -> torch.Tensor:
-    if verdict.passed_on(verdict.early_refusal(args[0], args[1]) or _late_refusal(args, kwargs), args[0]):
-        return _pytorch(*args, **kwargs)
-    return scaled_dot_product_attention(*args, **kwargs)
+class _Taken(NamedTuple):
+    tensors: Tensors
+    options: Options
+    is_regular: bool  # the tensors are the caller's own
+    backend: str
 
 
 def install(undo: ExitStack) -> None:
-    for key in ("AutogradCUDA", "CUDA", "AutogradCPU", "CPU"):  # inference mode skips the autograd keys
-        register(_OPERATOR, _kernel, key, undo)
+    hook.join(_route, undo)
+
+
+def asks_for_math() -> bool:
+    """That is how a program asks for second derivatives, or for a reference. Older programs know nothing of cuDNN."""
+    return not (cuda.flash_sdp_enabled() or cuda.mem_efficient_sdp_enabled())
+
+
+def judge(arguments: hook.Arguments) -> str | _Taken:
+    """A string is the reason to pass the call on."""
+    if refusal := verdict.early_refusal(*arguments.tensors):
+        return refusal
+    try:
+        tensors, options, leading = read_arguments(*arguments.tensors, **arguments.settings)
+    except (TypeError, ValueError):
+        return verdict.UNSUPPORTED  # so that the error is PyTorch's own
+    if refusal := verdict.refusal(tensors, options) or _backend_refusal(arguments, backend := arguments.backend()):
+        return refusal
+    if backend in _HEADS_OUTER:
+        options = options._replace(heads_outer=_HEADS_OUTER[backend], batch_place=0)
+    return _Taken(tensors, options, leading is None, backend)
+
+
+def _backend_refusal(arguments: hook.Arguments, backend: str) -> str:
+    qkv, mask, settings = arguments.tensors[:3], arguments.tensors[3:], arguments.settings
+    if not backend or (mask and mask[0].dtype not in (torch.bool, torch.float32, qkv[0].dtype)):
+        return verdict.UNSUPPORTED
+    if backend == MATH and asks_for_math():
+        return "sdpa_kernel asks for the math back end"
+    if backend == MATH and mask and settings["is_causal"]:
+        return verdict.UNSUPPORTED
+    if settings["dropout_p"] and not torch.is_inference_mode_enabled():
+        with torch.enable_grad():  # As in `verdict.refusal`, the answer must not depend on what needs a gradient.
+            trained = (x.detach().requires_grad_(not x.is_inference()) for x in qkv)
+            if arguments.backend((*trained, *(x.detach() for x in mask))) == MATH:
+                return "PyTorch would run its math back end, which has a second derivative under dropout"
+    return ""
+
+
+def _route(arguments: hook.Arguments, theirs: Route) -> Route:
+    given, taken = arguments.tensors, judge(arguments)
+    if isinstance(taken, str):
+        if hook.has_one_client() and arguments.is_plain and verdict.is_hopeless(given[0]):
+            hook.passed_on[hook.glance(given[0])] = taken
+        return partial(_passed_on, taken, theirs)
+    tensors, options, is_regular, backend = taken
+    route: Route = partial(_attend, arguments.settings, options, backend)
+    trains = torch.is_grad_enabled() and torch._C._any_requires_grad(*given)
+    if trains and backend == MATH and not options.dropout:
+        return partial(_like_math, route, theirs)
+    copies = trains and len(given) > 3 and _pytorch_copies(given[3], backend)
+    if is_regular and arguments.is_plain:
+        route = route_of(tensors | {"attn_mask": _copy(given[3])} if copies else tensors, options)
+    return (lambda query, key, value, mask: route(query, key, value, _copy(mask))) if copies else route
+
+
+def _passed_on(reason: str, theirs: Route, *given: Tensor) -> Any:
+    verdict.passed_on(reason, given[0])
+    return theirs(*given)
+
+
+def _attend(settings: dict[str, Any], options: Options, backend: str, *given: Any) -> tuple[Tensor]:
+    tensors, _, leading = read_arguments(*given, **settings)
+    with posing_as(getattr(torch.ops.aten, f"_scaled_dot_product_{backend}").default, *given):
+        out = attend(tensors, options)[0]
+    return (out if leading is None else out.reshape(*leading, *out.shape[2:]),)
+
+
+def _pytorch_copies(mask: Tensor, backend: str) -> bool:
+    """Whether it saves a converted or a padded mask, so that the program is free to change its own."""
+    return mask.dtype == torch.bool or (backend == EFFICIENT and any(stride % 16 for stride in mask.stride()[:-1]))
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    """An axis that was expanded stays so."""
+    if 0 not in tensor.stride() or tensor.requires_grad:
+        return tensor.clone()
+    return tensor[tuple(slice(1 if stride == 0 else None) for stride in tensor.stride())].clone().expand_as(tensor)
+
+
+def _like_math(ours: Route, theirs: Route, *given: Tensor) -> tuple[Tensor]:
+    """The math back end saves neither its inputs nor its output, and it has a second derivative."""
+    copies = [*map(_copy, given)]
+    return (_TwiceDifferentiable.apply(theirs, ours(*copies)[0], *copies),)
+
+
+class _TwiceDifferentiable(torch.autograd.Function):
+    """The gradient goes on to flashtune's output, but under create_graph=True PyTorch computes it."""
+
+    @staticmethod
+    def forward(ctx: Any, theirs: Route, out: Tensor, *inputs: Tensor) -> Tensor:
+        ctx.theirs = theirs
+        ctx.save_for_backward(*inputs)
+        return out.clone()
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        inputs = ctx.saved_tensors
+        if not torch.is_grad_enabled():
+            return None, d_out, *[None] * len(inputs)
+        wanted = [tensor for tensor in inputs if tensor.requires_grad]
+        gradients = iter(torch.autograd.grad(ctx.theirs(*inputs)[0], wanted, d_out, create_graph=True))
+        return None, None, *(next(gradients) if tensor.requires_grad else None for tensor in inputs)

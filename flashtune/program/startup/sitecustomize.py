@@ -14,7 +14,6 @@ _HERE = os.path.dirname(os.path.abspath(__file__))
 _PACKAGE = os.path.dirname(os.path.dirname(_HERE))
 _WATCHES = {
     "torch": "watch_pytorch",
-    "flashtune.runtime.passes": "watch_flashtune",
     "torch.nn.attention.flex_attention": "watch_flex_attention",
     "torch._inductor.compile_fx": "watch_inductor",
 }

@@ -7,7 +7,6 @@ really ends, and a third axis takes the 2^30 rows off again, by adding 2^64 less
 would be simpler, but TMA touches the base address when it fills.)
 """
 
-from math import gcd
 from typing import NamedTuple
 
 from triton.experimental import gluon
@@ -16,6 +15,7 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from flashtune.core.call import Call, View
 from flashtune.core.plan import TensorMap
+from flashtune.core.sizes import gcd
 
 from ...common.gluon_base import Smem
 from ...common.tensors import Rows, Span

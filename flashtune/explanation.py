@@ -7,13 +7,14 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ..core.call import Call
-from ..ops.operators import APPEND, ATTENTION, FLEX_ATTENTION
-from ..runtime import passes
-from ..runtime.describe import call_of, decode_call, layouts_of, problem_of
-from ..runtime.request import SCORE_TENSORS, Options, Tensors, has_gradient
-from .flash_attn import flash_attn_func
-from .sdpa import scaled_dot_product_attention
+from .api.flash_attn import flash_attn_func
+from .api.sdpa import scaled_dot_product_attention
+from .integrations.switch.sdpa import judge
+from .intercept import sdpa as hook
+from .ops.operators import APPEND, ATTENTION, FLEX_ATTENTION
+from .runtime import passes
+from .runtime.describe import calls_of, problem_of
+from .runtime.request import Options, Tensors, for_backward
 
 
 @dataclass(frozen=True)
@@ -59,22 +60,22 @@ def explain(*args: Any, **kwargs: Any) -> Explanation:
     With PyTorch's `scaled_dot_product_attention` as the function, it says what happens under the switch.
     """
     function, args = (args[0], args[1:]) if args and callable(args[0]) else (flash_attn_func, args)
-    switched = function is passes.PYTORCH_SDPA
+    switched = hook.is_pytorchs(function)
     tensors, options = request_of(scaled_dot_product_attention if switched else function, *args, **kwargs)
     q = tensors["q"]
     reasons = {} if passes.uses_kernels(q) else {"the GPU kernels": f"the tensors are on the {q.device.type}"}
     if switched:
-        from ..integrations.switch.sdpa import sdpa_refusal
-
-        reasons = {"flashtune": refusal} if (refusal := sdpa_refusal(args, kwargs)) else {}
+        verdict = judge(hook.arguments_of(*args, **kwargs))
+        reasons = {"flashtune": verdict} if isinstance(verdict, str) else {}
     if reasons:
         problem = problem_of(tensors, options, "forward")
         plain = PassExplanation(str(problem), passes.PLAIN_PYTORCH, {}, "default", None, None, False, False, reasons)
         return Explanation(q.device.type, {"forward": plain})
 
-    from ..runtime.dispatch import device_of, select
+    from .runtime.dispatch import device_of, select
 
     device, policy, explained = device_of(q.device), passes.active, {}
+    options = for_backward(options, [name for name, tensor in tensors.items() if tensor.requires_grad])
     for call in calls_of(tensors, options, policy.forced_pass(options)):
         selection = select(call, device, policy.forced.get(call.problem.pass_), policy.use_profiles)
         explained[call.problem.pass_] = PassExplanation(str(call.problem), **selection.described())
@@ -106,17 +107,3 @@ def request_of(function: Callable[..., Any], *args: Any, **kwargs: Any) -> tuple
     except _Reached as reached:
         return reached.args[0]
     raise TypeError(f"explain takes a flashtune attention function, not {function!r}")
-
-
-def calls_of(tensors: Tensors, options: Options, first_pass: str | None) -> list[Call]:
-    """The forward or the decode call, or in a serving step both; and the backward call if there can be one."""
-    inputs = layouts_of(tensors)
-    calls = [call_of(problem_of(tensors, options, first_pass), inputs, options)]
-    if rest := decode_call(calls[0]):
-        calls.append(rest)
-    if calls[0].problem.pass_ == "forward" and has_gradient(tensors, options):
-        options = options._replace(mask_gradient="attn_mask" in tensors and tensors["attn_mask"].requires_grad)
-        wanted = (bit for bit, name in enumerate(SCORE_TENSORS) if name in tensors and tensors[name].requires_grad)
-        options = options._replace(captured_gradients=sum(1 << bit for bit in wanted))
-        calls.append(call_of(problem_of(tensors, options, "backward"), inputs, options))
-    return calls

@@ -1,4 +1,4 @@
-"""Tells on the device whether a self-attention mask only says "causal" or "padding"."""
+"""Reads a sampled call on the device: its real lengths, and whether its mask only says "causal" or "padding"."""
 
 from collections.abc import Callable
 from functools import partial
@@ -10,6 +10,27 @@ from ..core.problem import Problem
 
 _MOST_SCORES, _SCORES_AT_ONCE = 2**28, 2**26  # of one sequence, and of the temporaries
 _HIDDEN = -9000.0  # older models add -10000 in place of -inf
+
+
+def length_reader(problem: Problem, tensors: dict[str, Tensor], appended: int = 0) -> Callable[[], Tensor] | None:
+    """It gives (2, batch): the real queries and keys of each sequence."""
+
+    def stacked(keys: Tensor) -> Tensor:
+        keys = keys.clamp(0, problem.keys).expand(problem.batch)
+        return torch.stack([torch.full_like(keys, problem.queries), keys])
+
+    def packed() -> Tensor:
+        keys = tensors["cache_seqlens"] if "cache_seqlens" in tensors else tensors["cu_seqlens_k"].diff()
+        return torch.stack([tensors["cu_seqlens_q"].diff(), keys]).clamp(min=0)
+
+    if problem.varlen:
+        return packed
+    if "cache_seqlens" in tensors:
+        return lambda: stacked(tensors["cache_seqlens"] + appended)
+    if problem.mask == "keys" and tensors["attn_mask"].dtype == torch.bool:
+        shape = problem.batch, problem.heads, problem.queries, problem.keys
+        return lambda: stacked(tensors["attn_mask"].expand(shape)[:, 0, 0].sum(-1))
+    return None
 
 
 def mask_reader(problem: Problem, mask: Tensor | None) -> Callable[[], Tensor] | None:
