@@ -29,7 +29,7 @@ from ..common.scheduler import Schedule, find_tile, first_slot, schedule_argumen
 from ..common.sequences import Batch, Sequence
 from ..common.survey import plan_survey
 from ..common.tensors import Rows, rows_argument, store_rows, zero_tile
-from .budget import fits, mask_bytes, row_widths, safe_block, split_bytes, split_configs
+from .budget import fits, mask_bytes, row_widths, safe_block, spills, split_bytes, split_configs
 from .captured_gradients import plan_captured_gradients
 from .few_keys import plan_one_sweep
 from .gradients import RowStatistics, Saved, load_keys, load_queries, load_statistics, saved_argument, score_gradients
@@ -189,10 +189,9 @@ class Backward(Kernel):
     family, pass_ = "portable", "backward"
 
     def configs(self, problem: Problem, device: Device) -> list[Config]:
-        def feasible(c: Config) -> bool:
+        def held(c: Config) -> int:
             # Besides two tiles of scores, a thread holds three statistics for each of its columns.
-            accumulators = c.block_outer * ((max if c.separate_dk_dv else sum)(row_widths(problem)) + 4 * c.block_inner)
-            return fits(problem, device, self.footprint(problem, c), accumulators)
+            return c.block_outer * ((max if c.separate_dk_dv else sum)(row_widths(problem)) + 4 * c.block_inner)
 
         def holds_the_keys(c: Config) -> bool:
             accumulators = c.block_outer * (sum(row_widths(problem)) + 2 * c.block_inner)
@@ -201,7 +200,8 @@ class Backward(Kernel):
         if is_split(problem):
             found = split_configs(problem, device, SPLIT, self.footprint)
         else:
-            found = list(filter(feasible, CONFIGS))[:MOST_CONFIGS]
+            found = [c for c in CONFIGS if fits(problem, device, self.footprint(problem, c), held(c))][:MOST_CONFIGS]
+            found.sort(key=lambda c: spills(device, c.warps, held(c)))
         found.append(SMALLEST)
         if problem.mask == "dense" and max(row_widths(problem)) <= 64:  # the mask's tiles make tall configs slower
             found.sort(key=lambda config: config.block_outer != 64)

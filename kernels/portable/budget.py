@@ -9,6 +9,7 @@ from flashtune.core.plan import padded_dim
 from flashtune.core.problem import Problem
 
 ACCUMULATOR_REGISTERS = 208  # of a thread's 255; addresses and statistics take the rest
+_BLACKWELL_REGISTERS = 160  # of accumulators. Compiled for a B200, the configs that hold more spill hundreds of bytes.
 
 Config = TypeVar("Config")
 
@@ -24,6 +25,11 @@ def fits(problem: Problem, device: Device, footprint: Footprint, accumulators: f
         accumulators *= 4
     in_registers = accumulators <= ACCUMULATOR_REGISTERS * 32 * footprint.warps
     return in_registers and footprint.shared_bytes + 2048 <= device.shared_per_block
+
+
+def spills(device: Device, warps: int, accumulators: float) -> bool:
+    """Whether a config that fits should still come after the others."""
+    return device.capability // 10 == 10 and accumulators > _BLACKWELL_REGISTERS * 32 * warps
 
 
 def safe_block(problem: Problem, dim: int) -> int:

@@ -20,7 +20,7 @@ from ..common.numerics import clamp
 from ..common.pdl import has_pdl, wait_for_earlier_kernels
 from ..common.softmax import Statistics, finish_softmax, statistics_argument
 from ..common.tensors import Rows, load_rows, rows_argument, store_rows
-from .budget import fits, mask_bytes, row_widths
+from .budget import fits, mask_bytes, row_widths, spills
 from .forward import Queries, attend, empty_state
 
 
@@ -115,13 +115,15 @@ class Decode(Kernel):
     family, pass_ = "portable", "decode"
 
     def configs(self, problem: Problem, device: Device) -> list[Config]:
+        def held(config: Config) -> int:
+            return tile_rows(problem) * (row_widths(problem)[1] + 2 * config.block_k)
+
         def feasible(config: Config) -> bool:
             footprint = self.footprint(problem, config)
             resident = config.programs_per_sm * (footprint.shared_bytes + 1024) <= device.shared_per_sm
-            accumulators = footprint.block_outer * (row_widths(problem)[1] + 2 * config.block_k)
-            return resident and fits(problem, device, footprint, accumulators)
+            return resident and fits(problem, device, footprint, held(config))
 
-        return [*filter(feasible, CONFIGS), SMALLEST]
+        return [*sorted(filter(feasible, CONFIGS), key=lambda c: spills(device, c.warps, held(c))), SMALLEST]
 
     def footprint(self, problem: Problem, config: Config) -> Footprint:
         (dim, v_dim), rows, (keys, warps, stages, per_sm) = row_widths(problem), tile_rows(problem), astuple(config)

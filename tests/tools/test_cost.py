@@ -51,3 +51,18 @@ def test_tune_tries_both_families_and_the_model_prefers_the_new_one(card, pass_,
     assert [candidate.kernel.family for candidate in tried].count("ampere") >= 4
     assert tried[-1].kernel.family == "portable"
     assert min(tried, key=lambda candidate: candidate.estimate_us(device)).kernel.family == "ampere"
+
+
+@pytest.mark.parametrize(
+    ("wanted", "settings"),
+    [
+        (problem(queries=4096, dim=64), {"block_inner": 32}),
+        (problem(queries=4096, dim=128), {"separate_dk_dv": True}),
+        (problem(queries=4096, dim=256), {"block_outer": 32}),
+        (problem("decode", queries=16, keys=8192, heads=32, kv_heads=8, dim=128), {"warps": 8}),
+    ],
+    ids=str,
+)
+def test_a_b200_defaults_to_the_config_that_spills_less(wanted, settings):
+    on_b200, on_h200 = (kernels_for(A100, wanted.pass_)[-1].configs(wanted, CARDS[n].device) for n in ("b200", "h200"))
+    assert vars(on_b200[0]).items() >= settings.items() and on_b200[0] != on_h200[0] and set(on_b200) == set(on_h200)
