@@ -88,6 +88,7 @@ def compile_merge(device):
 
 def report(chosen):
     for binary in chosen.binaries:
+        assert not binary.missed_optimisations, f"{binary.name}: {binary.missed_optimisations}"
         if binary.name.startswith("flashtune_hopper") and "GMMA." in (sass := disassemble(binary.cubin)):
             assert sass.count("WARPGROUP.DEPBAR") < sass.count("GMMA."), f"ptxas serialised the WGMMAs of {binary.name}"
     print(chosen.choice.kernel)
