@@ -103,7 +103,8 @@ def flash_attn_varlen_func(
     """`flash_attn_func` on sequences that are packed end to end, as (tokens, heads, dim).
 
     Sequence b is rows cu_seqlens[b] to cu_seqlens[b + 1]; the offsets are int32. Rows that no sequence owns give
-    zeros and get zero gradients. The log-sum-exp is (heads, tokens).
+    zeros and get zero gradients. The log-sum-exp is (heads, tokens). Spare offsets at the end may be 0 or -1. A wrong
+    offset, length or page number makes its sequence NaN, and so may a `max_seqlen_q` that is too small.
 
     Args:
         block_table: int32 (batch, pages of a sequence). Then k and v are a paged cache of shape
@@ -218,7 +219,8 @@ def flash_attn_with_kvcache(
         rotary_cos: (positions, rotary_dim / 2), as is `rotary_sin`. New key t is rotated at cache_seqlens + t; so is
             query t if the call is causal or windowed, and otherwise every query is rotated at cache_seqlens.
         cache_seqlens: the lengths before the append, left pad included: an int or int32 (batch,). None is the whole
-            cache. Tokens that would land outside the cache are an error for an int, and are dropped for a tensor.
+            cache. Tokens that would land outside the cache are an error for an int. For a tensor they make their
+            sequence's result NaN, as does any length, row or page out of range; a negative row or page holds no keys.
         cache_batch_idx: int32 (batch,), the row of the cache that each sequence uses.
         cache_leftpad: int32 (batch,), the first position of each sequence that holds a token.
         block_table: int32 (batch, pages of a sequence). Any page size will do.
@@ -227,9 +229,9 @@ def flash_attn_with_kvcache(
             same bits in any batch. 0 or less chooses.
         return_softmax_lse: return (out, lse), with lse = +inf on an empty row, as flash-attn does.
         k_descale: float32, broadcast to (batch, KV heads). A key is its FP8 value times this; new keys are divided
-            by it. `v_descale` is alike.
+            by it, and saturate at 448. `v_descale` is alike.
         draft_mask: bool, broadcast to (batch, queries, queries): which of the cache's last `queries` tokens each
-            query sees. It hides no earlier token.
+            query sees. It hides no earlier token. A window, ALiBi and the rotation go by a token's depth in the tree.
         out: is filled with the result, and returned.
     """
     tensors = {"q": q, "k": k_cache, "v": v_cache}

@@ -127,7 +127,7 @@ def _sinks_gradient(tensors: Tensors, lse: Tensor, delta: Tensor) -> Tensor:
     sinks = tensors["sinks"]
     if "cu_seqlens_q" in tensors:  # d_out may hold anything in rows that no sequence owns
         offsets, rows = tensors["cu_seqlens_q"], torch.arange(delta.shape[-1], device=delta.device)
-        owned = (rows >= offsets[0]) & (rows < offsets[-1])
+        owned = (rows >= offsets[0]) & (rows < offsets.max())  # spare slots at the end may hold 0 or -1
         delta = torch.where(owned, delta, -tensors["d_lse"] if "d_lse" in tensors else 0.0)
     probabilities = torch.where(lse == float("-inf"), 0.0, torch.exp(sinks[:, None] - lse))
     per_head = -(probabilities * delta).sum(-1)

@@ -122,10 +122,10 @@ def input_layouts(problem: Problem, tokens: tuple[int, int] | None = None) -> La
     if problem.varlen:
         q_rows, k_rows = ((count,) for count in tokens or (batch * problem.queries, batch * problem.keys))
         found["cu_seqlens_q"] = "int32", (batch + 1,)
-    plain_decode = problem.pass_ == "decode" and problem.mask == "none" and not problem.score_mod
+    suits_a_cache = problem.mask == "none" and not (problem.score_mod or problem.dropout or problem.fp8_queries)
     if problem.varlen and not problem.page_size:
         found["cu_seqlens_k"] = found["cu_seqlens_q"]
-    elif problem.page_size or ((problem.fp8_cache or plain_decode) and not problem.fp8_queries):
+    elif problem.page_size or (suits_a_cache and (problem.fp8_cache or problem.pass_ == "decode")):
         found["cache_seqlens"] = "int32", (batch,)
     if problem.draft:
         found["draft_mask"] = "bool", (batch, problem.queries, problem.queries)

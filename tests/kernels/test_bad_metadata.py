@@ -206,3 +206,10 @@ def test_many_slots_with_random_faults_agree_with_the_cpu_path(kernel_device, lo
             for *tensors, pages, lengths in (given, [tensor.cpu() for tensor in given])
         )
         torch.testing.assert_close(got.cpu(), expected, atol=3e-2, rtol=3e-2, equal_nan=True)
+
+
+def test_spare_offsets_leave_the_gradient_of_sinks_as_it_is(cpu_path):
+    qkv, sinks = randn("cpu", 3, 50, 1, 64), torch.zeros(1, requires_grad=True)
+    outs = (flash_attn_varlen_func(*qkv, *[ints("cpu", cu)] * 2, 40, 40, sinks=sinks) for cu in ([0, 40], [0, 40, -1]))
+    plain, spare = (torch.autograd.grad(out.sum(), sinks)[0] for out in outs)
+    assert plain == spare != 0
