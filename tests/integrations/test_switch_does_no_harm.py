@@ -207,7 +207,8 @@ def test_in_place_of_pytorchs_function():
 
 
 CACHED = """
-import threading, torch, flashtune
+import torch, flashtune
+from concurrent.futures import ThreadPoolExecutor
 flashtune.enable()
 from torch._functorch._aot_autograd import autograd_cache
 
@@ -220,12 +221,14 @@ def work():
     torch.compile(lambda x: x.t())(torch.ones(2, 2))
 
 autograd_cache_key, autograd_cache.autograd_cache_key = autograd_cache.autograd_cache_key, key_of_a_graph
-for _ in range(2):
-    (worker := threading.Thread(target=work)).start(), worker.join()
-    flashtune.disable()
+with ThreadPoolExecutor(1) as worker:
+    for _ in range(2):
+        worker.submit(work).result()
+        flashtune.disable()
 """
 
 
+@pytest.mark.host
 def test_a_graph_compiled_in_a_thread_is_cached_apart():
     done = python("-c", CACHED)
     assert len(set(done.stdout.split())) == 2, done.stderr
