@@ -12,7 +12,8 @@ from torch.utils._pytree import tree_leaves
 
 from ..ops import autograd, operators
 from ..runtime import passes, routes
-from ..runtime.request import APPENDED, Options, Tensors, caller_name, check_out, has_fp8_keys, has_gradient
+from ..runtime.checks import check_out
+from ..runtime.request import APPENDED, Options, Tensors, caller_name, has_fp8_keys, has_gradient
 from .subclasses import CAUSAL_BIAS, DISTRIBUTED, kind_of, without_causal_bias
 
 Function = TypeVar("Function", bound=Callable[..., Any])

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..runtime.request import TERM_TENSORS, Options, Tensors, check, unknown_subclass, unpack
+from ..runtime.checks import check
+from ..runtime.request import TERM_TENSORS, Options, Tensors, unknown_subclass, unpack
 
 DENSE, DISTRIBUTED, CAUSAL_BIAS, UNKNOWN = "dense", "distributed", "causal bias", "unknown"
 

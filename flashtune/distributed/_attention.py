@@ -9,7 +9,8 @@ from torch import Tensor
 from ..api.attend import autocast, draw_seed, number
 from ..api.flash_attn import add_given, flash_attn_lse, read_scoring
 from ..api.subclasses import DENSE, kind_of
-from ..runtime.request import Options, Tensors, check
+from ..runtime.checks import check
+from ..runtime.request import Options, Tensors
 from . import _ring, _ulysses
 from ._group import Group
 from ._shards import check_order, chunks_of, note_order

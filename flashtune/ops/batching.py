@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..runtime.checks import check
 from ..runtime.describe import result_layouts
-from ..runtime.request import TERM_TENSORS, Options, Tensors, axes_of, caller_name, check
+from ..runtime.request import TERM_TENSORS, Options, Tensors, axes_of, caller_name
 from .operators import APPEND, ATTENTION, BACKWARD, FLEX_ATTENTION, FLEX_BACKWARD, LIBRARY, Operator
 
 _BATCH, _HEADS = ("batch",), ("heads", "kv_heads")

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ..runtime.request import check
+from ..runtime.checks import check
 from .operators import ATTENTION, BACKWARD, FLEX_ATTENTION, FLEX_BACKWARD, Operator
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..core.score_terms import SCORE_TERMS
 from ..runtime import passes, routes
+from ..runtime.checks import check
 from ..runtime.describe import result_layouts
 from ..runtime.request import (
     APPENDED,
@@ -21,7 +22,6 @@ from ..runtime.request import (
     Options,
     Tensors,
     caller_name,
-    check,
     unknown_subclass,
 )
 

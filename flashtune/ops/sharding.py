@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
+from ..runtime.checks import check
 from ..runtime.describe import result_layouts
 from ..runtime.parts import seed_of_part
-from ..runtime.request import Options, Tensors, axes_of, caller_name, check
+from ..runtime.request import Options, Tensors, axes_of, caller_name
 
 
 class Sharding:

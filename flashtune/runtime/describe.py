@@ -13,13 +13,13 @@ from ..core.score_terms import MASK, SCORE_TERMS
 from ..formulas.graph import arguments_of, loads_of
 from ..formulas.ranges import natural_shapes
 from ..formulas.text import parse
+from .checks import check
 from .request import (
     BLOCK_LISTS,
     OPERANDS,
     SCORE_TENSORS,
     Options,
     Tensors,
-    check,
     dtype_name,
     has_fp8_keys,
     has_gradient,
