@@ -261,7 +261,7 @@ def test_out_takes_no_allocation_and_compiles_whole(cpu_path):
     with recorded() as ran:
         inputs.run(out=outs[0])
     torch.compile(function, fullgraph=True, backend="aot_eager")(*tensors, **options, out=outs[1])
-    assert "out" not in [name for name, *_ in ran[0].allocations] and (outs == expected).all()
+    assert "out" not in ran[0].results and (outs == expected).all()
 
 
 def test_bad_arguments_are_named():

@@ -79,7 +79,7 @@ def test_a_candidate_that_loses_at_a_glance_is_listed_but_never_checked_or_chose
 
 
 def test_an_estimate_never_picks_a_kernel_that_has_a_drawback():
-    done = python("-c", SHORT_SEQUENCES, PYTHONPATH=f"{ROOT}:{ROOT / 'tests'}")
+    done = python("-c", SHORT_SEQUENCES)
     assert done.stdout.split()[-1:] == ["portable.backward"], done.stderr
 
 
