@@ -28,7 +28,7 @@ def measure(part: int = 0, parts: int = 1) -> Row:
     from flashtune.tune.job import Job, Target
     from flashtune.tune.search import Search
     from flashtune.tune.space import all_candidates
-    from flashtune.tune.worker import Worker
+    from flashtune.worker import Worker
     from flashtune.workloads.file import read_workloads
 
     problems = list(read_workloads(Path(__file__).parent / "unbundled.yaml").problems)[part::parts]

@@ -19,7 +19,7 @@ from torch.utils._pytree import tree_leaves
 
 from ..formulas.graph import ARGUMENTS, FLOATS
 from ..runtime.request import Tensors
-from .flex import attend_traced
+from .flex_request import attend_traced
 from .tracing import Traced, Tracer
 
 

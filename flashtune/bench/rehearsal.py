@@ -9,7 +9,7 @@ import torch
 from ..core.problem import Problem
 from ..measure.inputs import Inputs, make_inputs
 from ..measure.work import Attend
-from ..tune.worker import Worker, WorkFailed
+from ..worker import Worker, WorkFailed
 from .peers.contract import Peer, UnsupportedError
 from .peers.packages import PRECOMPILED
 from .run import results_of

@@ -24,7 +24,7 @@ from ..tune.benchmarker import Benchmarker
 from ..tune.building import Builder
 from ..tune.journal import Journal
 from ..tune.search import Search
-from ..tune.worker import Worker, WorkFailed
+from ..worker import Worker, WorkFailed
 from .advice import Setup
 from .summary import OURS, Row
 

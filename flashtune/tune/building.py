@@ -12,7 +12,7 @@ from ..compiler.signature import variant_of
 from ..core.call import Call
 from ..core.device import Device
 from ..core.kernel import Kernel
-from .worker import Worker
+from ..worker import Worker
 
 _COMPILE_SECONDS = 180
 _MAX_WORKERS = 32

@@ -17,12 +17,12 @@ from ..core.problem import Problem
 from ..core.profile import Entry
 from ..kernels.registry import is_stale
 from ..store import files, lookup
+from ..worker import OutOfTime, Worker
 from . import ranks
 from .benchmarker import Benchmarker
 from .building import Builder
 from .journal import Journal
 from .search import Outcome, Search
-from .worker import OutOfTime, Worker
 
 _LOOKAHEAD = 32  # problems whose kernels compile while one is timed
 

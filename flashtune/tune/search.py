@@ -17,11 +17,11 @@ from ..kernels.common.products import is_split
 from ..kernels.registry import source_hash
 from ..measure.inputs import memory_needed
 from ..runtime.describe import call_of
+from ..worker import Worker, WorkFailed
 from .benchmarker import Benchmarker, check_problem
 from .building import Build, Builder
 from .journal import Journal
 from .space import Candidate, all_candidates, shortlist
-from .worker import Worker, WorkFailed
 
 _FINALISTS = 3
 _FINALIST_SLOWDOWN = 1.06  # at most, against the best time

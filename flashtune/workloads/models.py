@@ -11,7 +11,7 @@ from typing import Any
 
 from ..core.errors import FlashtuneError
 from ..core.problem import PASSES, Problem
-from ..tune.worker import Worker, WorkFailed
+from ..worker import Worker, WorkFailed
 from .expand import DEFAULTS, Settings, settings_of
 from .hub import read_config
 from .model_config import BATCH, Config, ModelCalls, assumed_calls, in_latent_form, model_dtype

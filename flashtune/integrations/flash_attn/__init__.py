@@ -10,7 +10,8 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Literal
 
-from .finder import STAND_IN, Finder, is_stand_in, take_out_modules
+from .finder import Finder
+from .modules import STAND_IN, is_stand_in, take_out_modules
 from .on_request import watch_configs, watch_models
 
 Mode = Literal["auto", "all", "none"]

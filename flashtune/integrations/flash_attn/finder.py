@@ -4,40 +4,22 @@ Python asks no finder for a module that is in `sys.modules`. So the stand-in lea
 and the same modules are put back for the next one.
 """
 
-import functools
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from importlib.util import spec_from_file_location
-from pathlib import Path
 from types import FrameType, ModuleType
 from typing import Any
 
-STAND_IN = Path(__file__).resolve().parent / "stand_in"
+from .modules import STAND_IN, take_out_modules
+
 _NAME = "flash_attn"
 _SOURCE = str(STAND_IN / _NAME / "__init__.py")
 
 # These never choose flash-attn by themselves: diffusers uses it only as a back end that the user names, and
 # ring-flash-attn is nothing without it. PyTorch imports it only to compile or pickle code that already uses it.
 _LIBRARIES = (_NAME, "diffusers", "ring_flash_attn", "torch._dynamo", "torch.serialization")
-
-
-def is_stand_in(module: object) -> bool:
-    return str(getattr(module, "__file__", "")).startswith(str(STAND_IN))
-
-
-def take_out_modules() -> dict[str, ModuleType]:
-    ours = {name: module for name in _module_names() if (module := sys.modules.get(name)) and is_stand_in(module)}
-    for name in ours:
-        sys.modules.pop(name, None)
-    return ours
-
-
-@functools.cache
-def _module_names() -> list[str]:
-    files = (file.relative_to(STAND_IN).with_suffix("") for file in STAND_IN.rglob("*.py"))
-    return [".".join(file.parts).removesuffix(".__init__") for file in files]
 
 
 def _stack(frame: FrameType | None) -> Iterator[FrameType]:

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from .finder import STAND_IN
+from .modules import STAND_IN
 
 # flash-attn's compiled extensions are packages of their own.
 _EXTENSIONS = {"flash_attn_2_cuda", "flash_attn_cuda", "dropout_layer_norm", "fused_dense_lib", "xentropy_cuda_lib"}

@@ -10,7 +10,8 @@ from torch._higher_order_ops.flex_attention import flex_attention
 from torch._subclasses.fake_tensor import is_fake
 
 from ...api.attend import attend
-from ...api.flex import read_qkv, request_of
+from ...api.flex import read_qkv
+from ...api.flex_request import request_of
 from ...core.errors import brief
 from ...intercept.flex import FlexCall, read, surround
 from ...runtime.request import Options, Tensors

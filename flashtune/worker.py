@@ -1,4 +1,4 @@
-"""A process that runs functions for the tuner. When one crashes or hangs, only that call is lost."""
+"""A process that runs functions for another. When one crashes or hangs, only that call is lost."""
 
 import importlib
 import os
@@ -12,7 +12,7 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection, Pipe
 from typing import IO, Any
 
-from ..core.errors import FlashtuneError, HostError, brief
+from .core.errors import FlashtuneError, HostError, brief
 
 _START_SECONDS = 300
 # The parent's import path is passed on, so the worker runs the same flashtune wherever it was started.
