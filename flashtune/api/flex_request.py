@@ -10,13 +10,14 @@ from ..runtime.request import Options, Tensors, laid_out_like
 from .attend import attend
 from .tracing import Traced
 
-_NO_FUNCTION = Traced("", {})
+_NO_FUNCTION, _NO_MASK = Traced("", {}), Traced("True", {})
 _SHARPNESS = 2.0**30  # the LSE of scores that are multiplied by so much is their maximum
 
 
 def request_of(score: Traced | None, mask: Traced | None, tensors: Tensors, settings: Any) -> tuple[Tensors, Options]:
     scale, block_q, block_k, wants_lse, _ = settings
-    score, mask = score or _NO_FUNCTION, mask or _NO_FUNCTION
+    # The blocks of a BlockMask count even if it has no mask_mod.
+    score, mask = score or _NO_FUNCTION, mask or (_NO_MASK if block_q else _NO_FUNCTION)
     options = Options(scale, wants_lse=wants_lse, sdpa=True, **laid_out_like(tensors["q"]))
     options = options._replace(score_mod=score.text, mask_mod=mask.text, block_q=block_q, block_k=block_k)
     return tensors | score.tensors | mask.tensors, options

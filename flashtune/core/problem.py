@@ -1,9 +1,11 @@
-"""An attention problem: shapes, dtype, pass and features, never tensors."""
+"""An attention problem: shapes, dtype, pass and features, never tensors. Its rules hold for calls and files alike."""
 
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from math import inf
+from typing import NamedTuple
 
 from ..formulas.text import fingerprint, formula_refusal
 from .score_terms import MASK, SCORE_TERMS, ScoreTerm
@@ -19,6 +21,14 @@ LATENT_DIMS = 576, 512  # of K and V in MLA's cache, the one case past that
 UNKNOWN_FUNCTION = "?"  # in place of a formula, for a function that PyTorch ran and flashtune cannot
 Step = tuple[tuple[int, int, int], ...]  # (count, queries, keys) for each kind of sequence in a serving step
 _SHORT_DTYPES = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32", "float64": "fp64"}
+_SIZES = ("batch", "heads", "kv_heads", "queries", "keys", "head_dim", "v_dim")
+
+
+class Violation(NamedTuple):
+    """A rule that a problem breaks."""
+
+    field: str  # of `Problem`: the one to change
+    message: str
 
 
 @dataclass(frozen=True)
@@ -233,53 +243,98 @@ class Problem:
         return replace(self, batch=16, queries=queries, keys=4096 if self.varlen or cached else self.keys)
 
     def refusal(self) -> str | None:
-        """Why no such problem can exist, if so. For problems that come from a file."""
+        """Why a file may not hold this problem, if so. It must be valid on a GPU, and unlike a call not be empty."""
         for name, allowed in (("pass_", PASSES), ("dtype", DTYPES), ("mask", MASKS)):
             if getattr(self, name) not in allowed:
                 return f"{name.rstrip('_')} is {getattr(self, name)!r}; expected one of {', '.join(allowed)}"
-        for name in ("batch", "heads", "kv_heads", "queries", "keys", "head_dim", "v_dim"):
-            if not 0 < getattr(self, name) < 2**31:
+        for name in _SIZES:
+            if getattr(self, name) < 1:
                 return f"{name} is {getattr(self, name)}; expected a number from 1 to 2^31 - 1"
+        violation = self.violation(on_gpu=True)
+        return violation.message if violation else None
+
+    def violation(self, on_gpu: bool) -> Violation | None:
+        """The first rule that it breaks. The CPU path has none of the kernels' limits of size."""
+        return self._of_sizes(on_gpu) or self._of_numbers() or self._of_caches() or self._of_functions()
+
+    def _of_sizes(self, on_gpu: bool) -> Violation | None:
+        if self.heads != self.kv_heads and (self.kv_heads == 0 or self.heads % self.kv_heads != 0):
+            return Violation("kv_heads", f"heads ({self.heads}) must be a multiple of kv_heads ({self.kv_heads})")
+        for name in ("head_dim", "v_dim"):
+            if getattr(self, name) < 1 or (on_gpu and getattr(self, name) > MAX_HEAD_DIM and not self._is_mla_decode()):
+                return Violation(name, f"head_dim and v_dim can be at most {MAX_HEAD_DIM}, or in decode 576 and 512")
+        for name in _SIZES if on_gpu else ():
+            size = getattr(self, name)
+            if isinstance(size, int) and size >= 2**31:  # A symbolic size may have no value until the graph runs.
+                return Violation(name, f"{name} is {size}; expected a number from 1 to 2^31 - 1")
+        return None
+
+    def _is_mla_decode(self) -> bool:
+        is_plain = self.mask == "none" and not (self.score_mod or self.mask_mod)
+        has_cache = self.page_size > 0 or not (self.varlen or self.fp8_queries)
+        return self.is_latent and self.pass_ == "decode" and is_plain and has_cache
+
+    def _of_numbers(self) -> Violation | None:
+        if not 0 <= self.dropout < 1:
+            return Violation("dropout", "dropout must be at least 0 and under 1")
+        if self.dropout and self.pass_ == "decode":
+            return Violation("dropout", "decode takes no dropout")
+        for term in SCORE_TERMS:
+            if not term.axes and not -inf < getattr(self, term.name) < inf:
+                return Violation(term.name, f"{term.name} is {getattr(self, term.name)}; expected a finite number")
+        if self.softcap < 0:
+            return Violation("softcap", "softcap must be 0 (off) or positive")
+        if min(self.window) < -1:
+            return Violation("window", "a window size must be -1 (unlimited) or more")
+        if self.page_size < 0:
+            return Violation("page_size", "page_size must be 0 (not paged) or positive")
+        return None
+
+    def _of_caches(self) -> Violation | None:
+        """Which features go with a paged or FP8 cache, a packed batch, a draft and a serving step."""
+        paged, masked = self.page_size > 0, self.mask != "none"
+        if self.pass_ == "backward" and (paged or self.fp8_cache):
+            what = "dtype fp8" if self.fp8_queries else "a paged or FP8 cache"
+            return Violation("pass_", f"{what} has no backward pass")
+        if self.fp8_queries and not (self.fp8_cache and self.dtype == "bfloat16"):
+            return Violation("fp8_queries", "fp8_queries need fp8_cache and bfloat16")
+        if self.fp8_cache and self.dtype not in ("float16", "bfloat16"):
+            return Violation("dtype", "an FP8 cache needs float16 or bfloat16 queries")
+        if self.fp8_queries and paged and not self.varlen:
+            return Violation("fp8_queries", "paged FP8 queries need varlen")
+        if paged and (masked or (self.dropout and not self.varlen)):
+            return Violation("page_size", "a paged cache takes no mask, and dropout only with varlen")
+        if self.varlen and masked:
+            return Violation("mask", "a varlen batch takes no mask")
+        if self.draft and (self.pass_ != "decode" or self.varlen or masked or self.fp8_queries):
+            return Violation("draft", "a draft is for decode, with no mask, no varlen and no FP8 queries")
+        if self.step and not (self.varlen and paged):
+            return Violation("step", "a step needs varlen and a page_size")
+        if self.step and not self._holds_its_step():
+            lengths = "from 1 to q_len queries and up to seq_len keys"
+            return Violation("step", f"a step's sequences must number batch, and have {lengths}")
+        return None
+
+    def _of_functions(self) -> Violation | None:
         for name in ("score_mod", "mask_mod"):
             if getattr(self, name) and (refusal := formula_refusal(getattr(self, name), name == "mask_mod")):
-                return f"{name}: {refusal}"
-        cached, is_flex = self.page_size > 0 or self.fp8_cache, bool(self.score_mod) or self.block_size != (0, 0)
-        others = set(self.features) - {"score-mod", "mask-mod", "deterministic"}
-        others -= set() if is_flex else {"dropout", "softcap", "sinks"}
-        decodes_a_latent = self.is_latent and self.pass_ == "decode" and self.mask == "none" and not self.fingerprint
-        decodes_a_latent &= self.page_size > 0 or not (self.varlen or self.fp8_queries)
-        is_too_wide = max(self.head_dim, self.v_dim) > MAX_HEAD_DIM and not decodes_a_latent
-        rules = {
-            f"heads ({self.heads}) must be a multiple of kv_heads ({self.kv_heads})": self.heads % self.kv_heads != 0,
-            f"head_dim and v_dim can be at most {MAX_HEAD_DIM}, or in decode 576 and 512": is_too_wide,
-            "fp8_queries need fp8_cache and bfloat16": self.fp8_queries
-            and not (self.fp8_cache and self.dtype == "bfloat16"),
-            "dropout must be at least 0 and under 1": not 0 <= self.dropout < 1,
-            "softcap must be 0 (off) or positive": not 0 <= self.softcap < float("inf"),
-            "a window size must be -1 (unlimited) or more": min(self.window) < -1,
-            "page_size must be 0 (not paged) or positive": self.page_size < 0,
-            "a paged or FP8 cache has no backward pass": cached and self.pass_ == "backward",
-            "a paged cache takes no mask, and dropout only with varlen": self.page_size > 0
-            and (self.mask != "none" or (self.dropout > 0 and not self.varlen)),
-            "an FP8 cache needs float16 or bfloat16 queries": self.fp8_cache and self.dtype == "float32",
-            "a varlen batch takes no mask": self.varlen and self.mask != "none",
-            "a draft is for decode, with no mask, no varlen and no FP8 queries": self.draft
-            and (self.pass_ != "decode" or self.varlen or self.mask != "none" or self.fp8_queries),
-            "paged FP8 queries need varlen": self.fp8_queries and self.page_size > 0 and not self.varlen,
-            "a step needs varlen and a page_size": self.step and not (self.varlen and self.page_size),
-            "a step's sequences must number batch, and have from 1 to q_len queries and up to seq_len keys": self.step
-            and not self._holds_its_step(),
-            "decode takes no dropout": self.pass_ == "decode" and self.dropout > 0,
-            f"score_mod and mask_mod cannot go with {min(others, default='')}": others and self.fingerprint,
-            "block_size and density need a mask_mod": not self.mask_mod and (any(self.block_size) or self.density != 1),
-            "a mask_mod beside a score_mod needs a block_size": self.score_mod
-            and self.mask_mod
-            and not any(self.block_size),
-            "block_size must be from 1 to 2^30": any(self.block_size)
-            and not all(0 < n <= 2**30 for n in self.block_size),
-            "density must be from 0 to 1": not 0 <= self.density <= 1,
-        }
-        return next((rule for rule, broken in rules.items() if broken), None)
+                return Violation(name, f"{name}: {refusal}")
+        has_blocks = self.block_size != (0, 0)
+        if self.score_mod or self.mask_mod:
+            allowed = {"score-mod", "mask-mod", "deterministic"}
+            if not (self.score_mod or has_blocks):  # A mask_mod alone also serves transformers, which has these.
+                allowed |= {"dropout", "softcap", "sinks"}
+            if others := set(self.features) - allowed:
+                return Violation("mask_mod", f"score_mod and mask_mod cannot go with {min(others)}")
+        if not self.mask_mod and (has_blocks or self.density != 1):
+            return Violation("block_size", "block_size and density need a mask_mod")
+        if self.score_mod and self.mask_mod and not has_blocks:
+            return Violation("block_size", "a mask_mod beside a score_mod needs a block_size")
+        if has_blocks and not all(0 < size <= 2**30 for size in self.block_size):
+            return Violation("block_size", "block_size must be from 1 to 2^30")
+        if not 0 <= self.density <= 1:
+            return Violation("density", "density must be from 0 to 1")
+        return None
 
     def _holds_its_step(self) -> bool:
         fit = (count > 0 and 0 < q <= self.queries and 0 < k <= self.keys for count, q, k in self.step)

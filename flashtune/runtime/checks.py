@@ -1,17 +1,30 @@
-"""Checks that a request's tensors fit together. An error uses the names of the caller's arguments."""
+"""Checks that a request's tensors fit together, and that the problem which they pose keeps the rules of `Problem`.
+
+An error uses the names of the caller's arguments.
+"""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from ..core.problem import LATENT_DIMS, MAX_HEAD_DIM, Problem
+from ..core.problem import DTYPES, MAX_HEAD_DIM, Problem
+from ..core.score_terms import MASK, SCORE_TERMS
 from ..formulas.graph import loads_of
-from ..formulas.text import formula_refusal, parse
+from ..formulas.text import parse
 from .request import BLOCK_LISTS, OPERANDS, Options, Tensors, caller_name, dtype_name, has_fp8_keys, output_dtype
 
-_HALVES = (torch.float16, torch.bfloat16)
-_FLOATS = (*_HALVES, torch.float32)
+_FLOATS = tuple(getattr(torch, name) for name in DTYPES)
+# The argument that sets a field of `Problem`, where the rules' messages do not name it.
+_ARGUMENTS = {
+    "mask": "attn_mask",
+    "page_size": "block_table",
+    "draft": "draft_mask",
+    "block_size": "block_mask",
+    **dict.fromkeys(("batch", "heads", "queries", "fp8_queries"), "q"),
+    **dict.fromkeys(("keys", "pass_"), "k"),
+}
 
 
 def _unpacked_shapes(tensors: Tensors) -> list[tuple[int, ...]]:
@@ -60,11 +73,12 @@ class _Expect:
 
 
 def check(tensors: Tensors, options: Options) -> Problem:
-    """Gives the dtype and sizes, which may be symbolic, with no feature on. An error uses the caller's names."""
+    """Gives the problem, whose sizes may be symbolic. `problem_of` adds its pass, its window and its kind of mask."""
     expect = _Expect(tensors, options)
     _check_options(options)
     _check_kinds(expect)
-    sizes = _check_qkv(expect)
+    sizes = _with_features(_check_qkv(expect), tensors, options)
+    _check_rules(expect, sizes)
     for name in tensors:
         if name in OPERANDS and OPERANDS[name].fit:
             expect.fits_its_axes(name, sizes)
@@ -84,13 +98,55 @@ def check_out(out: torch.Tensor, shape: tuple[int, ...], dtype: torch.dtype | st
         raise TypeError(f"out has dtype {out.dtype}; expected torch.{dtype_name(dtype)}")
 
 
+def _with_features(sizes: Problem, tensors: Tensors, options: Options) -> Problem:
+    numbers = dict(options.score_numbers)
+    terms: dict[str, Any] = {
+        term.name: term.argument in tensors if term.axes else numbers.get(term.argument, 0.0) for term in SCORE_TERMS
+    }
+    terms[MASK.name] = "dense" if MASK.argument in tensors else "none"
+    return replace(
+        sizes,
+        dropout=options.dropout,
+        sinks="sinks" in tensors,
+        varlen="cu_seqlens_q" in tensors,
+        page_size=tensors["k"].shape[1] if "block_table" in tensors else 0,
+        fp8_cache=has_fp8_keys(tensors, options),
+        fp8_queries=tensors["q"].dtype == torch.float8_e4m3fn,
+        draft="draft_mask" in tensors,
+        score_mod=options.score_mod,
+        mask_mod=options.mask_mod,
+        block_size=(options.block_q, options.block_k),
+        **terms,
+    )
+
+
+def _check_rules(expect: _Expect, problem: Problem) -> None:
+    """The pass is chosen later, by the sizes. So a call that reads a cache may do whatever decoding may."""
+    tensors, options = expect.tensors, expect.options
+    if "d_out" in tensors:
+        problem = replace(problem, pass_="backward")
+    elif (options.cached or "block_table" in tensors) and not options.dropout:
+        problem = replace(problem, pass_="decode")
+    if options.sdpa and options.dropout == 1:  # PyTorch's function, unlike flash-attn's, may drop everything.
+        problem = replace(problem, dropout=0.0)
+    if (violation := problem.violation(tensors["q"].is_cuda)) is None:
+        return
+    field, message = violation
+    if field == "kv_heads":
+        expect.shape("k", False, f"a number of heads that divides the {problem.heads} of {expect.name('q')}")
+    if field in ("head_dim", "v_dim"):
+        dims = f"a head dim from 1 to {MAX_HEAD_DIM}, or over a cache 576 with a V dim of 512"
+        expect.shape("q" if field == "head_dim" else "v", False, dims)
+    if field == "dtype":
+        raise TypeError(f"{expect.name('q')} has dtype {tensors['q'].dtype}, but {message}")
+    if field == "dropout":
+        raise ValueError(f"dropout_p is {options.dropout}, but {message}")
+    raise ValueError(f"{expect.name(_ARGUMENTS[field])}: {message}" if field in _ARGUMENTS else message)
+
+
 def _check_options(options: Options) -> None:
-    if not (0 <= options.dropout < 1 or (options.sdpa and options.dropout == 1)):
-        raise ValueError(f"dropout_p is {options.dropout}; expected a probability in [0, 1)")
-    scale = "scale" if options.sdpa else "softmax_scale", 1.0 if options.scale is None else options.scale
-    for name, number in (scale, *options.score_numbers):
-        if not -math.inf < number < math.inf:
-            raise ValueError(f"{name} is {number}; expected a finite number")
+    if options.scale is not None and not -math.inf < options.scale < math.inf:
+        raise ValueError(f"{'scale' if options.sdpa else 'softmax_scale'} is {options.scale}; expected a finite number")
     for name, value in (("max_seqlen_q", options.max_seqlen_q), ("max_seqlen_k", options.max_seqlen_k)):
         if isinstance(value, int) and value < 0:  # a symbolic one may have no value until the graph runs
             raise ValueError(f"{name} is {value}; expected 0 or more")
@@ -104,11 +160,11 @@ def _check_kinds(expect: _Expect) -> None:
         if tensor.device != q.device:
             raise ValueError(f"{expect.name(name)} is on {tensor.device}, but {expect.name('q')} is on {q.device}")
     floats = _FLOATS if q.is_cuda else (*_FLOATS, torch.float64)
-    if fp8 := has_fp8_keys(tensors, expect.options):
-        expect.dtype("q", _HALVES if expect.options.cached else (*_HALVES, torch.float8_e4m3fn), " with an FP8 cache")
-    else:
-        is_fp8 = q.dtype == torch.float8_e4m3fn and not expect.options.sdpa
+    fp8, is_fp8 = has_fp8_keys(tensors, expect.options), q.dtype == torch.float8_e4m3fn and not expect.options.sdpa
+    if not fp8:
         expect.dtype("q", floats, ", unless the keys and values are FP8 too" * is_fp8)
+    elif is_fp8 and expect.options.cached:  # That function has no q_descale.
+        expect.dtype("q", (torch.float16, torch.bfloat16), " with an FP8 cache")
     kinds = {"float": floats, "mask": (torch.bool, *floats), "int32": (torch.int32,), "float32": (torch.float32,)}
     kinds["bool"] = (torch.bool,)
     for name, (axes, kind, _) in OPERANDS.items():
@@ -144,12 +200,6 @@ def _check_qkv(expect: _Expect) -> Problem:
     q_name, k_name = expect.name("q"), expect.name("k")
     expect.shape("k", k[3] == q[3], f"the head dim of {q_name}")
     expect.shape("v", v[:3] == k[:3], f"the batch, length and heads of {k_name}")
-    divides = q[2] == k[2] or (k[2] > 0 and q[2] % k[2] == 0)
-    expect.shape("k", divides, f"a number of heads that divides the {q[2]} of {q_name}")
-    for name, dim in (("q", q[3]), ("v", v[3])):
-        is_latent = (options.cached or paged) and not options.dropout and (q[3], v[3]) == LATENT_DIMS
-        fits = dim > 0 and (dim <= MAX_HEAD_DIM or is_latent or not tensors["q"].is_cuda)
-        expect.shape(name, fits, f"a head dim from 1 to {MAX_HEAD_DIM}, or over a cache 576 with a V dim of 512")
 
     batch = q[0]
     queries: Any = q[1]  # symbolic under torch.compile
@@ -197,16 +247,14 @@ def _check_append(expect: _Expect, sizes: Problem) -> None:
 def _check_functions(expect: _Expect, sizes: Problem) -> None:
     tensors, options = expect.tensors, expect.options
     for role, text in (("score_mod", options.score_mod), ("mask_mod", options.mask_mod)):
-        if text and (refusal := formula_refusal(text, role == "mask_mod")):
-            raise ValueError(f"{role}: {refusal}")
         for load in loads_of(parse(text)) if text else ():
             name = f"{role}_{load.value[0]}"
             expect.dtype(name, (getattr(torch, load.value[1]),))
             shape, least = tensors[name].shape, 1 if sizes.batch * sizes.queries * sizes.keys > 0 else 0
             fits = len(shape) == len(load.inputs) and all(least <= size < 2**31 for size in shape)
             expect.shape(name, fits, "one from 1 to 2^31 - 1 for each of its indices")
-    if "kv_indices" in tensors and not (0 < options.block_q <= 2**30 and 0 < options.block_k <= 2**30):
-        raise ValueError(f"block_mask has a block size of {options.block_q, options.block_k}; expected 1 to 2^30")
+    if "kv_indices" in tensors and sizes.block_size == (0, 0):
+        raise ValueError("block_mask has lists of blocks, but no block size")
     for name in BLOCK_LISTS.keys() & tensors.keys():
         shape, rows = tensors[name].shape, -(-sizes.queries // options.block_q)
         fits = len(shape) == len(BLOCK_LISTS[name].axes) and shape[2] >= rows

@@ -9,7 +9,7 @@ import torch
 from ..core.call import Call, View
 from ..core.plan import ceil_div
 from ..core.problem import FP8, LATENT_DIMS, Problem
-from ..core.score_terms import MASK, SCORE_TERMS
+from ..core.score_terms import MASK
 from ..formulas.graph import arguments_of, loads_of
 from ..formulas.ranges import natural_shapes
 from ..formulas.text import parse
@@ -21,7 +21,6 @@ from .request import (
     Options,
     Tensors,
     dtype_name,
-    has_fp8_keys,
     has_gradient,
     output_dtype,
 )
@@ -34,30 +33,15 @@ _DEFAULTS = Options()
 
 def problem_of(tensors: Tensors, options: Options, pass_: str | None = None) -> Problem:
     """Checks a request. Without `pass_`, it is routed to the forward or the decode pass."""
-    sizes, numbers = check(tensors, options), dict(options.score_numbers)
     causal = options.causal or options.right == 0
     left, right = (min(max(size, -1), _WIDEST_WINDOW) for size in (options.left, options.right))
-    terms: dict[str, Any] = {
-        term.name: term.argument in tensors if term.axes else numbers.get(term.argument, 0.0) for term in SCORE_TERMS
-    }
-    terms[MASK.name] = mask_kind(tensors.get(MASK.argument))
     problem = replace(
-        sizes,
+        check(tensors, options),
         pass_=pass_ or "forward",
         causal=causal,
         window=(left, -1 if causal else right),
-        dropout=options.dropout,
-        sinks="sinks" in tensors,
-        varlen="cu_seqlens_q" in tensors,
-        page_size=tensors["k"].shape[1] if "block_table" in tensors else 0,
-        fp8_cache=has_fp8_keys(tensors, options),
-        fp8_queries=tensors["q"].dtype == torch.float8_e4m3fn,
-        draft="draft_mask" in tensors,
+        mask=mask_kind(tensors.get(MASK.argument)),
         deterministic=pass_ == "backward" and options.deterministic,
-        score_mod=options.score_mod,
-        mask_mod=options.mask_mod,
-        block_size=(options.block_q, options.block_k),
-        **terms,
     )
     if pass_ and not problem.draft:
         return problem

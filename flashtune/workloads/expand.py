@@ -49,10 +49,7 @@ class Workloads:
 
 
 def _refusal(problem: Problem) -> str | None:
-    if problem.pass_ == "backward" and problem.fp8_queries:
-        return "dtype fp8 has no backward pass; write `passes: forward`"
-    if problem.pass_ == "backward" and (problem.page_size or problem.fp8_cache):
-        return "a paged or FP8 cache has no backward pass; write `passes: decode`"
+    """Besides the rules of any problem, a workload has limits that catch a slip of the keyboard."""
     if problem.batch > MAX_SEQUENCES:
         return f"batch is {problem.batch:,}, past the limit of {MAX_SEQUENCES:,}"
     if problem.heads > MAX_HEADS:
@@ -61,7 +58,10 @@ def _refusal(problem: Problem) -> str | None:
     columns = max(problem.head_dim, problem.v_dim, problem.keys if problem.mask != "none" else 0)
     if rows * columns > MAX_ELEMENTS:
         return "a tensor of this shape is past the limit of 2^56 elements; lower seq_len or another size"
-    return problem.refusal()
+    violation = problem.violation(on_gpu=True) if (refusal := problem.refusal()) else None
+    if violation and violation.field == "pass_":
+        return f"{violation.message}; write `passes: {'forward' if problem.fp8_queries else 'decode'}`"
+    return refusal
 
 
 def _problems(settings: Settings, passes: set[str]) -> Iterator[Problem]:
