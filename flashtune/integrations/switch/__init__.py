@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, ExitStack
 from typing import Any, get_args
 
 from ..._importing import when_imported
-from ..flash_attn import Mode, offer
+from .flash_attn import Mode, offer
 
 _GRAPH_CACHE = "torch._functorch._aot_autograd.autograd_cache"
 _undo: ExitStack | None = None  # None while the switch is off

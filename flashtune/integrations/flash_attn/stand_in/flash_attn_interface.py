@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flashtune import merge_attention
+from flashtune.api.merge import merge_attention
 from flashtune.integrations.flash_attn import repacking, version_3
 from flashtune.integrations.flash_attn.low_level import NotTakenError
 

@@ -1,5 +1,6 @@
 """Replaces the attention functions of a real flash-attn."""
 
+import fnmatch
 import inspect
 import sys
 from collections.abc import Callable
@@ -9,20 +10,18 @@ from typing import Any
 
 import torch
 
-import flashtune
-
+from ...api import flash_attn as version_2
 from ...intercept.flash_style import read
-from ..switch import verdict
-from . import version_3
-from .low_level import NotTakenError
+from ..flash_attn import version_3
+from ..flash_attn.low_level import NotTakenError
+from . import verdict
 
 
 def replace_functions(interface: str, undo: ExitStack) -> None:
     """`flash_attn` itself has copies of its interface's functions, or is about to take them."""
-    module, ours = sys.modules[interface], flashtune if "." in interface else version_3
-    for name in [name for name in flashtune.__all__ if name.startswith("flash_attn")]:
-        if hasattr(module, name) and hasattr(ours, name) and _returns_the_same(getattr(module, name)):
-            theirs = getattr(module, name)
+    module, ours = sys.modules[interface], version_2 if "." in interface else version_3
+    for name in [*fnmatch.filter(vars(ours), "flash_attn_*func"), "flash_attn_with_kvcache"]:
+        if (theirs := getattr(module, name, None)) and _returns_the_same(theirs):
             either = _either(getattr(ours, name), theirs)
             _swap(interface, name, theirs, either)
             undo.callback(_swap, interface, name, either, theirs)
