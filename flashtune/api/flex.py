@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..runtime.request import BLOCK_LISTS, Options, Tensors
 from .attend import attend, number
+from .flash_attn import read_scoring
 from .flex_request import attend_traced
 from .subclasses import kind_of
 from .tracing import Traced, trace
@@ -128,8 +129,7 @@ def attend_under_mask(
     """`flash_attn_func` under a `mask_mod` that has no `BlockMask`: its blocks are found on the device."""
     mask = mask_mod if isinstance(mask_mod, Traced) else trace(mask_mod, "mask_mod", q.device)
     tensors = {"q": q, "k": k, "v": v} | ({} if sinks is None else {"sinks": sinks}) | mask.tensors
-    scale = None if softmax_scale is None else number("softmax_scale", softmax_scale, tensors)
-    numbers = (("softcap", float(softcap)),) if softcap > 0 else ()
-    options = Options(scale, False, -1, -1, numbers, float(dropout_p), deterministic, return_lse, mask_mod=mask.text)
+    scoring = read_scoring(tensors, softmax_scale, False, (-1, -1), softcap)
+    options = Options(*scoring, float(dropout_p), deterministic, return_lse, mask_mod=mask.text)
     out, lse = attend(tensors, options)
     return (out, lse) if return_lse else out

@@ -109,7 +109,7 @@ def _dtype(given: Any) -> torch.dtype:
     """Of any of the things that name one: a tensor, `float`, `torch.LongTensor` or "torch.cuda.LongTensor"."""
     if isinstance(given, str):
         given = getattr(torch, given.removeprefix("torch.").removeprefix("cuda."))
-    dtype = given if isinstance(given, torch.dtype) else _PYTHON_TYPES.get(given) or given.dtype
+    dtype = given if isinstance(given, torch.dtype) else PYTHON_TYPES.get(given) or given.dtype
     if not isinstance(dtype, torch.dtype):
         raise TypeError(f"{given} names no dtype")
     return dtype
@@ -156,7 +156,7 @@ def _as_tensor(data: Any, dtype: Any = None, **more: Any) -> Conversion:
     return (_to if isinstance(data, Typed) and not data.is_number else _tensor)(data, dtype=dtype, **more)
 
 
-_PYTHON_TYPES: dict[Any, torch.dtype] = {bool: torch.bool, int: torch.int64, float: torch.float64}
+PYTHON_TYPES: dict[Any, torch.dtype] = {bool: torch.bool, int: torch.int64, float: torch.float64}
 _METHODS = {"float": "float32", "double": "float64", "half": "float16", "long": "int64", "int": "int32"}
 _METHODS |= {"short": "int16", "char": "int8", "byte": "uint8", "bool": "bool", "bfloat16": "bfloat16"}
 

@@ -36,10 +36,8 @@ def _merge(outs: list[Tensor], lses: list[Tensor]) -> tuple[Tensor, Tensor]:
         merged = [_merge([out.float() for out in outs[group]], lses[group]) for group in groups]
         out, lse = _merge([out for out, _ in merged], [lse for _, lse in merged])
         return out.to(outs[0].dtype), lse
-    tensors = {str(n): tensor for n, tensor in enumerate(outs + lses)}
-    if routes.is_plain(tensors.values()) and not (
-        torch.is_grad_enabled() and any(one.requires_grad for one in outs + lses)
-    ):
+    needs_gradients = torch.is_grad_enabled() and any(one.requires_grad for one in outs + lses)
+    if routes.is_plain(outs + lses) and not needs_gradients:
         return merging.merge(outs, lses)
     return operators.merge(outs, lses)
 

@@ -13,7 +13,7 @@ import torch
 from ..formulas.graph import ARGUMENTS, FLOATS, HALVES, INTEGERS, FormulaError, Node, apply, argument, literal, load
 from ..formulas.text import formula_refusal, text_of
 from ..runtime.request import dtype_name
-from .lookalikes import CONVERSIONS, EXACT, MEANINGS, WRAPPING, Typed, cast
+from .lookalikes import CONVERSIONS, EXACT, MEANINGS, PYTHON_TYPES, WRAPPING, Typed, cast
 
 # An operand is a pair. It is (None, the slot of an earlier result), (list, operands) or (a type, a value of it).
 Encoded = tuple[Any, ...]
@@ -91,9 +91,8 @@ def _kind(dtype: torch.dtype) -> int:
 
 def _promoted(operands: Sequence[Any], default: torch.dtype) -> torch.dtype:
     """As `torch.result_type`: a Python number counts only if it is of a higher kind than every tensor."""
-    of_numbers = {bool: torch.bool, int: torch.int64, float: torch.float64}
     tensors = [one.dtype for one in operands if isinstance(one, Term) and not one.is_number]
-    numbers = [one.dtype if isinstance(one, Term) else of_numbers.get(type(one), torch.bool) for one in operands]
+    numbers = [one.dtype if isinstance(one, Term) else PYTHON_TYPES.get(type(one), torch.bool) for one in operands]
     dtype, highest = functools.reduce(torch.promote_types, tensors, torch.bool), max(numbers, key=_kind)
     if _kind(highest) <= _kind(dtype):
         return dtype

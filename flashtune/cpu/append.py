@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from ..core.call import Call
+from .rotation import rotate_at
 
 
 @torch.no_grad()
@@ -24,8 +25,9 @@ def append(call: Call, length: int, interleaved: bool, tensors: dict[str, Tensor
             depths = draft_depths(tensors["draft_mask"].expand(batch, queries, queries))
             q_positions, shared = lengths + call.appended - queries + depths, min(queries, call.appended)
             k_positions[:, call.appended - shared :] = q_positions[:, queries - shared :]
-        new["k"] = _rotate(new["k"], k_positions, tensors, interleaved)
-        tensors["rotated_q"].copy_(_rotate(q.to(wide), q_positions, tensors, interleaved))
+        rotary = tensors["rotary_cos"], tensors["rotary_sin"], interleaved
+        new["k"] = rotate_at(new["k"], k_positions.clamp(min=0), *rotary)
+        tensors["rotated_q"].copy_(rotate_at(q, q_positions.clamp(min=0), *rotary))
 
     entries, rows = tensors.get("cache_batch_idx", torch.arange(batch)).long()[:, None].expand_as(positions), positions
     if table is not None and capacity:
@@ -43,16 +45,3 @@ def append(call: Call, length: int, interleaved: bool, tensors: dict[str, Tensor
 def draft_depths(draft: Tensor) -> Tensor:
     """A token's ancestors are the others that it sees. Of two that see each other, the earlier one is the ancestor."""
     return (draft & ~draft.mT.triu()).sum(-1)
-
-
-def _rotate(x: Tensor, positions: Tensor, tensors: dict[str, Tensor], interleaved: bool) -> Tensor:
-    table_rows, pairs = tensors["rotary_cos"].shape
-    rows = positions.clamp(0, table_rows - 1)[:, :, None]
-    cos, sin = (tensors[name][rows].to(x.dtype) for name in ("rotary_cos", "rotary_sin"))
-    cos = cos.masked_fill((positions >= table_rows)[:, :, None, None], torch.nan)
-    first = torch.arange(pairs) * (2 if interleaved else 1)
-    second = first + (1 if interleaved else pairs)
-    rotated = x.clone()
-    rotated[..., first] = x[..., first] * cos - x[..., second] * sin
-    rotated[..., second] = x[..., first] * sin + x[..., second] * cos
-    return rotated

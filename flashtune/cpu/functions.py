@@ -71,9 +71,9 @@ def apply_functions(
             masked = masked.masked_fill(values[fault], torch.nan)
         if "kv_indices" in tensors:
             masked = masked.where(_listed(tensors, "", problem, at), -torch.inf)
-        scores = (
-            scores.where(_listed(tensors, "full_", problem, at), masked) if "full_kv_indices" in tensors else masked
-        )
+        if "full_kv_indices" in tensors:
+            masked = scores.where(_listed(tensors, "full_", problem, at), masked)
+        scores = masked
     return scores, torch.where(scores == -torch.inf, 0.0, slope) if isinstance(slope, Tensor) else slope
 
 

@@ -34,6 +34,18 @@ def _unpacked_shapes(tensors: Tensors) -> list[tuple[int, ...]]:
     return shapes
 
 
+def _qkv_shapes(tensors: Tensors, options: Options) -> list[tuple[int, ...]]:
+    """Each as (batch, positions, heads, dim)."""
+    shapes = [shape if len(shape) == 4 else (1, *shape) for shape in _unpacked_shapes(tensors)]
+    return [(s[0], s[2], s[1], s[3]) for s in shapes] if options.sdpa else shapes
+
+
+def sizes_of(tensors: Tensors, options: Options) -> Problem:
+    """The problem that Q, K and V alone pose, with no feature on. It checks nothing, so any program's call has one."""
+    q, k, v = _qkv_shapes(tensors, options)
+    return Problem("forward", dtype_name(tensors["q"].dtype), q[0], q[2], k[2], q[1], k[1], q[3], v[3])
+
+
 class _Expect:
     """Each method raises unless a tensor of the request is as it says."""
 
@@ -195,8 +207,7 @@ def _check_qkv(expect: _Expect) -> Problem:
             axes, shape = [*leading, *packing, "heads", "dim"], tensors[name].shape
             fits = len(shape) == len(axes) and (not packing or shape[-3] == int(packing[0]))
             expect.shape(name, fits, f"({', '.join(axes)})")
-    shapes = [shape if len(shape) == 4 else (1, *shape) for shape in _unpacked_shapes(tensors)]
-    q, k, v = ((s[0], s[2], s[1], s[3]) for s in shapes) if options.sdpa else shapes  # (batch, positions, heads, dim)
+    q, k, v = _qkv_shapes(tensors, options)
     q_name, k_name = expect.name("q"), expect.name("k")
     expect.shape("k", k[3] == q[3], f"the head dim of {q_name}")
     expect.shape("v", v[:3] == k[:3], f"the batch, length and heads of {k_name}")
@@ -226,7 +237,8 @@ def _check_qkv(expect: _Expect) -> Problem:
         if keys > capacity:
             wanted = f"cache_seqlens ({options.cache_length}) plus {options.appended} new tokens"
             raise ValueError(f"{wanted} is more than the {capacity} that the cache holds")
-    return Problem("forward", output_dtype(tensors["q"].dtype), batch, q[2], k[2], queries, keys, q[3], v[3])
+    dtype = output_dtype(tensors["q"].dtype)
+    return replace(sizes_of(tensors, options), dtype=dtype, batch=batch, queries=queries, keys=keys)
 
 
 def _check_append(expect: _Expect, sizes: Problem) -> None:

@@ -100,9 +100,8 @@ class Model:
         for problem in self.decoding:
             if not self.calls.attends_to_media(problem):
                 settings = self._overridden(replace(problem, causal=True, mask="none"), {})
-                yield {key: one for key, one in settings.items() if key not in ("batch", "seq_len", "q_len")} | dict(
-                    own
-                )
+                kept = {key: one for key, one in settings.items() if key not in ("batch", "seq_len", "q_len")}
+                yield {**kept, **own}
 
     def _overridden(self, problem: Problem, own: Settings) -> dict[str, Any]:
         crosses = problem in self.calls.text + self.calls.decode and self.calls.attends_to_media(problem)

@@ -12,10 +12,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ...api.flash_attn import flash_attn_varlen_func
-from .rotation import rotate
+from ...cpu.rotation import rotate_at
+from ...runtime.request import DESCALES
 from .version_3 import unpack
-
-_DESCALES = "q_descale", "k_descale", "v_descale"
 
 
 class _Rows(NamedTuple):
@@ -71,7 +70,7 @@ def _attend(
     given: Any, q: Tensor, k: Tensor, v: Tensor, queries: _Rows, keys: _Rows, table: Tensor | None, deterministic: bool
 ) -> tuple[Tensor, Tensor]:
     """With a `table`, K and V are pages."""
-    chunk, more = given.attention_chunk, {name: getattr(given, name) for name in _DESCALES}
+    chunk, more = given.attention_chunk, {name: getattr(given, name) for name in DESCALES}
     if chunk < 0:
         raise ValueError(f"attention_chunk is {chunk}; expected 0 or more")
     if q.element_size() > 1 and k.element_size() == 1 and (descale := more.pop("q_descale")) is not None:
@@ -142,10 +141,11 @@ def _append(given: Any, q: Tensor, queries: _Rows, table: Tensor, lengths: Tenso
     sequences, steps, is_owned = _places(new, len(k))
     if given.rotary_cos is not None:
         first = lengths if given.rotary_seqlens is None else given.rotary_seqlens
-        k = _rotated(given, _widened(k), first[sequences] + steps).to(k.dtype)
+        rotary = _widened(given.rotary_cos), _widened(given.rotary_sin), given.rotary_interleaved
+        k = rotate_at(_widened(k), first[sequences] + steps, *rotary).to(k.dtype)
         q_sequences, q_steps, _ = _places(queries, len(q))
         advances = bool(given.causal or given.attention_chunk or max(given.window_size) >= 0)
-        q = _rotated(given, q, first[q_sequences] + q_steps * advances)
+        q = rotate_at(q, first[q_sequences] + q_steps * advances, *rotary)
     pages, size = given.k_cache.shape[:2]
     slots = _slots(table, lengths[sequences] + steps, given.k_cache, sequences)
     lands = is_owned & (lengths[sequences] >= 0) & (slots >= 0) & (slots < pages * size)
@@ -159,13 +159,6 @@ def _append(given: Any, q: Tensor, queries: _Rows, table: Tensor, lengths: Tenso
             at = slots // size, slots % size
             cache[at] = x.detach()[source].where(lands[source, None, None], cache[at])
     return q, lengths + new.used
-
-
-def _rotated(given: Any, x: Tensor, positions: Tensor) -> Tensor:
-    """A position that the tables lack gives NaN."""
-    rows = positions.clamp(0, len(given.rotary_cos) - 1)
-    cos, sin = (_widened(table)[rows] for table in (given.rotary_cos, given.rotary_sin))
-    return rotate(x, cos.where((rows == positions)[:, None], torch.nan), sin, given.rotary_interleaved)
 
 
 def _places(rows: _Rows, tokens: int) -> tuple[Tensor, Tensor, Tensor]:

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from flashtune.api.flash_attn import (
-    add_given,
     flash_attn_func,
     flash_attn_kvpacked_func,
     flash_attn_qkvpacked_func,
@@ -14,10 +13,9 @@ from flashtune.api.flash_attn import (
     flash_attn_varlen_kvpacked_func,
     flash_attn_varlen_qkvpacked_func,
     flash_attn_with_kvcache,
-    read_scoring,
 )
 from flashtune.integrations.flash_attn import low_level
-from flashtune.runtime.request import Options, Tensors
+from flashtune.intercept.flash_style import read, read_saved
 
 __all__ = [
     "flash_attn_func",
@@ -28,21 +26,11 @@ __all__ = [
     "flash_attn_varlen_qkvpacked_func",
     "flash_attn_with_kvcache",
 ]
-_TENSORS = "q", "k", "v", "cu_seqlens_q", "cu_seqlens_k", "alibi_slopes", "block_table"
-
-
-def _request(given: dict[str, Any]) -> tuple[Tensors, Options]:
-    tensors: Tensors = {}
-    add_given(tensors, **{name: given.get(name) for name in _TENSORS})
-    window = given["window_size_left"], given["window_size_right"]
-    scoring = read_scoring(tensors, given["softmax_scale"], given["causal"], window, given["softcap"])
-    longest = int(given.get("max_seqlen_q", 0)), int(given.get("max_seqlen_k", 0))
-    return tensors, Options(*scoring, float(given["dropout_p"]), bool(given.get("deterministic")), False, *longest)
 
 
 def _forward(given: dict[str, Any]) -> tuple[Tensor, ...]:
     low_level.refuse({name: given.get(name) for name in ("leftpad_k", "seqused_k")})
-    out, lse, state = low_level.forward(*_request(given))
+    out, lse, state = low_level.forward(*read(given))
     return out, lse, out.new_empty(0), state
 
 
@@ -51,8 +39,7 @@ def _backward(given: dict[str, Any]) -> Tensor:
     if given["q"].dtype not in (torch.float16, torch.bfloat16):
         # Callers count on this: they keep a gradient by `buffer.to(torch.float32)`, which would then be no copy.
         raise RuntimeError(f"q has dtype {given['q'].dtype}; as in flash-attn, this pass takes only fp16 and bf16")
-    saved = (given[name] for name in ("dout", "out", "softmax_lse", "rng_state"))
-    results = low_level.backward(*_request(given), *saved)
+    results = low_level.backward(*read(given), *read_saved(given))
     for name in "qkv":
         if given[f"d{name}"] is not None:
             given[f"d{name}"].copy_(results[f"d_{name}"])

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flashtune.integrations.flash_attn.rotation import rotate
+from flashtune.cpu.rotation import rotate
 
 from ..ops.triton.rotary import apply_rotary
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from flashtune.integrations.flash_attn.rotation import rotate
+from flashtune.cpu.rotation import rotate
 
 
 def apply_rotary(

@@ -14,3 +14,9 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
     cos, sin = cos[..., None, :].to(wide), sin[..., None, :].to(wide)
     turned = torch.stack([first * cos - second * sin, first * sin + second * cos], axis)
     return torch.cat([turned.flatten(-2).to(x.dtype), x[..., 2 * pairs :]], -1)
+
+
+def rotate_at(x: Tensor, positions: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+    """`cos` and `sin` are tables with a row for each position. A position that they lack gives NaN."""
+    rows = positions.clamp(0, len(cos) - 1)
+    return rotate(x, cos[rows].where((rows == positions)[..., None], torch.nan), sin[rows], interleaved)
