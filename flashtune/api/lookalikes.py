@@ -106,7 +106,7 @@ def _gelu(input: Node, approximate: str = "none") -> Node:
 
 
 def _dtype(given: Any) -> torch.dtype:
-    """Of any of the things that name one: a tensor, `float`, `torch.LongTensor` or "torch.cuda.LongTensor"."""
+    """The dtype that `given` names: it may be a tensor, `float`, `torch.LongTensor` or "torch.cuda.LongTensor"."""
     if isinstance(given, str):
         given = getattr(torch, given.removeprefix("torch.").removeprefix("cuda."))
     dtype = given if isinstance(given, torch.dtype) else PYTHON_TYPES.get(given) or given.dtype
@@ -141,7 +141,7 @@ def _filled(value: Any, size: Any, like: Any, dtype: Any = None, **placement: An
 
 
 def _of_number(value: Any) -> Any:
-    """The dtype of a tensor that is filled with it. None is the default one."""
+    """The dtype of a tensor that is filled with `value`. None means PyTorch's default dtype."""
     dtype = value.dtype if isinstance(value, Typed) else _dtype(type(value))
     return None if dtype.is_floating_point else dtype
 

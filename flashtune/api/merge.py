@@ -12,7 +12,7 @@ from ..runtime import merging, passes, routes
 from .attend import public
 from .subclasses import kind_of
 
-_MOST_PARTS = 8  # of one launch
+_MOST_PARTS = 8  # One launch merges at most so many partial results.
 
 
 @public

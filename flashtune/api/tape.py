@@ -21,7 +21,7 @@ Gradients = Literal["on", "off", "custom"]  # the last is within an autograd.Fun
 
 
 class Step(NamedTuple):
-    """Its result takes the next slot. The first five slots are the function's arguments."""
+    """One operation on the tape. Its result takes the next slot. The first five slots are the function's arguments."""
 
     name: str  # of a meaning or a conversion; or "getitem"; or "capture", whose arguments are those of `_captured`
     args: tuple[Any, ...]

@@ -111,7 +111,7 @@ class Tracer(TorchFunctionMode):
         return "off" if is_forward_enabled or torch.is_inference_mode_enabled() else "custom"
 
     def _answer(self, target: Any, args: Any, kwargs: Any) -> Any:
-        """A question about a placeholder that has the same answer for every score. Anything else is refused."""
+        """Answers a question about a placeholder, such as its dtype, if the answer is the same for every score."""
         name = getattr(target, "__name__", repr(target))
         name = getattr(target.__self__, "__name__", "an attribute") if name in ("__get__", "__set__") else name
         if name in _ABOUT_DEVICE:

@@ -64,7 +64,7 @@ class _Ready(NamedTuple):
 
 
 def results_of(attend: Attend, inputs: Inputs) -> dict[str, Tensor]:
-    """Of one call, with its backward pass if the case has one."""
+    """The output of one call, and its gradients if the case has a backward pass."""
     out, leaves = attend(), inputs.leaves
     gradients = torch.autograd.grad(out, list(leaves.values()), inputs.d_out) if leaves else ()
     return {"out": out.detach()} | {f"d_{name}": found for name, found in zip(leaves, gradients, strict=True)}

@@ -25,7 +25,7 @@ Models = Annotated[
 
 
 def present_gpus(device: str | None) -> list[int]:
-    """For the commands that can do without one."""
+    """The chosen GPUs. If there are none, the error points to --target."""
     from ..hardware.cards import CARDS
     from ..hardware.survey import chosen_gpus
 
@@ -33,7 +33,7 @@ def present_gpus(device: str | None) -> list[int]:
 
 
 def chosen_workloads(config: Path | None, models: list[str], quick: bool) -> "Workloads":
-    """Also says on stderr what was assumed."""
+    """Reads the workloads, and says on stderr what was assumed."""
     from ..workloads.file import choose_workloads
 
     with console(stderr=True).status("reading the workloads; a model takes some seconds"):

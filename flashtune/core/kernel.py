@@ -17,7 +17,7 @@ class Footprint(NamedTuple):
     warps: int
     stages: int
     shared_bytes: int
-    peak_share: float  # of the datasheet's rate, that the kernel reaches with ideal tiles
+    peak_share: float  # The share of the datasheet's FLOP rate that the kernel reaches with ideal tiles.
     programs_per_sm: int = 1  # when decoding
     operand_bytes: float = 0.0  # that pass between shared memory and registers in a step, where the layouts are known
     registers: int = 255  # of a thread

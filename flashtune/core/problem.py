@@ -17,7 +17,7 @@ FP8 = "float8_e4m3fn"
 ITEM_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8, FP8: 1}
 ITEM_BYTES |= {"int8": 1, "int16": 2, "int32": 4, "int64": 8, "bool": 1, "uint8": 1}
 MAX_HEAD_DIM = 512
-LATENT_DIMS = 576, 512  # of K and V in MLA's cache, the one case past that
+LATENT_DIMS = 576, 512  # These head dims of K and V in MLA's cache are the only ones past that limit.
 UNKNOWN_FUNCTION = "?"  # in place of a formula, for a function that PyTorch ran and flashtune cannot
 Step = tuple[tuple[int, int, int], ...]  # (count, queries, keys) for each kind of sequence in a serving step
 _SHORT_DTYPES = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32", "float64": "fp64"}
@@ -76,7 +76,7 @@ class Problem:
 
     @property
     def score_terms(self) -> tuple[ScoreTerm, ...]:
-        """Those that are on, in the order that they are applied."""
+        """The score terms that are on, in the order that they are applied."""
         return tuple(term for term in SCORE_TERMS if getattr(self, term.name) not in (0, "none"))
 
     @property
@@ -93,7 +93,7 @@ class Problem:
 
     @property
     def decode_part(self) -> "Problem":
-        """What the forward pass leaves."""
+        """The decode problem of a serving step: the short sequences, which its forward pass skips."""
         step = tuple(kind for kind in self.step if kind[1] <= self.decoded_queries)
         batch = sum(count for count, _, _ in step) or self.batch
         return replace(self, batch=batch, queries=self.decoded_queries, step=step).in_pass("decode")
@@ -115,7 +115,7 @@ class Problem:
 
     @property
     def fingerprint(self) -> str:
-        """Of its functions: the same whatever their run-time numbers, and empty without any."""
+        """A hash of its score_mod and mask_mod that ignores their run-time numbers. It is empty if it has neither."""
         parts = {"score": fingerprint(self.score_mod), "mask": fingerprint(self.mask_mod)}
         return " ".join(f"{name}={value}" for name, value in parts.items() if value)
 
@@ -238,7 +238,7 @@ class Problem:
         return self.routed(may_decode=self.pass_ == "decode" or bool(self.step))
 
     def in_any_batch(self, cached: bool) -> "Problem":
-        """A stand-in that is the same whatever else the batch holds, and however much room a cache has."""
+        """The problem that chooses a batch-invariant config. It ignores the batch size and a cache's capacity."""
         queries = 4096 if self.varlen and self.pass_ == "forward" else self.queries
         return replace(self, batch=16, queries=queries, keys=4096 if self.varlen or cached else self.keys)
 

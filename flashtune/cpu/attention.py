@@ -65,7 +65,7 @@ def _ordered_offsets(call: Call, tensors: dict[str, Tensor]) -> dict[str, list[i
 
 
 def _packed_rows(offsets: list[int], number: int, total: int) -> tuple[slice, bool]:
-    """Also says whether the offsets lie outside the tensor."""
+    """Gives one sequence's rows, and whether its offsets lie outside the tensor."""
     given = offsets[number : number + 2]
     inside = [min(max(offset, 0), total) for offset in given]
     return slice(*inside), inside != given

@@ -89,6 +89,6 @@ def by_score(formula: Node) -> Node:
 
 
 def by_loads(formula: Node, tensors: list[int]) -> dict[Node, Node]:
-    """For each load of those captured tensors that the formula has a slope in."""
+    """The derivative with respect to each load from `tensors`, wherever it is not 0."""
     loads = (node for node in in_order(formula) if node.op == "load" and node.value[0] in tensors)
     return {node: slope for node in loads if (slope := derivative(formula, node))}

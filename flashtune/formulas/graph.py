@@ -152,6 +152,6 @@ def working_float(node: Node) -> str | None:
 
 
 def before_a_step(nodes: list[Node]) -> set[Node]:
-    """Those whose least error can change a result by much, since they are compared, rounded or made an integer."""
+    """The nodes that feed a comparison, a rounding or an integer, where a tiny error can change the result by much."""
     steps = (node for node in nodes if node.dtype != "float32" or node.op in (*ROUNDINGS, *DIVISIONS, "sign"))
     return set(in_order(*steps))

@@ -56,7 +56,7 @@ def _binary(op: str, a: Range, b: Range) -> Range:
 
 
 def exact_range(node: Node, known: Mapping[Node, Range], arguments: Mapping[str, int]) -> Range:
-    """Of an integer's value before it wraps round to its dtype. `arguments` gives the largest of each position."""
+    """The range of an integer before it overflows its dtype. `arguments` gives the largest of each position."""
     if node.is_literal:
         return int(node.value), int(node.value)
     if node.op == "argument":
@@ -82,7 +82,7 @@ def ranges_of(nodes: list[Node], arguments: Mapping[str, int], loaded: Range = _
 
 
 def natural_shapes(formula: Node, arguments: Mapping[str, int]) -> dict[int, tuple[int, ...]]:
-    """For a formula's tensors, where the real ones are not at hand: as far as its indices reach, within reason."""
+    """Shapes for made-up captured tensors: each axis is as long as the formula's indices reach, up to a limit."""
     known, usual = ranges_of(in_order(formula), arguments, STAND_IN_INTEGERS), max(2 * max(arguments.values()) + 2, 512)
     shapes: dict[int, tuple[int, ...]] = {}
     for node in loads_of(formula):

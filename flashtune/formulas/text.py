@@ -40,7 +40,7 @@ _OPERATIONS: dict[type, str] = {kind: op for op, (_, kind) in _INFIX.items()} | 
 
 
 def text_of(formula: Node, numbers: bool = True) -> tuple[str, list[int]]:
-    """Also the numbers of the tensors that it reads, which the text counts anew as it meets them.
+    """Gives the text, and the numbers of the tensors that it reads. The text renumbers those as it meets them.
 
     Without `numbers`, each that is passed at run time shows only its dtype.
     """

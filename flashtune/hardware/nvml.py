@@ -54,7 +54,7 @@ def driver_version() -> str | None:
 
 
 def _handles() -> list[Any]:
-    """Of all cards, whether CUDA shows them or not."""
+    """The handles of all cards, whether CUDA shows them or not."""
     return [_ask("DeviceGetHandleByIndex", index) for index in range(_ask("DeviceGetCount") or 0)]
 
 

@@ -39,7 +39,7 @@ def input_sets(problem: Problem, device: torch.device, lengths: list[int] | None
 
 
 def _after_a_plain_kernel(spare: Tensor, attend: Attend) -> None:
-    """As in a model. Back to back, each call could start under the end of the last."""
+    """A model has other kernels between its calls. Without one, each call could overlap the end of the last."""
     spare.neg_()
     attend()
 

@@ -41,7 +41,7 @@ def _launch(tensors: Tensors, count: int) -> None:
 
 
 def _as_rows(name: str, view: View) -> View:
-    """As (batch, positions, heads, dim)."""
+    """Gives an output or an LSE the axes (batch, positions, heads, dim)."""
     if "lse" in name:
         view = view.expand((1,) * (4 - len(view.shape)) + view.shape).permute(1, 3, 2, 0)
     return view.expand((1,) * (4 - len(view.shape)) + view.shape).without_idle_strides()

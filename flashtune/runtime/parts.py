@@ -14,12 +14,12 @@ from .request import Options, Tensors
 
 
 def seed_of_part(seed: Tensor, number: int) -> Tensor:
-    """Each part of a call must drop other probabilities."""
+    """Each partial call gets a seed of its own, or all would have the same dropout mask."""
     return seed ^ (number * 0x9E3779B1 % 2**31)
 
 
 def unit_to_log2(tensors: Tensors, options: Options) -> float:
-    """What turns a row maximum of this request into a base-2 logit."""
+    """The factor that turns a row maximum in this request's statistics into a base-2 logit."""
     if not passes.uses_kernels(tensors["q"]):
         return 1 / log(2)
     from ..kernels.common.variant import variant_argument  # it loads Triton

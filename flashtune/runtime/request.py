@@ -24,21 +24,21 @@ class Options(NamedTuple):
     wants_lse: bool = False
     max_seqlen_q: int = 0
     max_seqlen_k: int = 0
-    cache_length: int = -1  # of every sequence, if the caller gave an int
+    cache_length: int = -1  # This is the length of every sequence, if the caller gave cache_seqlens as an int.
     cached: bool = False  # k and v are a cache
     appended: int = 0
     splits: int = 0
     interleaved: bool = False  # the rotary embedding pairs neighbouring columns
     sdpa: bool = False  # PyTorch's conventions: heads before positions, causal from the top left, its argument names
     heads_outer: bool = False  # lay results out with heads before positions in memory too
-    batch_place: int = 0  # and with so many of those two axes before the batch
+    batch_place: int = 0  # So many of those two axes lie before the batch axis in memory.
     score_mod: str = ""  # this and the next are formulas, whose tensor n is called score_mod_n or mask_mod_n
     mask_mod: str = ""
     block_q: int = 0  # the block size of a BlockMask
     block_k: int = 0
     mask_gradient: bool = False
     captured_gradients: int = 0  # a bit for each tensor of `score_mod` that needs one
-    some_keys: bool = False  # a backward pass over some of the keys that its output and statistics are of
+    some_keys: bool = False  # The backward pass sees only some keys, but the output and statistics of all.
     training: bool = False  # keep what the backward pass needs
 
 

@@ -54,7 +54,7 @@ def _describe(launch: Launch, binary: Binary, device: Device) -> dict[str, Any]:
 
 
 def inspect(problem: Problem, device: Device) -> dict[str, Any]:
-    """As JSON. Raises FlashtuneError if no kernel can run the problem."""
+    """Describes what a problem would run, as JSON. Raises FlashtuneError if no kernel can run the problem."""
     selection = select(call_of(problem), device)
     match, compiled = selection.match, zip(selection.plan.launches, selection.binaries, strict=True)
     launches = [_describe(launch, binary, device) for launch, binary in compiled]

@@ -23,7 +23,7 @@ def under_torchrun() -> bool:
 
 @contextmanager
 def joined() -> Iterator[None]:
-    """Over gloo, so that no rank's GPU is disturbed while it is timing."""
+    """Joins the process group. It uses gloo, so that no rank's GPU is disturbed while it is timing."""
     if not under_torchrun():
         yield
         return

@@ -121,7 +121,7 @@ def _offsets(rows: _Rows, edges: Tensor) -> Tensor:
 
 
 def _slots(table: Tensor, places: Tensor, cache: Tensor, sequences: Tensor | None = None) -> Tensor:
-    """Places in sequences as rows of the flattened cache. What is out of range stays out, on the same side."""
+    """Turns token positions into slots of the flattened cache. One that is out of range stays so, on the same side."""
     pages, size = cache.shape[:2]
     sequences = _count(len(table), table)[:, None] if sequences is None else sequences
     page = table[sequences, (places // size).clamp(0, table.shape[1] - 1)].clamp(-1, pages)

@@ -44,7 +44,7 @@ class Source:
         self.needs_more = any(map(_is_lacking, used))
 
     def imported_files(self, folders: list[Path]) -> Iterator[str]:
-        """Those in `folders`, and those that relative imports name."""
+        """The files that it imports from `folders`, and those that its relative imports name."""
         for level, name in self._imports:
             for folder in [self._folder.joinpath(*[".."] * (level - 1)).resolve()] if level else folders:
                 yield from map(str, _files_along(folder, name.split(".")))
