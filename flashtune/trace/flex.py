@@ -16,10 +16,11 @@ import torch
 from torch import Tensor, fx
 from torch._subclasses.fake_tensor import is_fake
 
-from ..core.problem import UNKNOWN_FUNCTION, Problem
+from ..core.problem import UNKNOWN_FUNCTION
 from ..intercept.flex import PLACES, read, surround
+from ..runtime.checks import sizes_of
 from ..runtime.describe import block_density
-from ..runtime.request import dtype_name
+from ..runtime.request import Options
 from .recorder import Readers, never_raises, recorder
 
 _COUNTS = 2  # the place of `kv_num_blocks` in the operator's BlockMask
@@ -42,8 +43,7 @@ def _functions(operator: str, args: Any) -> Functions:
 @never_raises
 def _start(functions: Functions, qkv: list[Tensor], counts: list[Tensor]) -> ExitStack:
     (pass_, score, mask, block_q, block_k), (q, k, v), watch = functions, qkv, ExitStack()
-    sizes = q.shape[0], q.shape[1], k.shape[1], q.shape[2], k.shape[2], q.shape[3], v.shape[3]
-    problem = Problem(pass_, dtype_name(q.dtype), *sizes)
+    problem = sizes_of({"q": q, "k": k, "v": v}, Options(sdpa=True)).in_pass(pass_)
     problem = replace(problem, score_mod=score, mask_mod=mask, block_size=(block_q, block_k)).as_dispatched()
     density = functools.partial(block_density, problem, counts) if mask else None
     if q.numel() and k.numel() and not is_fake(q):

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ...intercept.dispatcher import Arguments, intercept
-from ...intercept.flash_style import read
+from ...intercept.flash_style import read, read_saved
 from ...runtime import passes
 from ..flash_attn import low_level
 from . import verdict
@@ -52,8 +52,7 @@ def _forward(given: Arguments) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _backward(given: Arguments) -> tuple[Tensor, ...]:
-    saved = given["grad_out"], given["out"], given["lse" if "lse" in given else "logsumexp"], given["rng_state"]
-    results = low_level.backward(*read(given), *saved)
+    results = low_level.backward(*read(given), *read_saved(given))
     return tuple(_like(given[theirs], results[f"d_{theirs[0]}"]) for theirs in ("query", "key", "value"))
 
 
