@@ -1,7 +1,8 @@
-"""Programs with one cause of slowness each. With no argument, it checks `trace`'s advice on them, on a GPU.
+"""Programs with one cause of slowness each, and a check of `trace`'s advice on them, on a GPU.
 
-python benchmarks/planted.py
-python benchmarks/planted.py CAUSE [followed]
+python benchmarks/planted.py                   checks them all
+python benchmarks/planted.py --only CAUSE...   checks some
+python benchmarks/planted.py CAUSE [followed]  runs one
 """
 
 import json
@@ -10,8 +11,8 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 import torch
 from report import Row, report
@@ -23,10 +24,14 @@ CAUSES = {
     "causal": "a dense causal mask",
     "pack": "heavy padding",
     "graph": "a decoding loop that waits for the host",
+    "einsum": "attention written with einsum",
+    "multi_head": "nn.MultiheadAttention with its default `need_weights`",
+    **({"swin": "timm's Swin"} if find_spec("timm") else {}),
     "nothing": "nothing to gain",
 }
 ON_GPU = torch.cuda.is_available()
 DEVICE, TOKENS, CALLS = ("cuda", 4096, 600) if ON_GPU else ("cpu", 64, 3)
+FEWER_CALLS = {"einsum": 60, "multi_head": 60, "swin": 30} if ON_GPU else {}
 
 
 def draw(*shape: int) -> Tensor:
@@ -67,6 +72,42 @@ def graph(followed: bool) -> Step:
     return captured.replay
 
 
+def einsum(followed: bool) -> Step:
+    q, k, v = (draw(8, TOKENS // 2, 16, 64).requires_grad_() for _ in range(3))
+    hidden, d_out = torch.ones(TOKENS // 2, TOKENS // 2, dtype=torch.bool, device=DEVICE).triu(1), torch.randn_like(q)
+
+    def written() -> Tensor:
+        scores = (torch.einsum("bqhd,bkhd->bhqk", q, k) / 8).masked_fill(hidden, -torch.inf)
+        return torch.einsum("bhqk,bkhd->bqhd", scores.softmax(-1), v)
+
+    def fused() -> Tensor:
+        return sdpa(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), is_causal=True).transpose(1, 2)
+
+    return lambda: torch.autograd.grad((fused if followed else written)().contiguous(), (q, k, v), d_out)
+
+
+def multi_head(followed: bool) -> Step:
+    layer = torch.nn.MultiheadAttention(512, 8, 0.1, batch_first=True, device=DEVICE, dtype=torch.bfloat16)
+    x = draw(16, TOKENS // 2, 512)
+    return lambda: layer(x, x, x, need_weights=not followed)[0].backward(x)
+
+
+def swin(followed: bool) -> Step:
+    import timm
+
+    timm.layers.set_fused_attn(True, experimental=followed)
+    batch, side = (32, 384) if ON_GPU else (1, 96)
+    model = timm.create_model("swin_base_patch4_window12_384", img_size=side, depths=(2, 2), num_heads=(4, 8))
+    model, images = model.to(DEVICE), draw(batch, 3, side, side).float()
+
+    def step() -> None:
+        with torch.autocast(DEVICE, torch.bfloat16, enabled=ON_GPU):
+            loss = model(images).sum()
+        loss.backward()
+
+    return step
+
+
 def nothing(followed: bool) -> Step:
     from flashtune import flash_attn_func
 
@@ -74,34 +115,38 @@ def nothing(followed: bool) -> Step:
     return lambda: flash_attn_func(q, k, k, causal=True)
 
 
-def run(cause: str, followed: str = "") -> None:
+def seconds(cause: str, followed: str = "") -> float:
     step = globals()[cause](bool(followed))
-    for calls in (1, CALLS):
+    for calls in (1, FEWER_CALLS.get(cause, CALLS)):
         began = time.perf_counter()
         for _ in range(calls):
             step()
         if ON_GPU:
             torch.cuda.synchronize()
-    print(time.perf_counter() - began)
+    return time.perf_counter() - began
 
 
-def check() -> Iterator[Row]:
-    def output(*arguments: str) -> Any:
+def check(causes: list[str]) -> Iterator[Row]:
+    """All are traced before this process uses the GPU, which `trace` would take for a disturbance."""
+    first_advice = {}
+    for cause in causes:
+        command = "-m", "flashtune", "trace", "--json", "--", sys.executable, str(Path(__file__).resolve()), cause
         with tempfile.TemporaryDirectory() as folder:
-            return json.loads(subprocess.check_output([sys.executable, *arguments], cwd=folder))
-
-    for cause, title in CAUSES.items():
-        program = str(Path(__file__).resolve()), cause
-        advice = output("-m", "flashtune", "trace", "--json", "--", sys.executable, *program)["advice"]
-        row: Row = {"cause": title, "first advice": f"`{advice[0]['kind']}`" if advice else "none"}
+            traced = json.loads(subprocess.check_output([sys.executable, *command], cwd=folder))
+        first_advice[cause] = next(iter(traced["advice"]), None)
+    for cause, advice in first_advice.items():
+        row: Row = {"cause": CAUSES[cause], "first advice": f"`{advice['kind']}`" if advice else "none"}
         if advice:
-            row["predicted"] = round((advice[0]["saves_us"] or 0) / 1e6, 2)
-            row["saved"] = round(output(*program) - output(*program, "followed"), 2)
+            row["predicted"] = round((advice["saves_us"] or 0) / 1e6, 2)
+            row["saved"] = round(seconds(cause) - seconds(cause, "followed"), 2)
         yield row
 
 
 if __name__ == "__main__":
-    if sys.argv[1:]:
-        run(*sys.argv[1:])
+    if sys.argv[1:] and sys.argv[1] != "--only":
+        print(seconds(*sys.argv[1:]))
+    elif unknown := set(sys.argv[2:]) - CAUSES.keys():
+        sys.exit(f"cannot run {', '.join(unknown)}; expected some of {', '.join(CAUSES)} (swin needs timm)")
     else:
-        report("The first advice on programs with a planted cause, and the seconds that following it saves.", check())
+        caption = "The first advice on programs with a planted cause, and the seconds that following it saves."
+        report(caption, check(sys.argv[2:] or list(CAUSES)))

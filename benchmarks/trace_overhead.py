@@ -15,9 +15,10 @@ from flashtune.program import TRACE_VARIABLE
 ROUNDS, STEPS = 7, 5
 
 
-def compare(model: Any, optimizer: torch.optim.Optimizer, batch: int, length: int) -> Row:
+def compare(model: Any, optimizer: torch.optim.Optimizer, batch: int, length: int, attention: str) -> Row:
     from flashtune.trace import hooks
 
+    model.set_attn_implementation(attention)
     tokens = torch.randint(1000, (batch, length), device=model.device)
 
     def milliseconds() -> float:
@@ -38,7 +39,8 @@ def compare(model: Any, optimizer: torch.optim.Optimizer, batch: int, length: in
             traced.append(milliseconds())
     without, with_it = median(plain[1:]), median(traced[1:])
     figures = {"without": without, "traced": with_it, "added, %": 100 * (with_it / without - 1)}
-    return {"batch × tokens": f"{batch} × {length:,}", **{name: round(value, 1) for name, value in figures.items()}}
+    size = f"{batch} × {length:,}" + ", written out" * (attention == "eager")
+    return {"batch × tokens": size, **{name: round(value, 1) for name, value in figures.items()}}
 
 
 if __name__ == "__main__":
@@ -52,5 +54,6 @@ if __name__ == "__main__":
         with torch.device("cuda"):
             gpt2 = GPT2LMHeadModel(GPT2Config()).bfloat16()
         adam = torch.optim.AdamW(gpt2.parameters(), fused=True)
-        rows = (compare(gpt2, adam, *shape) for shape in ((16, 1024), (4, 1024), (2, 256)))
+        cases = (16, 1024, "sdpa"), (4, 1024, "sdpa"), (2, 256, "sdpa"), (2, 256, "eager")
+        rows = (compare(gpt2, adam, *case) for case in cases)
         report("Milliseconds for a training step of GPT-2.", rows, ["transformers"])

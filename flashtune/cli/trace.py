@@ -53,10 +53,11 @@ def trace(
 
 
 def traced_workloads(rows: "list[Row]", command: list[str]) -> str | None:
-    """The text of a workload file, if any call can be tuned."""
+    """The text of a workload file, if any call can be tuned. Written-out attention runs no kernel to tune."""
+    from ..trace.operations import WRITTEN
     from ..workloads.writer import workload_text
 
-    problems = [row.problem for row in rows if not row.problem.refusal()][:_MAX_WORKLOADS]
+    problems = [row.problem for row in rows if row.via != WRITTEN and not row.problem.refusal()][:_MAX_WORKLOADS]
     script = next((Path(word).stem for word in command if word.endswith(".py")), "traced")
     return workload_text(script, problems) if problems else None
 

@@ -6,20 +6,15 @@ from statistics import fmean
 from typing import NamedTuple
 
 from ..core.problem import Problem
+from .operations import WRITTEN, scores_bytes
+from .remedies import remedy
 from .summary import OURS, SPIN_US, Row
 from .utilization import Utilization
 
-_MOST_SHAPES, _MOST_TUNED = 16, 4
+MOST_SHAPES, _MOST_TUNED = 16, 4
 _LEAST_OF_THE_PROGRAM, _LEAST_OF_THE_CALLS = 0.01, 0.04  # smaller savings are not worth a word, or are noise
 _PADDED = 0.9  # real tokens, as a share
-_TEXTS = {
-    "causal": "Pass is_causal=True (causal=True to flash_attn_func) and no mask: the mask is only a causal triangle.",
-    "no mask": "Pass no mask: it hides nothing.",
-    "pack": "Pack these padded batches and call flash_attn_varlen_func: {padding:.0%} of their tokens are padding.",
-    "switch": "Use the switch, as in `flashtune run -- COMMAND`: flashtune's kernels are faster on these calls.",
-    "tune": "Tune, as in `flashtune tune -- COMMAND`: other configs are faster on these calls.",
-    "graph": "Capture this loop in a CUDA graph (torch.compile's reduce-overhead mode): the GPU waits for the host.",
-}
+_PASSES_OVER_SCORES = 4  # Each matmul makes one, and the softmax two.
 
 
 class Setup(NamedTuple):
@@ -51,8 +46,7 @@ class Advice:
 
     @property
     def text(self) -> str:
-        shares = [share for _, sequences in self.rows[0].masks for share in sequences]
-        return _TEXTS[self.kind].format(padding=1 - fmean(shares or [1]))
+        return remedy(self.kind, self.rows[0])
 
 
 def switch_refusal(row: Row) -> str | None:
@@ -85,6 +79,18 @@ def _changes(row: Row, before: Setup, may_tune: bool) -> Iterator[tuple[str, Set
         yield "tune", before._replace(tuned=True)
 
 
+def _ratios(row: Row, may_tune: bool, stopwatch: Stopwatch) -> Iterator[tuple[str, float | None, float]]:
+    """For each change that might help, its kind, and its time over today's: as measured, and as estimated."""
+    if row.via == WRITTEN:
+        moved, times = row.problem.bytes_moved, row.replayed
+        estimate = moved / (moved + _PASSES_OVER_SCORES * scores_bytes(row.problem))
+        yield "fuse", times.fused_us / times.written_us if times else None, estimate
+        return
+    before = _as_traced(row)
+    for kind, after in _changes(row, before, may_tune):
+        yield kind, stopwatch(row, before, after), after.flops / before.flops
+
+
 def _graph(rows: list[Row], utilization: Utilization) -> Advice:
     """In a graph, the loop would take as long as its kernels do."""
     busy_us = utilization.busy_us({tick for row in rows for tick in row.host_seconds})
@@ -94,24 +100,26 @@ def _graph(rows: list[Row], utilization: Utilization) -> Advice:
 
 
 def advise(rows: list[Row], utilization: Utilization, program_us: float | None, stopwatch: Stopwatch) -> list[Advice]:
-    """A faster kernel is no help where the GPU waits for the host. Where nothing was timed, FLOPs stand for time."""
+    """A faster kernel is no help where the GPU waits for the host, though fewer kernels are.
+
+    Where nothing was timed, FLOPs stand for time.
+    """
     is_timed = any(row.samples for row in rows)
 
     def cost(row: Row) -> float:
         return (row.total_us or 0) if is_timed else row.calls * row.problem.flops
 
     least = _LEAST_OF_THE_PROGRAM * (program_us or sum(map(cost, rows)))
-    weighty = [row for row in rows if cost(row) > least / 2 and not (row.waits_for_the_host or row.problem.refusal())]
+    may_gain = (row for row in rows if (row.via == WRITTEN or not row.waits_for_the_host) and not row.problem.refusal())
+    weighty = [row for row in may_gain if cost(row) > least / 2]
     found: dict[tuple[str, ...], Advice] = {}
-    for place, row in enumerate(weighty[:_MOST_SHAPES]):
-        before = _as_traced(row)
-        for kind, after in _changes(row, before, place < _MOST_TUNED):
-            ratio = stopwatch(row, before, after) if is_timed else None
-            sites = [] if kind in ("switch", "tune") else row.call_sites
+    for place, row in enumerate(weighty[:MOST_SHAPES]):
+        for kind, ratio, estimate in _ratios(row, place < _MOST_TUNED, stopwatch if is_timed else lambda *_: None):
+            sites = [] if kind in ("switch", "tune") else [row.caller, *row.call_sites]
             advice = found.setdefault((kind, *sites), Advice(kind))
             advice.rows.append(row)
             advice.measured &= bool(ratio)
-            advice.saves += cost(row) * (1 - (ratio or after.flops / before.flops))
+            advice.saves += cost(row) * (1 - (ratio or estimate))
     every = list(found.values())
     if waiting := [row for row in rows if row.waits_for_the_host]:
         every.append(_graph(waiting, utilization))

@@ -10,7 +10,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ..runtime import passes
 from ..runtime.describe import block_density
-from . import flash_style, sdpa
+from . import flash_style, sdpa, written
 from .readers import length_reader, mask_reader
 from .recorder import Readers, Watch, recorder
 
@@ -25,6 +25,7 @@ def _count_step(optimizer: Any, *_: Any) -> None:
 def watch_pytorch(undo: ExitStack = _registrations) -> None:
     undo.enter_context(register_optimizer_step_post_hook(_count_step))
     sdpa.watch(undo)
+    written.watch(undo)
     passes.watchers.append(_watch_launch)
     undo.callback(passes.watchers.remove, _watch_launch)
 

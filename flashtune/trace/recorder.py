@@ -24,10 +24,10 @@ from ..hardware.cuda import cuda_device, uuid_of
 from ..hardware.emulation import planned_device
 from ..integrations import switch
 from ..program import TRACE_VARIABLE
-from ..runtime import routes
 from .lengths import MOST_LENGTHS, kind_of, rounded_up
 from .log import Log
-from .sites import call_site
+from .operations import WRITTEN
+from .sites import Site, call_site
 from .steps import step_of
 from .summary import SPIN_US
 
@@ -78,7 +78,10 @@ class Shape:
     problem: Problem
     where: torch.device
     turns: list[int]  # one count, which the shapes of a group share
-    layouts: set[Any] = field(default_factory=set)
+    via: str
+    introduction: str  # the line of the log that describes it
+    log: Log | None = None  # the one that has that line; a forked process starts another
+    noted: set[Any] = field(default_factory=set)  # the layouts and the sites that are in the log
 
     @property
     def is_sampled(self) -> bool:
@@ -104,32 +107,33 @@ class Watch:
     def __init__(self, shape: Shape | None, readers: Callable[[], Readers] = Readers) -> None:
         self._shape, self._readers = shape, readers
         self._sample: _Sample | None = None
-        self._site, self._own_seconds = '""', 0.0
+        self._site: Site | None = None
+        self._own_seconds = 0.0
 
     def __enter__(self) -> None:
         if self._shape and self._shape.is_sampled:
             entered = time.perf_counter()
-            self._site, self._sample = _quoted(call_site()), recorder.start_sample(self._shape, self._readers)
+            self._site, self._sample = call_site(), recorder.start_sample(self._shape, self._readers)
             self._own_seconds = time.perf_counter() - entered
 
     def __exit__(self, error: Any = None, *_: Any) -> None:
-        if self._shape and error is None:
+        # Checkpointing ends a recomputation with an exception, after the kernel has run.
+        if self._shape and (error is None or error.__name__ == "_StopRecomputationError"):
             recorder.count(self._shape, self._sample, self._site, self._own_seconds)
 
 
 class Recorder:
     def __init__(self) -> None:
         self._folder = os.environ.get(TRACE_VARIABLE)
+        self._shapes: dict[tuple[Any, ...], Shape] = {}
+        self._lengths_met: Counter[tuple[Any, ...]] = Counter()
+        self._group_turns: dict[tuple[Any, ...], list[int]] = {}
         self._reset()
         os.register_at_fork(after_in_child=self._reset)
-        os.register_at_fork(after_in_child=lambda: routes.known.clear())  # Routes hold shapes of the parent's log.
         atexit.register(self._collect, wait=True)
 
     def _reset(self) -> None:
         self._log = Log(self._folder) if self._folder else None
-        self._shapes: dict[tuple[Any, ...], Shape] = {}
-        self._lengths_met: Counter[tuple[Any, ...]] = Counter()
-        self._group_turns: dict[tuple[Any, ...], list[int]] = {}
         self._pending: deque[tuple[Shape, _Sample]] = deque()
         self._resumed = 0.0  # when the program last had control back
         self._lock = threading.RLock()
@@ -154,26 +158,38 @@ class Recorder:
                 self._lengths_met[kind := (kind_of(problem), via, where)] += 1
                 is_grouped = self._lengths_met[kind] > MOST_LENGTHS
                 turns = self._group_turns.setdefault((rounded_up(problem), via, where), [0]) if is_grouped else [0]
-                shape = Shape(len(self._shapes), problem, where, turns)
-                about = {"via": via, "switched": switch.is_on(), **_describe(where)}
-                self.write("shape", shape.number, asdict(problem), about)
-                self._shapes[problem, via, where] = shape
+                number, about = len(self._shapes), {"via": via, "switched": switch.is_on(), **_describe(where)}
+                introduction = json.dumps(["shape", number, asdict(problem), about])
+                shape = self._shapes[problem, via, where] = Shape(number, problem, where, turns, via, introduction)
+            self._introduce(shape)
             return shape
+
+    def _introduce(self, shape: Shape) -> None:
+        if shape.log is not self._log:
+            self._append(shape.introduction)
+            shape.log = self._log
 
     @never_raises
     def note_layout(self, shape: Shape, bound: Any) -> None:
         """What flashtune ran, with its real strides."""
-        if (layout := (*bound.call.views.values(), bound.call.invariant)) not in shape.layouts:
-            shape.layouts.add(layout)
+        if (layout := (*bound.call.views.values(), bound.call.invariant)) not in shape.noted:
+            shape.noted.add(layout)
             self.write("layout", shape.number, asdict(bound.call), bound.choice, bound.passed_over)
 
     @never_raises
-    def count(self, shape: Shape, sample: _Sample | None = None, site: str = '""', own_seconds: float = 0.0) -> None:
+    def count(
+        self, shape: Shape, sample: _Sample | None = None, site: Site | None = None, own_seconds: float = 0
+    ) -> None:
         """The log gets the time that the program spent on the host since the last call, without `own_seconds`."""
         if sample is not None and sample.end is not None:  # first, or the log's write would count as GPU time
             sample.end.record(torch.cuda.current_stream(shape.where))
         host_us = int(1e6 * (time.perf_counter() - own_seconds - self._resumed))  # floats are slow to format
-        self._append(f'["call",{shape.number},{site},{time.time_ns() // 10**6}e-3,{host_us}e-6]')
+        self._introduce(shape)
+        line = _quoted(site.line) if site else '""'
+        self._append(f'["call",{shape.number},{line},{time.time_ns() // 10**6}e-3,{host_us}e-6]')
+        if site and site.caller and site not in shape.noted:
+            shape.noted.add(site)
+            self.write("caller", shape.number, site.caller, site.callers_line)
         shape.turns[0] += 1
         if sample is not None:
             self._pending.append((shape, sample))
@@ -187,15 +203,16 @@ class Recorder:
         is_turn, reads_mask = turn <= _ALWAYS_TIMED or turn % _THEN_EVERY == 0, turn < 3 or turn % _MASKS_EVERY == 0
         if on_gpu and torch.cuda.is_current_stream_capturing():
             return None
-        is_timed = on_gpu and is_turn and turn > 0
-        is_steady = is_timed and turn > _ALWAYS_TIMED  # before that, the last call's spin is still running
+        is_timed = on_gpu and is_turn and turn > 0 and shape.via != WRITTEN
+        is_steady = on_gpu and is_turn and turn > _ALWAYS_TIMED  # before that, the last call's spin is still running
         was_idle = torch.cuda.current_stream(where).query() if is_steady else None
         wanted = {"lengths": is_timed or _is_a_step(shape.problem), "density": True, "mask": reads_mask}
+        wanted["mask"] |= shape.via == WRITTEN  # Only a few of its calls have a reader.
         taken = {name: reader for name, reader in readers()._asdict().items() if reader and wanted[name]}
         readings = {name: reader().to("cpu", non_blocking=True) for name, reader in taken.items()}
         start, end = (torch.cuda.Event(enable_timing=True) if on_gpu else None for _ in range(2))
         if start is None or not is_timed:
-            return _Sample(None, end, readings, None) if readings else None
+            return _Sample(None, end, readings, was_idle) if readings or is_steady else None
         with torch.cuda.device(where):
             torch.cuda._sleep(_SPIN_CYCLES)  # or an idle GPU would count the host's time for the launch
         start.record(torch.cuda.current_stream(where))

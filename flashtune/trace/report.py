@@ -10,8 +10,10 @@ from ..measure.bounds import HOST, gpu_bound
 from ..program import TRACE_VARIABLE
 from ..program.run import run_program
 from ..store.codec import problem_to_json
-from .advice import Advice, advise, switch_refusal
-from .summary import OURS, SPIN_US, Row, summarise
+from .advice import MOST_SHAPES, Advice, advise, switch_refusal
+from .operations import WRITTEN, scores_bytes
+from .remedies import remedy
+from .summary import OURS, SPIN_US, Row, most_costly_first, summarise
 from .utilization import Utilization, sampling
 
 if TYPE_CHECKING:
@@ -45,7 +47,7 @@ def trace_program(command: list[str], output_to_stderr: bool, also: Sequence[str
 
 
 def _passed_over(row: Row) -> dict[str, str]:
-    if row.via == OURS:
+    if row.via in (OURS, WRITTEN):
         return {name: reason for layout in row.layouts for name, reason in layout.passed_over.items()}
     unsaid = "the switch left it alone; `flashtune run` says why" if row.switched else "the switch is off"
     reasons = {OURS: switch_refusal(row) or unsaid}
@@ -55,6 +57,18 @@ def _passed_over(row: Row) -> dict[str, str]:
         elif row.problem.item_bytes > 2:
             reasons["sdpa fa2"] = "it takes only fp16 and bf16"
     return reasons
+
+
+def _written(row: Row) -> dict[str, Any]:
+    replayed = row.replayed
+    return {
+        "lines": list(dict.fromkeys(line for _, line in row.callers)),
+        "scores_bytes": scores_bytes(row.problem),
+        "peak_bytes": replayed and round(replayed.written_bytes),
+        "fused_peak_bytes": replayed and round(replayed.fused_bytes),
+        "fused_gpu_time_us": replayed and (row.total_us or 0) * replayed.fused_us / replayed.written_us,
+        "replacement": remedy("fuse", row),
+    }
 
 
 def _shape(row: Row, ceilings: "Ceilings | None", program_us: float | None) -> dict[str, Any]:
@@ -77,6 +91,7 @@ def _shape(row: Row, ceilings: "Ceilings | None", program_us: float | None) -> d
         "bound": row.device and (HOST if row.waits_for_the_host else gpu_bound(row.problem, row.device)),
         "tflops": median(flops / us / 1e6 for us, flops, _ in samples) if samples else None,
         "flops_per_byte": median(flops / moved for _, flops, moved in samples) if samples else None,
+        "written": _written(row) if row.via == WRITTEN else None,
     }
 
 
@@ -93,7 +108,8 @@ def _advice(advice: Advice, is_timed: bool) -> dict[str, Any]:
 
 def report_of(trace: Trace, notify: Callable[[str], None]) -> dict[str, Any]:
     """If calls were timed, this measures the cards' ceilings and each change that might help."""
-    timed, program_us = {row.device: row for row in trace.rows if row.device and row.samples}, trace.program_us
+    written = [row for row in trace.rows if row.via == WRITTEN and row.device and not row.problem.refusal()]
+    timed = {row.device: row for row in [*written, *(row for row in trace.rows if row.samples)] if row.device}
     ceilings: dict[Any, Ceilings | None] = {}
     advice, failures = [], 0
     if timed:
@@ -102,11 +118,15 @@ def report_of(trace: Trace, notify: Callable[[str], None]) -> dict[str, Any]:
         with Stopwatch(notify) as stopwatch:
             try:
                 ceilings = {device: stopwatch.ceilings(row) for device, row in timed.items()}
-                advice, failures = advise(trace.rows, trace.utilization, program_us, stopwatch), stopwatch.failures
+                for row in written[:MOST_SHAPES]:
+                    stopwatch.replay(row)
+                trace.rows.sort(key=most_costly_first)
+                advice = advise(trace.rows, trace.utilization, trace.program_us, stopwatch)
+                failures = stopwatch.failures
             except KeyboardInterrupt:
                 notify("interrupted, so the advice is not measured")
                 failures = 1
-    all_measured = bool(timed) and not failures
+    all_measured, program_us = bool(timed) and not failures, trace.program_us
     if not advice and not all_measured:
         advice = advise(trace.rows, trace.utilization, program_us, lambda *_: None)
     return {
@@ -115,6 +135,6 @@ def report_of(trace: Trace, notify: Callable[[str], None]) -> dict[str, Any]:
         "program_gpu_us": program_us,
         "steps": trace.steps,
         "ceilings": {device.name: found._asdict() for device, found in ceilings.items() if found},
-        "advice": [_advice(one, bool(timed)) for one in advice],
+        "advice": [_advice(one, bool(trace.attention_us)) for one in advice],
         "all_measured": all_measured,
     }

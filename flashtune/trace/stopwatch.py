@@ -1,9 +1,11 @@
 """Times a traced call against a changed one, once the program has ended. That happens in a worker process."""
 
 import threading
+from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from operator import mul
 
 import torch
 from torch import Tensor
@@ -26,9 +28,12 @@ from ..tune.journal import Journal
 from ..tune.search import Search
 from ..worker import Worker, WorkFailed
 from .advice import Setup
-from .summary import OURS, Row
+from .operations import Operation, Recipe
+from .replay import replayed
+from .summary import OURS, Replayed, Row
 
 _SECONDS = 180
+_MOST_RECIPES = 3
 
 
 def traced_mask(inputs: Inputs, kind: str) -> Tensor:
@@ -92,6 +97,19 @@ class Stopwatch(ExitStack):
         for cause in disturbances:
             self._notify(f"{cause}, which may have spoilt the times and the advice; trace again when the GPU is quiet")
         return ceilings
+
+    def replay(self, row: Row) -> None:
+        """Gives a row of written-out attention its time. Its recipes count as often as they were seen."""
+        problem, plainest = row.problem, Recipe((Operation("softmax", row.problem.dtype),))
+        recipes, counts = zip(*Counter(row.recipes or [plainest]).most_common(_MOST_RECIPES), strict=True)
+        try:
+            index, is_causal = self._index(row), row.is_only_causal
+            each = [self._worker.call(_SECONDS, replayed, index, problem, one, is_causal) for one in recipes]
+        except (WorkFailed, FlashtuneError, OSError) as error:
+            return self._fail(f"the written-out {problem}", error)
+        row.replayed = Replayed(*(sum(map(mul, figures, counts)) / sum(counts) for figures in zip(*each, strict=True)))
+        share = sum(row.flops) / (row.calls * problem.flops) if row.grouped else 1  # Its lengths are upper bounds.
+        row.samples = [[share * one for one in (row.replayed.written_us, problem.flops, problem.bytes_moved)]]
 
     def _best(self, problem: Problem, index: int) -> Choice:
         """What `tune` would store."""

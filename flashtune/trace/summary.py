@@ -12,10 +12,12 @@ from ..core.call import Call, View
 from ..core.device import Device
 from ..core.problem import Problem, Step
 from .lengths import MOST_LENGTHS, kind_of, rounded_up, without_numbers
+from .operations import WRITTEN, Operation, Recipe, with_features
 from .steps import with_typical_step
 from .utilization import tick_of
 
 OURS = "flashtune"
+OWN, TORCH_NN = "own", "torch.nn"  # who made a call, if it was no other library
 SPIN_US = 200  # before each timed call
 _PAUSE_S = 0.05  # a longer wait between two calls is loading or compiling, not a loop's pace
 _MOSTLY, _FEWEST_GLANCES = 0.6, 3
@@ -27,6 +29,15 @@ class Layout(NamedTuple):
     call: Call
     choice: str
     passed_over: dict[str, str]
+
+
+class Replayed(NamedTuple):
+    """One call of written-out attention, and one of SDPA in its place."""
+
+    written_us: float
+    fused_us: float
+    written_bytes: float  # at the peak
+    fused_bytes: float
 
 
 @dataclass
@@ -45,6 +56,10 @@ class Row:
     masks: list[tuple[str, list[float]]] = field(default_factory=list)  # the kind, and each sequence's real share
     steps: list[Step] = field(default_factory=list)
     layouts: list[Layout] = field(default_factory=list)
+    callers: list[tuple[str, str]] = field(default_factory=list)  # who made the calls, and at which line
+    recipes: list[Recipe] = field(default_factory=list)  # of some calls of written-out attention
+    flops: list[float] = field(default_factory=list)  # of all calls, for each of the lengths that the row groups
+    replayed: Replayed | None = None
 
     @property
     def calls(self) -> int:
@@ -53,6 +68,15 @@ class Row:
     @property
     def call_sites(self) -> list[str]:
         return [site for site, _ in self.sites.most_common() if site]
+
+    @property
+    def caller(self) -> str:
+        return self.callers[0][0] if self.callers else OWN
+
+    @property
+    def is_only_causal(self) -> bool:
+        """Whether every sampled mask is a causal triangle, with no padding."""
+        return bool(self.masks) and all(kind == "causal" and min(shares) == 1 for kind, shares in self.masks)
 
     @property
     def total_us(self) -> float | None:
@@ -106,9 +130,12 @@ def _note(row: Row, kind: str, values: list[Any]) -> None:
         views = {name: View(*_frozen(view)) for name, view in call["views"].items()}
         call = Call(**call | {"problem": _problem(call["problem"]), "views": views})
         row.layouts.append(Layout(call, choice, passed_over))
+    elif kind == "recipe":
+        operations, *flags = _frozen(values[0])
+        row.recipes.append(Recipe(tuple(Operation(*one) for one in operations), *flags))
     else:
         lists: dict[str, list[Any]] = {"idle": row.idle, "density": row.densities, "step": row.steps}
-        lists |= {"time": row.samples, "mask": row.masks}
+        lists |= {"time": row.samples, "mask": row.masks, "caller": row.callers}
         lists[kind].append(_frozen(values[0]) if len(values) == 1 else values)
 
 
@@ -137,12 +164,15 @@ def _inherit_from_forward(rows: list[Row]) -> None:
         first = forwards.get((row.problem.in_pass("forward"), row.via, row.device))
         sites = dict.fromkeys(first.call_sites if first else (), 0)
         row.sites, row.masks = Counter({"": row.calls, **sites}), first.masks if first else []
+        if first:
+            row.callers, row.idle = first.callers, first.idle if row.via == WRITTEN else row.idle
 
 
 def summarise(folder: Path) -> Summary:
     logs = [_read(path) for path in sorted(folder.glob("*.jsonl"))]
     kinds: dict[Any, list[Row]] = defaultdict(list)
     for row in (row for log in logs for row in log.rows):
+        row.flops.append(row.calls * row.problem.flops)
         kinds[kind_of(row.problem), row.via, row.device].append(row)
     merged: dict[Any, Row] = {}
     for rows in kinds.values():
@@ -159,5 +189,10 @@ def summarise(folder: Path) -> Summary:
         if row.densities:
             row.problem = replace(row.problem, density=round(fmean(row.densities), 3))
         row.problem = with_typical_step(row.problem, row.steps)
-    ranked = sorted(merged.values(), key=lambda row: (-(row.total_us or 0), -row.calls * row.problem.flops))
-    return Summary(ranked, sum(log.steps for log in logs))
+        if row.via == WRITTEN:
+            row.problem = with_features(row.problem, row.recipes)
+    return Summary(sorted(merged.values(), key=most_costly_first), sum(log.steps for log in logs))
+
+
+def most_costly_first(row: Row) -> tuple[float, float]:
+    return -(row.total_us or 0), -row.calls * row.problem.flops

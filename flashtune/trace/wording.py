@@ -14,6 +14,11 @@ def duration(microseconds: float) -> str:
     return f"{microseconds / 1e3:.3g} ms" if 1e3 <= microseconds < 999e3 else f"{microseconds:,.0f} µs"
 
 
+def _size(count: float) -> str:
+    unit, size = next((one for one in (("GB", 1e9), ("MB", 1e6)) if count >= one[1]), ("kB", 1e3))
+    return f"{count / size:,.1f} {unit}"
+
+
 def _percent(share: float | None) -> str:
     return "" if share is None else f"{share:.0%}"
 
@@ -24,7 +29,8 @@ def _sites(sites: list[str]) -> str:
 
 def headline(report: Report) -> str:
     if not report["shapes"]:
-        return "flashtune trace saw no call to flashtune, SDPA, varlen_attn, flex_attention or flash-attn."
+        functions = "flashtune, SDPA, varlen_attn, flex_attention or flash-attn"
+        return f"flashtune trace saw no call to {functions}, and no attention that is written out."
     cards = ", ".join(dict.fromkeys(shape["device"] for shape in report["shapes"]))
     if not report["attention_us"]:
         return f"Attention calls on {cards}"
@@ -40,9 +46,21 @@ def cells(number: int, shape: dict[str, Any]) -> tuple[str, ...]:
     return str(number), case, shape["kernel"], f"{shape['calls']:,}", time, *shares, shape["bound"] or ""
 
 
+def _written_notes(shape: dict[str, Any]) -> list[str]:
+    written, fused_us = shape["written"], shape["written"]["fused_gpu_time_us"]
+    cost = f"its scores take {_size(written['scores_bytes'])}"
+    if fused_us:
+        cost += f", and a call {_size(written['peak_bytes'])} at its peak"
+        cost += f"; fused, it would take {duration(fused_us)} and {_size(written['fused_peak_bytes'])}"
+    where = f" at {_sites(written['lines'])}" if written["lines"] != shape["call_sites"] else ""
+    is_slower = fused_us and fused_us >= shape["gpu_time_us"]
+    return [cost, f"written out{where}. {'SDPA is no faster here.' if is_slower else written['replacement']}"]
+
+
 def notes(shape: dict[str, Any]) -> list[str]:
     found = [f"at {_sites(shape['call_sites'])}"] if shape["call_sites"] else []
     found += [f"not {name}: {reason}" for name, reason in shape["passed_over"].items()]
+    found += _written_notes(shape) if shape["written"] else []
     return found + [f"tuned entry: {shape['tuned']}"] * (shape["via"] == "flashtune" and bool(shape["tuned"]))
 
 

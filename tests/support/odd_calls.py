@@ -7,6 +7,7 @@ from functools import partial
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention as sdpa
+from torch.utils.flop_counter import FlopCounterMode
 
 import flashtune
 
@@ -26,6 +27,21 @@ def nested(layout):
 def scripted():
     x = draw(1, 2, 4, 8)
     return torch.jit.trace(lambda x: attend(x), x)(draw(2, 2, 9, 8))
+
+
+def written(x):
+    return (x @ x.mT * 0.5).softmax(-1) @ x
+
+
+def counted():
+    with FlopCounterMode(display=False) as counter:
+        written(written(draw(2, 3, 14, 8)))
+    return torch.tensor(counter.get_total_flops())
+
+
+def beside_a_subclass(x):
+    scores, other = x @ x.mT, torch.nested.nested_tensor([torch.ones(2, 3)], layout=torch.jagged)
+    return (scores + (other * 2).sin().values().sum()).softmax(-1) @ x
 
 
 def inferred():
@@ -63,6 +79,12 @@ CALLS = {
 ONCE = {
     "float64": lambda: attend(draw(1, 2, 5, 8, dtype=torch.float64)),
     "flashtune, float64": lambda: flashtune.flash_attn_func(*[draw(1, 6, 2, 8, dtype=torch.float64)] * 3),
+    "written out, jit": lambda: torch.jit.trace(written, written(draw(2, 2, 14, 8)))(draw(2, 2, 14, 8)),
+    "written out, vmap": lambda: torch.vmap(torch.func.grad(lambda x: written(x).sum()))(draw(2, 2, 14, 8)),
+    "written out, meta": lambda: torch.tensor(written(draw(2, 2, 13, 8, device="meta")).shape),
+    "written out, counted": counted,
+    "written out, beside a subclass": lambda: beside_a_subclass(written(draw(2, 4, 14, 8))),
+    "sparse matmul": lambda: torch.eye(3).to_sparse() @ draw(3, 3),
     "huge dim": lambda: attend(draw(1, 1, 3, 1024)),
     "broadcast": lambda: sdpa(draw(1, 1, 7, 8), *[draw(3, 2, 7, 8)] * 2),
     "compiled": lambda: torch.compile(partial(attend), dynamic=True, backend="aot_eager")(draw(2, 2, 4, 8)),

@@ -18,9 +18,12 @@ from flashtune.hardware.cards import CARDS, card_for
 from flashtune.measure.ceilings import Ceilings
 from flashtune.trace import report, stopwatch, utilization
 from flashtune.trace.advice import Setup, advise
+from flashtune.trace.operations import WRITTEN, Operation, Recipe
 from flashtune.trace.page import page
 from flashtune.trace.readers import mask_reader
-from flashtune.trace.summary import Row
+from flashtune.trace.remedies import remedy
+from flashtune.trace.replay import Replay
+from flashtune.trace.summary import Replayed, Row
 from flashtune.trace.utilization import Utilization
 from flashtune.workloads.file import read_workloads
 
@@ -143,6 +146,52 @@ def test_the_page_has_the_advice_the_table_and_the_roofline_and_keeps_text_as_te
     assert f"Saves 50 ms, or 5 ms a step (measured). At {hostile}.py:3." in texts and f"Roofline of {hostile}" in texts
 
 
+SOFTMAX, SCALE = Operation("softmax", "float32"), Operation("scale", "float32")
+BIAS = Operation("bias", "float32", (False, True, True, True), is_learned=True)
+HIDE = Operation("mask", "float32", (False, False, True, True))
+
+
+@pytest.mark.parametrize(
+    ("recipe", "is_causal"),
+    [
+        (Recipe((SOFTMAX, Operation("average", "float32"))), True),
+        (Recipe((SCALE, HIDE, SOFTMAX), is_transposed=True), True),
+        (Recipe((BIAS, HIDE, SOFTMAX), is_transposed=True), False),
+    ],
+)
+def test_a_replay_and_its_replacement_compute_the_same(recipe, is_causal):
+    shape = replace(problem("backward", 2, 6, heads=4), dtype="float32", kv_heads=2)
+    replay, results = Replay(shape, recipe, is_causal, torch.device("cpu")), []
+    for attend in (replay.written, replay.fused):
+        torch.manual_seed(0)
+        results.append([attend(), *replay.work(lambda attend=attend: attend().contiguous())()])
+    assert len(results[0]) == 4 + (BIAS in recipe.operations)
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
+
+
+def test_written_out_attention_gets_its_time_and_its_saving_from_a_replay(monkeypatch):
+    plain, biased = Recipe((SOFTMAX,)), Recipe((BIAS, SOFTMAX))
+    figures = {plain: Replayed(1000, 200, 4e9, 1e6), biased: Replayed(2000, 600, 8e9, 1e6)}
+    monkeypatch.setattr(stopwatch.Stopwatch, "ceilings", lambda *_: Ceilings(3000.0, 700.0))
+    monkeypatch.setattr(stopwatch.Stopwatch, "_index", lambda *_: 0)
+    monkeypatch.setattr(stopwatch.Worker, "call", lambda *arguments: figures[arguments[-2]])
+    written = replace(row(via=WRITTEN, recipes=[plain] * 3 + [biased]), samples=[])
+    halved = replace(written, grouped=True, flops=[50 * LARGE.flops], sites=Counter({"b.py:2": 100}))
+    found = report.report_of(report.Trace(0, [halved, written], 0, Utilization()), print)
+    assert [shape["gpu_time_us"] for shape in found["shapes"]] == [125_000, 62_500]
+    advice = [(one["kind"], round(one["saves_us"]), one["measured"]) for one in found["advice"]]
+    assert advice == [("fuse", 95_000, True), ("fuse", 47_500, True)]
+    assert "a call 5.0 GB at its peak; fused, it would take 30 ms and 1.0 MB" in page(found, [])
+
+
+@pytest.mark.parametrize("caller", ["transformers", "timm", "diffusers", "torch.nn", "other"])
+def test_advice_names_no_kernel_function_to_one_who_calls_a_model(caller):
+    called = row(callers=[(caller, "")])
+    texts = {kind: remedy(kind, called) for kind in ("fuse", "causal", "no mask", "pack", "graph")}
+    assert not [text for text in texts.values() if "flash_attn" in text or "scaled_dot_product" in text]
+    assert ("DataCollatorWithFlattening" in texts["pack"]) == (caller == "transformers")
+
+
 def test_a_change_that_cannot_be_measured_is_said_so():
     said = []
     found = report.report_of(
@@ -211,7 +260,9 @@ def first_advice(cause, folder):
 
 
 @pytest.mark.alone
-@pytest.mark.parametrize("cause", ["causal", "pack", pytest.param("graph", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    "cause", ["causal", "pack", *(pytest.param(cause, marks=pytest.mark.gpu) for cause in ("graph", "einsum"))]
+)
 def test_the_first_advice_names_a_planted_cause(cause, tmp_path):
     advice = first_advice(cause, tmp_path)
-    assert advice["kind"] == cause and "planted.py:" in advice["call_sites"][0]
+    assert advice["kind"] == cause.replace("einsum", "fuse") and "planted.py:" in advice["call_sites"][0]

@@ -2,8 +2,10 @@
 
 import json
 import os
+import runpy
 import sys
 from dataclasses import asdict
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -158,8 +160,104 @@ def test_odd_calls_harm_neither_the_program_nor_the_report(tmp_path):
     assert calls["forward fp64 1x5x2x8"] == calls["forward fp32 1x3x1x1024"] == calls["forward fp64 1x6x2x8"] == 1
     assert calls["forward fp32 3x7x2x8"] == 1 and calls["forward fp32 1x11x1x8"] == 2
     assert not [case for case in calls if "x13x" in case]
-    tunable = {case for case in calls if "fp64" not in case and "x1024" not in case}
+    tunable = {case for case in calls if "fp64" not in case and "x1024" not in case and "x14x" not in case}
     assert set(map(str, read_workloads(tmp_path / "w.yaml").problems)) == tunable
+
+
+def test_written_out_attention_is_found_and_nothing_else_is(tmp_path, capsys):
+    program = ROOT / "tests/support/written_out.py"
+    done = trace("--json", "--", sys.executable, program, cwd=tmp_path)
+    runpy.run_path(program, run_name="__main__")
+    assert [line for line in done.stderr.splitlines() if line.startswith("> ")] == capsys.readouterr().out.splitlines()
+    shapes = json.loads(done.stdout)["shapes"]
+    found = {shape["case"]: shape["written"] for shape in shapes if shape["written"]}
+    expected = {
+        "bf16 2x5x3x8 dropout dense-mask": "(q, k, v, is_causal=True, dropout_p=0.25)",
+        "bf16 2x10x1x8 dense-mask": "(q, k, v, attn_mask=mask)",
+        "fp32 3x11x2x8 dropout": "need_weights=False",
+    }
+    expected = {f"{pass_} {case}": text for case, text in expected.items() for pass_ in ("forward", "backward")}
+    expected |= {
+        f"forward fp32 {case}": "(q, k, v) " for case in "2x3:6x4x8/16 2x8x2x8 2x9x1x8 2x13x2x8 1x20x1x8".split()
+    }
+    expected["forward fp32 2x7x6/2x8"] = "(q, k, v, enable_gqa=True)"
+    expected["forward fp32 3x12x2x8 key-mask"] = "set_fastpath_enabled(False)"
+    expected["forward fp32 2x16x2x8"] = "score_mod"
+    assert found.keys() == expected.keys() and {shape["calls"] for shape in shapes} == {3}
+    assert all(text in found[case]["replacement"] for case, text in expected.items())
+    assert sum("score_mod" in written["replacement"] for written in found.values()) == 1
+    einsum = found["forward fp32 2x3:6x4x8/16"]
+    assert einsum["scores_bytes"] == 2 * 4 * 3 * 6 * 4
+    assert "bkhd->bqhd" in program.read_text().splitlines()[int(einsum["lines"][0].rpartition(":")[2]) - 1]
+    assert {str(one) for one in read_workloads(tmp_path / "flashtune-trace.yaml").problems} == {
+        shape["case"] for shape in shapes if shape["via"] == "sdpa math"
+    }
+
+
+LONG_PROGRAM = """
+import sys, torch
+from torch.nn.functional import scaled_dot_product_attention as sdpa
+from torch.utils.checkpoint import checkpoint
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+net = sys.modules["flashtune.trace.sdpa"]._net
+
+def is_hooked(name):
+    return torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", "BackendSelect")
+
+def draw(length):
+    return torch.randn(1, 2, length, 16, device=DEVICE, dtype=torch.bfloat16, requires_grad=True)
+
+def attend(x):
+    return sdpa(x, x, x)
+
+checkpoint(attend, draw(3), use_reentrant=False).sum().backward()
+early = attend(draw(4))
+for _ in range(70):
+    attend(x := draw(5)).sum().backward()
+    ((x @ x.mT).sum(1) @ x[0, 0]).softmax(-1).sum().backward()
+    x[0] @ x[0].mT, x[0, 0] @ x[0, 0].T
+early.sum().backward()
+assert not any(map(is_hooked, ["_scaled_dot_product_flash_attention", "bmm", "baddbmm", "mm"]))
+
+late = attend(draw(6))
+torch.compile(attend, backend="aot_eager")(draw(7)).sum().backward()
+late.sum().backward()
+net.take_down()
+scripted = torch.jit.script(attend)
+scripted(draw(8)).sum().backward()
+net.take_down()
+layer = torch.nn.TransformerEncoderLayer(32, 2, 8, batch_first=True, device=DEVICE, dtype=torch.bfloat16).eval()
+with torch.no_grad():
+    layer(draw(9).view(1, 9, 32))
+assert is_hooked("_scaled_dot_product_flash_attention")  # So the layer took its fast path.
+for _ in range(40):
+    x = draw(10)
+    ((x @ x.mT).softmax(-1) @ x).sum().backward()
+"""
+
+
+def test_counts_stay_exact_once_the_dispatchers_hooks_have_come_down(tmp_path):
+    (tmp_path / "long.py").write_text(LONG_PROGRAM)
+    done = trace("--json", "--", sys.executable, "long.py", cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    calls = {shape["case"]: shape["calls"] for shape in json.loads(done.stdout)["shapes"]}
+    # Written-out attention that begins late is missed once. Only on a GPU does the fast path call SDPA.
+    counts = {3: (2, 1), 4: (1, 1), 5: (70, 70), 6: (1, 1), 7: (1, 1), 8: (1, 1), 10: (39, 39)}
+    counts[9] = int(torch.cuda.is_available()), 0
+    passes = (
+        (pass_, n, both[place]) for n, both in counts.items() for place, pass_ in enumerate(("forward", "backward"))
+    )
+    assert calls == {f"{pass_} bf16 1x{length}x2x16": count for pass_, length, count in passes if count}
+
+
+def test_advice_at_a_librarys_model_names_the_librarys_setting(tmp_path):
+    if not find_spec("timm"):
+        pytest.skip("timm is not installed")
+    done = trace("--json", "--", sys.executable, ROOT / "benchmarks/planted.py", "swin", cwd=tmp_path)
+    report = json.loads(done.stdout)
+    assert "TIMM_FUSED_ATTN=2" in report["advice"][0]["text"] and "planted.py:" in report["advice"][0]["call_sites"][0]
+    lines = [line for shape in report["shapes"] for line in shape["written"]["lines"]]
+    assert len(lines) == 4 and all(line.startswith("timm/models/swin_transformer.py:") for line in lines)
 
 
 def test_a_cut_log_and_an_unwritable_workload_file_leave_the_report(tmp_path):
