@@ -24,6 +24,7 @@ from ..hardware.cuda import cuda_device, uuid_of
 from ..hardware.emulation import planned_device
 from ..integrations import switch
 from ..program import TRACE_VARIABLE
+from ..runtime import routes
 from .lengths import MOST_LENGTHS, kind_of, rounded_up
 from .log import Log
 from .operations import WRITTEN
@@ -120,6 +121,25 @@ class Watch:
         # Checkpointing ends a recomputation with an exception, after the kernel has run.
         if self._shape and (error is None or error.__name__ == "_StopRecomputationError"):
             recorder.count(self._shape, self._sample, self._site, self._own_seconds)
+
+
+@routes.hidden_from_dynamo
+def before_backward(shape: Shape, is_timed: bool, _: Any) -> None:
+    """The pre-hook of an autograd node. `is_timed` says that this one node makes the whole backward pass."""
+    if torch.compiler.is_compiling():  # Compiled autograd traces hooks.
+        return
+    if is_timed and shape.is_sampled:
+        (watch := Watch(shape)).__enter__()
+        node: Any = torch._C._current_autograd_node()
+
+        @routes.hidden_from_dynamo
+        def after(*_: Any) -> None:
+            handle.remove()
+            watch.__exit__()
+
+        handle = node.register_hook(after)
+    else:
+        recorder.count(shape)
 
 
 class Recorder:

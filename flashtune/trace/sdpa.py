@@ -24,7 +24,7 @@ from ..runtime import routes
 from ..runtime.describe import problem_of
 from .net import Net
 from .readers import mask_reader
-from .recorder import Readers, Shape, Watch, never_raises, recorder
+from .recorder import Readers, Shape, Watch, before_backward, never_raises, recorder
 
 _PLAIN_CALLS = 48  # after so many with nothing caught, the net is taken down
 _VIA = {
@@ -129,18 +129,8 @@ def _watch_backward(node: Any, shape: Shape, is_fused: bool) -> None:
     """The math back end is made of many nodes, so its backward pass is counted but not timed."""
     while is_fused and "ScaledDotProduct" not in node.name():  # as when the head dim was padded
         node = node.next_functions[0][0]
-
-    def before(_: Any) -> None:
-        if torch.compiler.is_compiling():  # Compiled autograd traces hooks.
-            return
-        if is_fused and shape.is_sampled:
-            (watch := Watch(shape)).__enter__()
-            after = torch._C._current_autograd_node().register_hook(lambda *_: (after.remove(), watch.__exit__())[1])  # type: ignore[attr-defined, func-returns-value]
-        else:
-            recorder.count(shape)
-
     node.metadata[_MARK] = True
-    node.register_prehook(before)
+    node.register_prehook(functools.partial(before_backward, shape, is_fused))
 
 
 def _watch(shape: Shape | None, tensors: tuple[Tensor, ...]) -> Watch:

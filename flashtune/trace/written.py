@@ -23,7 +23,7 @@ from . import trail
 from .net import KEY, Net
 from .operations import WRITTEN, Operation, Recipe
 from .readers import mask_reader
-from .recorder import Readers, Shape, Watch, never_raises, recorder
+from .recorder import Readers, Shape, Watch, before_backward, never_raises, recorder
 from .sites import calling_instruction, is_under_jit_trace, multi_head_arguments
 
 aten = torch.ops.aten
@@ -157,7 +157,7 @@ def _found(weights: _Weights, probabilities: Tensor, values: Tensor, v_dim: int)
     else:
         _count(forward, backward)
     if node is not None:
-        node.register_prehook(lambda _: None if torch.compiler.is_compiling() else recorder.count(backward))
+        node.register_prehook(functools.partial(before_backward, backward, False))
 
 
 def _count(forward: Shape, backward: Shape | None, recipe: Recipe | None = None, masks: Any = ()) -> None:
