@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from .explanation import explain
     from .integrations.switch import disable, enable
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "disable",

@@ -6,6 +6,7 @@ A route holds for the settings in its key, for tensors of the same layouts, and 
 from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import partial
+from numbers import Real
 from typing import Any, TypeVar
 
 import torch
@@ -22,7 +23,6 @@ Function = TypeVar("Function", bound=Route)
 
 _FEWEST_KEPT, _MOST_KEPT, _MOST_OF_A_KEY = 512, 4096, 16
 _PLAIN_CLASSES = (Tensor, torch.nn.Parameter)
-_CONSTANT_CLASSES = frozenset((type(None), bool, int, float, str))
 _EXPORTING = torch.DispatchKey.PreDispatch
 # In one C++ call, this compares tensors' classes, dtypes, devices, sizes, strides, requires_grad and dispatch keys.
 # The keys include this thread's, so it also notices autocast, inference mode, dispatch modes, tracers and torch.func.
@@ -81,7 +81,7 @@ def is_plain(tensors: Iterable[Any]) -> bool:
 
 def is_constant(settings: Iterable[Any]) -> bool:
     """Whether they can be a key. A tensor cannot, since it hashes by its identity and its value may change."""
-    return _CONSTANT_CLASSES.issuperset(map(type, settings))
+    return all(value is None or isinstance(value, (bool, float, Real)) for value in settings)
 
 
 def _full_key(key: Hashable, tensors: Sequence[Tensor]) -> Hashable:

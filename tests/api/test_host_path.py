@@ -4,12 +4,14 @@ import ctypes
 import random
 import struct
 import sys
+import weakref
 from collections import Counter
 from contextlib import nullcontext
 from dataclasses import replace
 from types import SimpleNamespace
 
 import null_gpu
+import numpy
 import pytest
 import torch
 import torch.nn.functional as F
@@ -78,6 +80,7 @@ PATHS = {
     "packed": (lambda: step(flashtune.flash_attn_varlen_func, *(x[0] for x in draw()), OFFSETS, OFFSETS, 3, 3), 16),
     "cached": (lambda: step(flashtune.flash_attn_with_kvcache, *draw(), cache_seqlens=OFFSETS[:2]), 14),
     "switch, inference": (lambda: step(sdpa, *draw()), 7),
+    "switch, numpy's scale": (lambda: step(sdpa, *draw(), scale=1 / numpy.sqrt(64)), 7),
     "switch, training": (lambda: step(sdpa, *draw(grad=True)), 15),
     "switch, masked training": (lambda: step(sdpa, *draw(grad=True), PADDING), 17),
     "switch, passed on": (lambda: step(sdpa, *draw(8, dtype=torch.float64)), 7),
@@ -101,6 +104,16 @@ def test_a_new_length_makes_few_python_calls(silent, switch, grad, most):
     with flashtune.enable() if switch else nullcontext():
         *_, calls = (python_calls(step(attend, *draw(length, grad), is_causal=True)) for length in (301, 302, 303))
     assert calls["replay"] and calls.total() <= most, calls
+
+
+@pytest.mark.parametrize("attend", [sdpa, flashtune.scaled_dot_product_attention])
+def test_a_route_keeps_no_tensor_alive(silent, attend):
+    with flashtune.enable():
+        for dtype, settings in ((torch.bfloat16, {}), (torch.bfloat16, {"dropout_p": 0.1}), (torch.float64, {})):
+            inputs = [*draw(8, True, dtype), torch.ones(8, 8, dtype=torch.bool)]
+            step(attend, *inputs, **settings)()
+            references, inputs = [*map(weakref.ref, inputs)], None
+            assert [reference() for reference in references] == [None] * 4
 
 
 class Driver:
