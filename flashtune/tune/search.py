@@ -13,7 +13,7 @@ from ..core.device import Device
 from ..core.kernel import Choice
 from ..core.problem import Problem
 from ..core.profile import Entry
-from ..kernels.common.products import is_split
+from ..kernels.common.matmul import uses_limbs
 from ..kernels.registry import source_hash
 from ..measure.inputs import memory_needed
 from ..runtime.describe import call_of
@@ -63,7 +63,7 @@ class Search:
             everything = all_candidates(problem, self.device)
             chosen = everything if self.exhaustive else shortlist(everything, self.device)
             if self.benchmarker is None:  # drawbacks and the order of fp32 tiles were measured: no estimate overrules
-                rivals = [] if is_split(problem) and problem.pass_ != "decode" else chosen[1:]
+                rivals = [] if uses_limbs(problem) and problem.pass_ != "decode" else chosen[1:]
                 chosen = chosen[:1] + [one for one in rivals if not one.kernel.drawback(problem, self.device)]
             for candidate in chosen:
                 for one in [candidate, *self._prerequisites(candidate)]:

@@ -7,7 +7,7 @@ from flashtune.core.plan import Plan
 
 from .blocks import BlockLists
 from .dropout import Dropout, dropout_argument
-from .products import Products, products_argument
+from .matmul import MmaMode, mma_argument
 from .sequences import Batch, batch_argument
 from .variant import Variant, variant_argument
 
@@ -16,10 +16,10 @@ class Attention(NamedTuple):
     batch: Batch
     variant: Variant
     dropout: Dropout | None
-    products: Products
-    lists: BlockLists | None = None  # for one launch: see block_lists.py
+    mma: MmaMode
+    lists: BlockLists | None = None  # the blocks that each tile of one launch visits: see block_lists.py
 
 
 def attention_argument(call: Call, plan: Plan) -> Attention:
     batch = batch_argument(call, plan)
-    return Attention(batch, variant_argument(call, batch.depths), dropout_argument(call), products_argument(call))
+    return Attention(batch, variant_argument(call, batch.depths), dropout_argument(call), mma_argument(call))

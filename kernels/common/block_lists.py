@@ -22,18 +22,18 @@ from .tensors import Table
 # "by kind" puts the partial blocks first. "by edge" counts only those at an edge as partial, for a loop that reads a
 # dense mask everywhere. "backwards" goes from the last block to the first.
 Order = Literal["by kind", "by edge", "backwards"]
-RANKED = tl.constexpr(32)  # tiles, by one program
+RANKED = tl.constexpr(32)  # tiles that one program of `rank_kernel` ranks
 
 
 def list_order(problem: Problem) -> Order:
-    """For the portable kernels."""
+    """Returns the order in which the portable kernels want their blocks listed."""
     return "by edge" if problem.mask == "dense" else "by kind"
 
 
 def plan_block_lists(
     plan: Plan, call: Call, attention: Attention, schedule: Schedule, block: int, order: Order
 ) -> tuple[Attention, Schedule]:
-    """For a launch whose tiles sweep blocks of `block` rows. Without such a mask, it changes nothing."""
+    """Lists the blocks, of `block` rows each, that a launch's tiles visit, unless a closed form gives them."""
     problem, tile, of_keys = call.problem, schedule.block.value, schedule.of_keys is not None
     if not problem.has_block_lists:
         return attention, schedule
@@ -58,7 +58,7 @@ def plan_block_lists(
 
 @triton.jit
 def _cells(first: tl.tensor, SIZE: tl.constexpr, length: tl.tensor, CELL: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The first and the last that some rows touch."""
+    """Returns the first and the last cell of the map that `SIZE` rows from `first` on touch."""
     return first // CELL, (tl.minimum(first + SIZE, length) - 1) // CELL
 
 
@@ -72,7 +72,7 @@ def _states(
     BLOCK: tl.constexpr,
     OF_KEYS: tl.constexpr,
 ) -> tl.tensor:
-    """Of some blocks of this program's tile: the bits of all the cells that each touches."""
+    """Returns, for each of `blocks` of this program's tile, the OR of the states of the cells that it touches."""
     OWN_CELL: tl.constexpr = block_map.cell_k if OF_KEYS else block_map.cell_q
     CELL: tl.constexpr = block_map.cell_q if OF_KEYS else block_map.cell_k
     number, head, tile = unravel(grid, tl.program_id(0))

@@ -25,7 +25,7 @@ _ALL_ROWS = 2**30
 
 
 class BlockMap(NamedTuple):
-    """The states, as (batch, heads, rows, columns). A broadcast axis has stride 0."""
+    """The state of each cell, as a (batch, heads, rows, columns) tensor. A broadcast axis has stride 0."""
 
     states: tl.tensor
     batch: tl.tensor
@@ -50,7 +50,7 @@ class Listed(NamedTuple):
 
     counts: Rows
     indices: Rows
-    room: tl.tensor  # of a row of `indices`
+    room: tl.tensor  # the length of a row of `indices`
 
 
 def _varying_axes(call: Call) -> tuple[bool, bool, bool]:
@@ -121,7 +121,7 @@ def _row_of(tensor: Rows, number: tl.tensor, head: tl.tensor, row: tl.tensor) ->
 def _scatter(block_map: BlockMap, grid: Grid, listed: Listed, STATE: tl.constexpr) -> None:
     number, head, row = unravel(grid, tl.program_id(0))
     count = clamp(tl.load(_row_of(listed.counts, number, head, row)), 0, listed.room)
-    tl.debug_barrier()  # other threads have written these cells
+    tl.debug_barrier()  # other threads have just written these cells, and this store must land after theirs
     for first in range(0, count, CHUNK):
         n = first + tl.arange(0, CHUNK)
         column = tl.load(
@@ -154,7 +154,7 @@ def _dense_state(
     mask: Rows, grid: Grid, number: tl.tensor, head: tl.tensor, query: tl.tensor, key: tl.tensor
 ) -> tl.tensor:
     at = _row_of(mask, number, head, tl.minimum(query, grid.queries - 1)) + key.to(tl.int64) * mask.column
-    if tl.max(key) < grid.keys:  # so that the loads can be wide
+    if tl.max(key) < grid.keys:  # a load with no predicate can be vectorised
         value = tl.load(at)
     else:
         value = tl.load(at, key < grid.keys, 0)

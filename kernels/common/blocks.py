@@ -17,7 +17,7 @@ from .sequences import Batch, Sequence, key_exists
 
 # A list's entry is 4 * block + flags: MASKED if the caller's mask touches the block, EDGE if the closed form does.
 EDGE = tl.constexpr(1)
-HEADER = tl.constexpr(2)  # a list's count and that of its partial blocks. After its entries, one more may be read.
+HEADER = tl.constexpr(2)  # the counts of all blocks and of partial ones. A spare entry follows the list's last.
 
 
 class BlockRange(NamedTuple):
@@ -33,7 +33,7 @@ class BlockRange(NamedTuple):
 class BlockList(NamedTuple):
     entries: tl.tensor
     count: tl.tensor
-    partial: tl.tensor  # they come first, except in a list for `next_query_step`
+    partial: tl.tensor  # how many are partial; they come first, except in a list for `next_query_step`
 
 
 class BlockLists(NamedTuple):
@@ -42,9 +42,9 @@ class BlockLists(NamedTuple):
     rows: tl.tensor
     batch: tl.tensor  # rows from one sequence to the next
     head: tl.tensor
-    length: tl.tensor  # of a row
+    length: tl.tensor  # the length of a row
     tile: tl.constexpr
-    cells: BlockMap | None  # if a block can hold cells of different states
+    cells: BlockMap | None  # the mask's map, if one block can span cells of different states
 
 
 class QueryStep(NamedTuple):
@@ -55,7 +55,7 @@ class QueryStep(NamedTuple):
 
 
 class ListStep(NamedTuple):
-    """A `QueryStep` through a list."""
+    """A `QueryStep` of a tile that has a block list, with the list's entry and that entry's index."""
 
     block: tl.tensor
     head: tl.tensor
@@ -77,7 +77,7 @@ def find_list(lists: BlockLists, number: tl.tensor, head: tl.tensor, start: tl.t
 def listed(
     lists: BlockLists | None, sequence: Sequence, head: tl.tensor, start: tl.tensor, closed_form: BlockRange
 ) -> Blocks:
-    """The blocks of the tile that begins at `start`: its list, if the launch has lists."""
+    """Returns the block list of the tile that begins at `start`, or `closed_form` if the launch has no lists."""
     return closed_form if lists is None else find_list(lists, sequence.number, head, start)
 
 
@@ -93,7 +93,7 @@ def partial_count(blocks: Blocks) -> tl.tensor:
 
 @triton.jit
 def leading_count(blocks: Blocks) -> tl.tensor:
-    """How many blocks it takes until every query that sees a key has met one. It may be one more than there are."""
+    """After this many blocks, every query that sees any key has met one. It may exceed `block_count` by one."""
     return blocks.partial + 1 if len(blocks) == LIST else tl.maximum(partial_count(blocks), 1)
 
 
@@ -104,13 +104,13 @@ def is_partial(blocks: BlockRange, block: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def nth_entry(blocks: Blocks, n: tl.tensor) -> tl.tensor:
-    """It is of no use for a closed form."""
+    """Returns the `n`th entry of a block list. A closed form has no entries, so it gives a placeholder."""
     return tl.load(blocks.entries + tl.minimum(n, blocks.count)) if len(blocks) == LIST else n
 
 
 @triton.jit
 def nth_block(blocks: Blocks, n: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
-    """The first row of the `n`th block, where partial blocks come first: the right ones, then the left ones."""
+    """Returns the first row of the `n`th block. Partial blocks come first: those on the right edge, then the left."""
     if len(blocks) == LIST:
         row = (nth_entry(blocks, n) >> 2) * BLOCK
     else:
@@ -122,7 +122,7 @@ def nth_block(blocks: Blocks, n: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def nth_full_block(blocks: Blocks, n: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
-    """`nth_block`, for an `n` past the partial blocks."""
+    """Does what `nth_block` does in fewer instructions, for an `n` that is past the partial blocks."""
     if len(blocks) == LIST:
         row = nth_block(blocks, n, BLOCK)
     else:
@@ -132,7 +132,7 @@ def nth_full_block(blocks: Blocks, n: tl.tensor, BLOCK: tl.constexpr) -> tl.tens
 
 @triton.jit
 def count_of_kind(blocks: Blocks, PARTIAL: tl.constexpr) -> tl.tensor:
-    """With `nth_of_kind`, for a main loop that is compiled once for full blocks and once for partial ones."""
+    """Counts the partial or the full blocks, for a main loop that is compiled once for each kind."""
     if PARTIAL:
         count = partial_count(blocks)
     else:
@@ -180,7 +180,7 @@ def _seeing_queries(batch: Batch, sequence: Sequence, key: tl.tensor) -> tuple[t
 def _before(columns: tl.tensor, bounds: tl.tensor) -> tl.tensor:
     """`columns < bounds`, with a bound for each row.
 
-    In an MMA accumulator, bits 1 and 2 of a column come from the lane and the rest are constants. Moving those bits
+    In an MMA accumulator, bits 1 and 2 of a column's index depend on the lane and the rest are constants. Moving those
     to the other side leaves a comparison with an immediate, and saves a register for each column.
     """
     return (columns & -7)[None, :] < bounds[:, None] - (columns & 6)[None, :]
@@ -202,7 +202,7 @@ def mask_block(
 def mask_transposed_block(
     batch: Batch, sequence: Sequence, scores: tl.tensor, keys: tl.tensor, first_query: tl.tensor, columns: tl.tensor
 ) -> tl.tensor:
-    """The same for [keys, queries]. Queries past the sequence's end may pass: their LSE is +inf, so their P is 0."""
+    """Masks a [keys, queries] block. Queries past the sequence's end need no mask: an LSE of +inf makes P 0."""
     begin, end = _seeing_queries(batch, sequence, keys)
     visible = ~_before(columns, tl.where(key_exists(sequence, keys), begin - first_query, 1 << 30))
     if batch.window_left is not None:
@@ -241,7 +241,7 @@ def key_blocks(
 
 @triton.jit
 def at_least_one(sequence: Sequence, blocks: Blocks, BLOCK_K: tl.constexpr) -> Blocks:
-    """`blocks`, or if there are none, the partial block past the last key. That is the spare entry of a list."""
+    """Returns `blocks`, or if there are none, the partial block past the last key, which is a list's spare entry."""
     if len(blocks) == LIST:
         found = BlockList(blocks.entries, tl.maximum(blocks.count, 1), tl.where(blocks.count == 0, 1, blocks.partial))
     else:
@@ -256,14 +256,14 @@ def at_least_one(sequence: Sequence, blocks: Blocks, BLOCK_K: tl.constexpr) -> B
 def narrow_to(
     batch: Batch, sequence: Sequence, blocks: BlockRange, first: tl.tensor, last: tl.tensor, BLOCK_K: tl.constexpr
 ) -> BlockRange:
-    """A tile's blocks for its queries `first` to `last` alone: the leading blocks that they do not see are dropped.
+    """Drops the leading blocks of a tile that none of its queries from `first` to `last` sees.
 
     The order of the rest stays as it is, and one partial block always remains.
     """
     full_high, high = visible_keys(batch, sequence, first)[1], visible_keys(batch, sequence, last)[1]
     end = clamp((high - blocks.origin + BLOCK_K - 1) // BLOCK_K, blocks.full_end + 1, blocks.end)
     full_end = tl.maximum(tl.minimum((full_high - 1 - blocks.origin) // BLOCK_K, end - 1), blocks.full_end)
-    full_end = tl.where(blocks.full_first == blocks.first, full_end, blocks.full_end)  # or left ones come between
+    full_end = tl.where(blocks.full_first == blocks.first, full_end, blocks.full_end)  # the window cuts no block
     return BlockRange(blocks.origin, blocks.first, blocks.full_first, full_end, end)
 
 
@@ -292,7 +292,7 @@ def _list_step(blocks: BlockList, place: tl.tensor, head: tl.tensor) -> ListStep
 def first_query_step(
     batch: Batch, blocks: Blocks, first_head: tl.tensor, BLOCK_K: tl.constexpr, BLOCK_Q: tl.constexpr
 ) -> QueryStep:
-    """A sweep goes from last to first, so programs that start together meet the same blocks while those are in L2.
+    """A sweep runs from its last block to its first, so programs that start together share their queries in L2.
 
     Under a window each program has another last block. So they start on multiples of the window's length, and wrap.
     """
@@ -312,7 +312,7 @@ def first_query_step(
 def next_query_step(
     batch: Batch, blocks: Blocks, step: QueryStep, first_head: tl.tensor, heads: tl.tensor
 ) -> QueryStep:
-    """The next head, and after the last head the next block."""
+    """Moves on to the next head, and after the last head to the next block."""
     wraps = step.head + 1 == first_head + heads
     if len(blocks) == LIST:
         following = _list_step(blocks, step.place + wraps, tl.where(wraps, first_head, step.head + 1))  # type: ignore[attr-defined]

@@ -14,23 +14,23 @@ from .numerics import INF, nan_if
 from .pdl import launch_dependents, wait_for_earlier_kernels
 from .sequences import Batch, Sequence, boundary, find_sequence
 from .softmax import Softmax, Statistics, exp_below, finish_softmax, statistics_argument
-from .split_kv import SEQUENCES, SplitKV, blocks_before, blocks_of, find_split, part_size, partial_index
+from .split_kv import SEQUENCES, SplitKV, blocks_before, blocks_of, find_split, fixed_split_size, partial_index
 from .tensors import Rows, Span, padded, rows_argument, store_rows, zero_tile
 
-ELEMENTS = 8192  # of the partial results that one step takes
+ELEMENTS = 8192  # elements of partial results that a program loads in one step
 MANY_ROWS, ROWS_TOGETHER = 512, 8
-FILL, MOST_FILLERS = tl.constexpr(2048), 1024  # elements of a step, and programs
+FILL, MOST_FILLERS = tl.constexpr(2048), 1024  # elements that `fill_kernel` writes in a step, and its most programs
 
 
 def plan_combine(plan: Plan, call: Call, attention: Attention, splits: SplitKV, pdl: bool) -> None:
-    """There are programs for each sequence or for each border between two splits, whichever are fewer.
+    """Launches programs for each sequence or for each border between two splits, whichever are fewer.
 
-    A program takes one row and many of its partial results at a time, or the other way round where rows are many.
+    With few rows, a program takes one row and many partial results in a step. With many, it takes several rows.
     """
     problem, width = call.problem, padded_dim(call.problem.v_dim)
-    slots = 0 if splits.unsplit else problem.batch if splits.parts else min(problem.batch, splits.count - 1)
+    slots = 0 if splits.unsplit else problem.batch if splits.fixed_splits else min(problem.batch, splits.count - 1)
     rows = problem.queries * problem.heads
-    has_many_rows = splits.parts or call.beside_prefill or slots * rows > MANY_ROWS
+    has_many_rows = splits.fixed_splits or call.beside_prefill or slots * rows > MANY_ROWS
     block = ROWS_TOGETHER if has_many_rows else 1
     tiling = map(Constant, (block, min(32, ELEMENTS // (block * width)), pdl))
     arguments = rows_argument(call.views["out"]), statistics_argument(call), attention, splits, *tiling
@@ -39,7 +39,7 @@ def plan_combine(plan: Plan, call: Call, attention: Attention, splits: SplitKV, 
 
 @triton.jit
 def _splits_of(splits: SplitKV, batch: Batch, slot: tl.tensor) -> tuple[Sequence, tl.tensor, tl.tensor]:
-    """A slot's sequence, and the first and the last split that worked on it. If it is another slot's, they are one."""
+    """Returns a slot's sequence, and its first and last split. They are equal if this slot has nothing to combine."""
     border = find_split(splits, batch, slot + 1, tl.arange(0, SEQUENCES))
     by_sequence, size = batch.count < splits.count, tl.maximum(border.begin // (slot + 1), 1)
     number, before = tl.minimum(border.number, batch.count - 1), border.before
@@ -51,11 +51,11 @@ def _splits_of(splits: SplitKV, batch: Batch, slot: tl.tensor) -> tuple[Sequence
 
 
 @triton.jit
-def _parts_of(splits: SplitKV, batch: Batch, number: tl.tensor) -> tuple[Sequence, tl.tensor, tl.tensor]:
-    """A sequence, and the first and the last of its partial results."""
-    sequence, first = find_sequence(batch, number), number * splits.parts
+def _fixed_splits_of(splits: SplitKV, batch: Batch, number: tl.tensor) -> tuple[Sequence, tl.tensor, tl.tensor]:
+    """Returns a sequence that has fixed splits, and the numbers of its first and its last partial result."""
+    sequence, first = find_sequence(batch, number), number * splits.fixed_splits
     count = blocks_of(splits, sequence)
-    return sequence, first, first + (count - 1) // part_size(splits, count)
+    return sequence, first, first + (count - 1) // fixed_split_size(splits, count)
 
 
 @triton.jit
@@ -77,7 +77,9 @@ def combine_kernel(
     batch, variant = attention.batch, attention.variant
     programs = tl.cdiv(splits.queries * batch.heads, ROWS)
     slot, first_row = tl.program_id(0) // programs, tl.program_id(0) % programs * ROWS
-    sequence, first, last = _splits_of(splits, batch, slot) if splits.parts is None else _parts_of(splits, batch, slot)
+    sequence, first, last = (
+        _splits_of(splits, batch, slot) if splits.fixed_splits is None else _fixed_splits_of(splits, batch, slot)
+    )
     queries = Span(sequence.q.batch, sequence.q.start, tl.minimum(sequence.q.length, splits.queries))
     needed = (first < last) & (first_row // batch.heads < queries.length)
     if needed | (tl.program_id(0) == 0):  # this kernel must not end before the decode kernel
@@ -90,7 +92,7 @@ def combine_kernel(
     state = Softmax(tl.full([ROWS], -INF, tl.float32), tl.zeros([ROWS], tl.float32), zero_tile(out, ROWS))
     for start in range(first, last + 1, RESULTS):
         split = start + tl.arange(0, RESULTS)[:, None]
-        result = 2 * split + (split == first).to(tl.int32) if splits.parts is None else split
+        result = 2 * split + (split == first).to(tl.int32) if splits.fixed_splits is None else split
         index = partial_index(splits, batch, result, rows[None, :], heads[None, :])
         present = (split <= last) & (rows < queries.length)[None, :]
         maxima = tl.load(splits.statistics + 2 * index, present, -INF)
@@ -122,7 +124,7 @@ def plan_blank_rows(plan: Plan, call: Call, batch: Batch, pdl: bool) -> None:
 def fill_kernel(
     target: tl.tensor, batch: Batch, lines: tl.tensor, width: tl.tensor, blank: tl.tensor, PDL: tl.constexpr
 ) -> None:
-    """`target` is contiguous, and (lines, rows, width)."""
+    """Fills `target`, a contiguous (lines, rows, width) tensor, with NaN in owned rows and `blank` in the others."""
     line, first, step = tl.program_id(0) % lines, tl.program_id(0) // lines * FILL, tl.num_programs(0) // lines * FILL
     size = batch.queries.to(tl.int64) * width
     wait_for_earlier_kernels(PDL)

@@ -7,7 +7,7 @@ import triton.language as tl
 
 from flashtune.core.call import Call
 
-from .products import Products, multiply, products_argument
+from .matmul import MmaMode, matmul, mma_argument
 from .sequences import Batch, lse_index
 from .tensors import Rows, Span, load_rows, pointer_argument, rows_arguments
 
@@ -17,13 +17,13 @@ class Delta(NamedTuple):
     d_out: Rows
     d_lse: tl.tensor | None
     delta: tl.tensor
-    products: Products
+    mma: MmaMode
 
 
 def delta_argument(call: Call) -> Delta:
     out, d_out = rows_arguments(call, "out", "d_out")
     d_lse, delta = pointer_argument(call.views.get("d_lse")), pointer_argument(call.views["delta"])
-    return Delta(out, d_out, d_lse, delta, products_argument(call))
+    return Delta(out, d_out, d_lse, delta, mma_argument(call))
 
 
 @triton.jit
@@ -34,7 +34,7 @@ def store_delta(tensors: Delta, batch: Batch, queries: Span, rows: tl.tensor, he
     O equals V, and the two then cancel exactly.
     """
     out, d_out = load_rows(tensors.out, queries, rows, head), load_rows(tensors.d_out, queries, rows, head)
-    square = multiply(tensors.products, d_out, tl.trans(out), None)
+    square = matmul(tensors.mma, d_out, tl.trans(out), None)
     delta = tl.sum(tl.where(rows[:, None] == rows[None, :], square, 0.0), 1)
     index, valid = lse_index(batch, queries, rows, head), rows < queries.length
     if tensors.d_lse is not None:

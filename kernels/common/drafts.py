@@ -12,11 +12,11 @@ from flashtune.core.plan import Plan, Pointer
 
 from .tensors import Rows, Table, mask_argument, table_argument
 
-TOKENS = tl.constexpr(128)  # that are read in one step
+TOKENS = tl.constexpr(128)  # tokens whose mask is read in one step
 
 
 def draft_argument(call: Call) -> Rows | None:
-    """As (batch, queries, 1, tokens)."""
+    """Returns the draft mask as a (batch, queries, 1, tokens) tensor."""
     view = call.views.get("draft_mask")
     return view and mask_argument(view.expand((1, *view.shape)).permute(1, 2, 0, 3))
 
@@ -39,14 +39,14 @@ def depths_kernel(draft: Rows, depths: tl.tensor, tokens: tl.tensor) -> None:
 
 @triton.jit
 def sees(draft: Rows, number: tl.tensor, token: tl.tensor, other: tl.tensor, valid: tl.tensor) -> tl.tensor:
-    """True where it is not `valid`."""
+    """Reads from the draft mask whether `token` attends to `other`. Where `valid` is false, the answer is yes."""
     row = draft.base + number.to(tl.int64) * draft.batch + token.to(tl.int64) * draft.row
     return tl.load(row + other.to(tl.int64) * draft.column, valid, 1) != 0
 
 
 @triton.jit
 def count_ancestors(draft: Rows, number: tl.tensor, token: tl.tensor, tokens: tl.tensor) -> tl.tensor:
-    """They are the other tokens that it sees. Of two that see each other, the earlier one is the ancestor."""
+    """A token's ancestors are the other tokens that it sees. Of two that see each other, it is the earlier one."""
     count = token * 0
     for first in range(0, tokens, TOKENS):
         others = first + tl.arange(0, TOKENS)

@@ -21,7 +21,7 @@ ROUNDS = tl.constexpr(7)
 class Dropout(NamedTuple):
     seed: tl.tensor  # three int32 from PyTorch's generator, on the device, so that a replayed graph draws anew
     threshold: tl.tensor  # 16-bit draws under this are dropped
-    gain: tl.tensor  # of the elements that are kept
+    gain: tl.tensor  # 1 / (1 - rate), by which the kept elements are scaled
 
 
 class Philox(NamedTuple):
@@ -70,5 +70,5 @@ def kept(
 
 @triton.jit
 def with_gain(dropout: Dropout | None, x: tl.tensor) -> tl.tensor:
-    """Make up for the dropped elements. That is done to a sum, where it is cheaper than on P."""
+    """Scales by 1 / (1 - rate). Callers do that once to an accumulator, which is cheaper than to every block of P."""
     return x if dropout is None else x * dropout.gain

@@ -8,7 +8,7 @@ from .numerics import INTERPRETED
 
 @triton.constexpr_function
 def _widening(is_bf16: bool) -> str:
-    """Four at a time. The 7 bits move to the low end of a 16-bit exponent, and a product then mends its bias.
+    """Returns PTX for four values. It shifts each one's 7 bits into a 16-bit float, and multiplies to fix the bias.
 
     Only e4m3's NaN carries out of those bits when 1 is added, and the carry fills the exponent with ones.
     """
@@ -25,7 +25,7 @@ def _widening(is_bf16: bool) -> str:
 
 @triton.jit
 def from_e4m3(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """To fp16 or bf16, which is exact."""
+    """Converts to fp16 or bf16, which is exact."""
     if INTERPRETED:
         wide = x.to(tl.float8e4nv, bitcast=True)
     else:
@@ -35,7 +35,7 @@ def from_e4m3(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def to_e4m3(x: tl.tensor) -> tl.tensor:
-    """From fp32 that is within e4m3's range or NaN, to the nearest and on a tie to the even."""
+    """Rounds fp32 to the nearest e4m3, with ties to even. `x` must be NaN or within e4m3's range."""
     bits = tl.abs(x).to(tl.int32, bitcast=True)
     normal = ((bits + 0x7FFFF + (bits >> 20 & 1)) >> 20) - (120 << 3)
     subnormal = (tl.abs(x) + 2.0**14).to(tl.int32, bitcast=True) & 15  # that sum's last bit is worth 2^-9

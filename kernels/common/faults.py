@@ -1,7 +1,7 @@
 """The checks of a call's metadata that take a pass over a whole tensor: the order of the offsets, and the block table.
 
 No kernel can raise, so a sequence with bad metadata is *faulty*, and its results are NaN. `find_sequence` makes the
-checks that need only the sequence's own numbers. Here `places` counts from 0, and its size is that of one step.
+checks that need only the sequence's own numbers. `places` is an `arange`, with an element for each load of a step.
 """
 
 import triton
@@ -12,18 +12,18 @@ from .numerics import INF, INTERPRETED, largest
 from .sequences import FAULTY, HOLES, Batch, Sequence, boundary
 from .tensors import Vector
 
-OFFSETS = tl.constexpr(512)  # that are read in one step
+OFFSETS = tl.constexpr(512)  # offsets that are read in one step
 
 
 @triton.constexpr_function
-def entries_of_a_step(page_size: int) -> int:
-    """Of the block table. Each step waits for memory, so it covers thousands of keys."""
+def entries_per_step(page_size: int) -> int:
+    """Returns how many entries of the block table are checked at once. Each step waits for memory, so it takes many."""
     return 1024 if page_size >= 8 else 4096
 
 
 @triton.jit
 def _opaque(x: tl.tensor) -> tl.tensor:
-    """The compiler cannot work out ahead what follows from the result, and hold that in a main loop's registers."""
+    """Hides `x` from the compiler, which would else hoist what depends on it and hold that in a loop's registers."""
     return x if INTERPRETED else tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], tl.int32, False, 1)
 
 

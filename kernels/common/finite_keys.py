@@ -1,4 +1,4 @@
-"""Copies K and V without their NaNs and infinities, for a `BlockMask` whose blocks are no whole tiles of keys.
+"""Copies K and V without their NaNs and infinities, for a `BlockMask` whose blocks do not align with the key tiles.
 
 A tile then also holds blocks that the mask does not list, such as free pages, and in an MMA 0 × NaN is NaN. So such a
 key's K and V become zeros. In the forward pass its K becomes NaN instead, which spoils exactly the rows that see it.

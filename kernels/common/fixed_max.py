@@ -13,13 +13,13 @@ from flashtune.core.problem import Problem
 from .softmax import finite_max
 from .variant import Variant
 
-# Past this, the residue of `score * c - max * c` is no longer far below the rounding of P.
+# Past this, the rounding error of `score * c - max * c` is no longer far below that of P.
 LARGEST_PLAIN_LOGIT = tl.constexpr(1024.0)
 LARGEST_SUM = tl.constexpr(2.0**100)
 
 
 def first_is_partial(problem: Problem) -> bool:
-    """Whether the block of the first keys has a say in the maximum.
+    """Whether the first key block counts as partial, so that its scores enter the maximum before that is fixed.
 
     An fp16 P overflows at 2^16, and real models put a far larger score on the first token.
     """

@@ -12,7 +12,7 @@ from flashtune.core.problem import Problem
 from .numerics import INTERPRETED
 
 Smem = gl.shared_memory_descriptor
-sync_warps = getattr(gl, "barrier", None) or gl.thread_barrier  # of the program, or of one role
+sync_warps = getattr(gl, "barrier", None) or gl.thread_barrier  # syncs the CTA, or under warp specialisation one role
 start_copy = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared  # the name in Triton 3.6
 
 
@@ -28,7 +28,7 @@ class Tiling:
 
 @gluon.jit
 def indices(x: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
-    """The numbers of the rows and of the columns of `x`, in the registers that hold those."""
+    """Returns the row and the column indices of `x`, each in the layout of that axis, so that no data has to move."""
     rows = gl.arange(0, x.shape[0], gl.SliceLayout(1, x.type.layout))
     return rows, gl.arange(0, x.shape[1], gl.SliceLayout(0, x.type.layout))
 

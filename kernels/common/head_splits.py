@@ -28,7 +28,7 @@ class HeadSplits(NamedTuple):
 
 
 def wanted_splits(problem: Problem, device: Device, block: int) -> int:
-    """The fewest equal splits of a group that give the card enough tiles."""
+    """Returns the fewest equal splits of a group of query heads that give the card enough tiles."""
     tiles = problem.batch * problem.kv_heads * ceil_div(problem.keys, block)
     even = (n for n in range(1, problem.group) if problem.group % n == 0 and n * tiles >= TILES_PER_SM * device.sms)
     return next(even, problem.group)

@@ -14,7 +14,7 @@ BLOCK = tl.constexpr(4096)
 
 
 def plan_key_spans(plan: Plan, mask: View, problem: Problem) -> View:
-    """A (batch, 3) tensor of: the first visible key, one past the last, and whether the mask touches any between."""
+    """Returns (batch, 3): the first visible key, one past the last, and whether the mask changes any between them."""
     shared = mask.strides[0] == 0
     spans = plan.scratch("int32", 1 if shared else problem.batch, 3)
     plan.add(key_spans_kernel, spans.shape[0], mask_argument(mask), Pointer(spans), problem.keys, warps=8)

@@ -23,8 +23,8 @@ class KVLayout(NamedTuple):
     block_table: Table | None  # (batch, pages)
     k_descale: Table | None  # (batch, KV heads)
     v_descale: Table | None
-    q_descale: Table | None  # it goes wherever `k_descale` does
-    k_tail: Rows | None = None  # the columns that `k` leaves out
+    q_descale: Table | None  # it is applied together with `k_descale`
+    k_tail: Rows | None = None  # MLA's last 64 columns, which the portable kernel keeps out of `k`
 
 
 def quantised_argument(view: View, device: Device) -> Rows:
@@ -43,7 +43,7 @@ def kv_argument(call: Call, device: Device) -> KVLayout:
 def page_of(
     table: Table, entry: tl.tensor, pages: tl.tensor, valid: tl.tensor | None, BYPASS_L1: tl.constexpr = False
 ) -> tl.tensor:
-    """The block table's word on where a sequence's `pages` lie. It may be any number."""
+    """Reads from the block table where a sequence's `pages` lie. The result is unchecked, and may be any number."""
     at = table.base + entry * table.row + pages * table.column
     return tl.load(at) if valid is None else tl.load(at, valid, -1, cache_modifier=".cg" if BYPASS_L1 else "")
 
@@ -69,13 +69,13 @@ def locate(
 def load_block(
     tensor: Rows, place: tl.tuple, head: tl.tensor, valid: tl.tensor | None, dtype: tl.constexpr
 ) -> tl.tensor:
-    """The rows of k or v that `locate` found, as `dtype`."""
+    """Loads the rows of K or V that `locate` found, and converts them to `dtype`."""
     return widen(load_tile(tensor, address(tensor, place[0], place[1], head), valid), dtype)
 
 
 @triton.jit
 def widen(tile: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """From FP8, if it is that."""
+    """Converts an FP8 tile to `dtype`. A tile that already has that type is returned as it is."""
     if tile.dtype == tl.uint8:
         tile = from_e4m3(tile, dtype)
     if tile.dtype != dtype:

@@ -55,7 +55,7 @@ def trunc_divide(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 def fmod(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     if not a.dtype.is_floating():
         rest = a % tl.where(b == 0, 1, b)
-    elif INTERPRETED:  # its FMA rounds twice
+    elif INTERPRETED:  # the interpreter's FMA rounds twice
         rest = a % b
     else:
         rest = tl.fma(-trunc_divide(a, b), b, a)
@@ -97,7 +97,7 @@ def bitwise_right_shift(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def whole_power(base: tl.tensor, POWER: tl.constexpr) -> tl.tensor:
-    """For a power from 1 to 63."""
+    """Raises `base` to a power from 1 to 63, by squaring."""
     result = base
     for bit in tl.static_range(4, -1, -1):
         if POWER >> (bit + 1):
@@ -138,7 +138,7 @@ def sigmoid(x: tl.tensor) -> tl.tensor:
     return 1.0 / (1.0 + tl.exp(-x))
 
 
-# For 16-bit inputs. They err by 1e-6 at most, in a fraction of libdevice's instructions and of its time to compile.
+# These serve 16-bit inputs. They err by 1e-6 at most, and are far shorter and quicker to compile than libdevice's.
 
 
 @triton.jit
@@ -148,7 +148,7 @@ def _special(INSTRUCTION: tl.constexpr, x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _within_a_turn(x: tl.tensor) -> tl.tensor:
-    """Cody and Waite's reduction, with 2π in three parts."""
+    """Reduces an angle to [-π, π] by Cody and Waite's method, with 2π as the sum of three floats."""
     turns = tl.floor(x * 0.15915494 + 0.5)
     x = tl.fma(turns, 1.7484555314695172e-07, tl.fma(turns, -6.2831854820251465, x))
     return tl.fma(turns, 6.860497997771531e-15, x)

@@ -1,4 +1,4 @@
-"""The kernel that runs before a one-sweep backward kernel: it lays out the rows' statistics, and opens dQ's sums."""
+"""The kernel that runs before a one-sweep backward kernel: it lays out the rows' statistics, and clears dQ's sums."""
 
 from typing import NamedTuple
 
@@ -30,14 +30,14 @@ class ForwardStatistics(NamedTuple):
 
 
 class Scratch(NamedTuple):
-    """Each has a slot for each block of queries."""
+    """The backward pass's scratch tensors. Each has one slot for each block of queries."""
 
     statistics: tl.tensor
     counters: tl.tensor | None
     dq_sums: tl.tensor | None  # if they are to be cleared
-    dim: tl.constexpr  # of the sums
+    dim: tl.constexpr  # the columns of dQ's sums
     counters_each: tl.constexpr
-    in_fours: tl.constexpr  # of 16 queries' statistics, the four that one thread of an accumulator holds lie together
+    interleaved: tl.constexpr  # of every 16 queries, the four that one thread holds are adjacent, for one load
 
 
 def plan_prepare(plan: Plan, call: Call, attention: Attention, scratch: Scratch, slots: Schedule, pdl: bool) -> None:
@@ -72,12 +72,12 @@ def prepare_kernel(
     if scratch.dq_sums is not None:
         for column in tl.static_range(0, scratch.dim, 16):
             tl.store(scratch.dq_sums + (slot * scratch.dim + column) * BLOCK + tl.arange(0, 16 * BLOCK), 0.0)
-    elif block_count(key_blocks(batch, sequence, work.start, BLOCK, BLOCK)) == 0:  # no tile will come by
+    elif block_count(key_blocks(batch, sequence, work.start, BLOCK, BLOCK)) == 0:  # no tile of keys will write this dQ
         store_rows(d_q, sequence.q, rows, work.head, zero_tile(d_q, BLOCK))
     deltas = store_delta(delta, batch, sequence.q, rows, work.head)
 
     huge = tl.abs(row_max * saved.to_log2) > LARGEST_PLAIN_LOGIT
-    if scratch.in_fours:
+    if scratch.interleaved:
         place = (place & -15) + (place & 6) * 2 + (place & 8) // 4
     at = scratch.statistics + slot * (STATISTICS * BLOCK) + place
     tl.store(at + LSE * BLOCK, tl.where(huge, log_sum, row_max * saved.to_log2 + log_sum))

@@ -25,28 +25,28 @@ class Schedule(NamedTuple):
     band: tl.tensor  # heads in a band
     last_band: tl.tensor  # the first head of the last band
     block: tl.constexpr  # rows of a tile
-    of_keys: tl.tensor | None  # else they are queries
-    ranking: Table | None = None  # under block lists, where each head's tiles are listed, the shortest first
+    of_keys: tl.tensor | None  # set if the tiles are of keys, and None if they are of queries
+    ranking: Table | None = None  # under block lists: each head's tiles, sorted from the shortest to the longest
     listed: tl.tensor | None = None  # from survey.py: the number of tiles, then each slot's sequence and place
 
 
 class WorkTile(NamedTuple):
     """Some rows of one head of one sequence."""
 
-    number: tl.tensor  # of the sequence: -1 and `count` are the rows of a packed batch that none owns
+    number: tl.tensor  # the sequence; -1 and `count` stand for the rows of a packed batch that no sequence owns
     head: tl.tensor
     start: tl.tensor  # its first row, which may lie past the sequence's end
 
 
 def schedule_argument(call: Call, device: Device, tensor: str, block: int, heads: int, head_bytes: int = 0) -> Schedule:
-    """Tiles of `block` rows of `tensor`, for `heads` heads that each sweep `head_bytes` of data."""
+    """Schedules tiles of `block` rows of `tensor`, for `heads` heads that each sweep `head_bytes` of data."""
     problem, (batch, rows, *_) = call.problem, call.views[tensor].shape
     # A packed batch gets one spare slot for each sequence, so that slots can be found without a prefix sum.
     slots, all_heads = rows // block + problem.batch + 2 if problem.varlen else ceil_div(rows, block), batch * heads
     if all_heads * slots >= 2**31 - 2**16:
         raise FlashtuneError(f"{problem} has more than 2^31 tiles; split the batch")
     band, last, is_uneven = 1, 0, problem.window_size[1] >= 0 or problem.has_block_lists
-    if head_bytes and problem.deterministic:  # a tile waits for the one before it, which a wide band gives a start
+    if head_bytes and problem.deterministic:  # a tile waits for the one before it, so wide bands start that early
         band = max(1, 2 * device.l2_bytes // 3 // head_bytes)
     elif head_bytes and is_uneven:
         band = max(1, device.l2_bytes // 3 // head_bytes)
@@ -114,7 +114,7 @@ def _search(
 
 @triton.jit
 def first_slot(by_queries: Schedule, batch: Batch, sequence: Sequence, number: tl.tensor, head: tl.tensor) -> tl.tensor:
-    """For scratch memory with one slot for each tile of queries: that of a sequence's first tile."""
+    """Returns the slot of a sequence's first tile, in scratch memory that has one slot for each tile of queries."""
     slot = (sequence.q.batch * batch.heads + head) * by_queries.slots
     if batch.cu_queries is not None:
         slot += sequence.q.start // by_queries.block + number + 1

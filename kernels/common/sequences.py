@@ -28,7 +28,7 @@ class Batch(NamedTuple):
     heads: tl.tensor
     group: tl.tensor  # query heads for each KV head
     queries: tl.tensor  # rows of the q tensor: of all sequences together, if packed
-    keys: tl.tensor  # likewise; for a cache, its capacity
+    keys: tl.tensor  # rows of the k tensor; for a cache, its capacity
     window_left: tl.tensor | None
     window_right: tl.tensor | None  # 0 is causal
     top_left: tl.tensor
@@ -42,7 +42,7 @@ class Batch(NamedTuple):
     key_spans: Vector | None  # from a key mask: see key_spans.py
     paged: tl.tensor | None
     key_alignment: tl.constexpr  # key blocks start on a multiple of this
-    depths: Table | None  # of the tokens of a draft: see drafts.py
+    depths: Table | None  # the depth of each token of a draft: see drafts.py
     page_states: Vector | None = None  # for a forward pass: see survey.py
     bypass_l1: tl.tensor | None = None  # for reads while an earlier kernel may still write the lengths
 
@@ -52,7 +52,7 @@ class Sequence(NamedTuple):
 
     number: tl.tensor  # its place in the batch
     q: Span  # in q, out and their gradients
-    k: Span  # in k, v and theirs
+    k: Span  # in k, v and their gradients
     key_begin: tl.tensor  # no query sees a key outside [key_begin, key_end), and such keys may hold NaN
     key_end: tl.tensor
     shift: tl.tensor  # query i stands at key i + shift
@@ -118,7 +118,7 @@ def _is_misplaced(batch: Batch, offsets: Vector, number: tl.tensor, total: tl.te
 
 @triton.jit
 def find_sequence(batch: Batch, number: tl.tensor) -> Sequence:
-    """Sequence `number`, which may be a vector."""
+    """Reads and clamps the lengths of sequence `number`. That may be a vector, to find many at once."""
     zero, real, faulty = number * 0, number == number, number != number
     q, k = Span(number, zero, zero + batch.queries), Span(number, zero, zero + batch.keys)
     if batch.cu_queries is not None:

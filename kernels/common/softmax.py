@@ -25,7 +25,7 @@ class Softmax(NamedTuple):
 
 
 class Statistics(NamedTuple):
-    """The first three are fp32 (batch, heads, queries). Whether they are wanted is a run-time matter, to save binaries.
+    """Where the rows' statistics go, as fp32 (batch, heads, queries). Run-time flags say which, so one binary serves.
 
     The backward pass reads `row_max` and `log_sum` rather than their sum, the LSE, which rounds the second away when
     the first is huge: P = 2^((score - row_max) * to_log2 - log_sum). An empty row has 0 and +inf.
@@ -80,7 +80,7 @@ def finish_softmax(
         lse = tl.where(empty, -INF, row_max * (attention.variant.to_log2 * LN_2) + log_sum * LN_2)
         if statistics.sinks is not None:
             sink = look_up(statistics.sinks, head * 0, head)
-            lead = tl.where(empty, INF, (sink - lse) * LOG2_E)  # of the sink over all keys together
+            lead = tl.where(empty, INF, (sink - lse) * LOG2_E)  # log2 of the sink's weight over that of all keys
             rest = 1.0 + tl.exp2(-tl.abs(lead))
             factor *= tl.exp2(-tl.maximum(lead, 0.0)) / rest
             log_sum += tl.maximum(lead, 0.0) + tl.log2(rest)

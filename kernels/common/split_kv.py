@@ -4,8 +4,8 @@ The query heads of a group form the rows of one tile, so K and V are read once f
 whole batch are laid end to end and cut into equal splits, one for each program of a KV head. Splits are cut on the
 device from the real lengths, so an uneven or mostly empty cache keeps every SM busy, under a CUDA graph too.
 
-Those cuts depend on the whole batch. For batch invariance each sequence is cut into *parts* by its own length instead,
-and a split takes the parts that begin in it.
+Those cuts depend on the whole batch. For batch invariance each sequence is cut into *fixed splits* by its own length
+instead, and a program takes the fixed splits that begin in its share of the blocks.
 
 Every role of every decode kernel walks its split in the same way, one sequence's segment at a time:
 
@@ -33,27 +33,27 @@ from .tensors import Span
 
 SEQUENCES = tl.constexpr(128)  # lengths read in one step
 SHORT = 512  # keys. Up to here, splitting saves less than the launch of the combine kernel costs.
-INVARIANT_PARTS = 8  # of a long sequence, unless the caller gives a number
-# Prefill of so many queries takes an SM as long as decoding the same keys. Too high costs less than too low, since
+INVARIANT_SPLITS = 8  # fixed splits of a long sequence, unless the caller gives a number
+# Prefill of this many queries takes an SM as long as decoding the same keys. It is safer to guess too high, since
 # prefill takes over the SMs once decoding ends, but not the other way round.
-QUERIES_FOR_A_READ = 256
+QUERIES_PER_READ = 256
 
 
 class SplitKV(NamedTuple):
-    """A split leaves at most two partial results: of the sequence that it took over, and of the one that it left."""
+    """How the keys are split. A split leaves at most two partial results: of its first and of its last sequence."""
 
     count: tl.tensor
     unsplit: tl.tensor  # 1 if each split is one whole sequence, which leaves no partial results
-    lanes: tl.tensor  # programs of one split: one for each tile of rows of each KV head
+    programs_each: tl.tensor  # programs of one split: one for each tile of rows of each KV head
     row_tiles: tl.tensor
     queries: tl.tensor
     block: tl.constexpr
     statistics: tl.tensor  # (partial results, queries, heads, 2): maximum and sum
     outs: tl.tensor  # (partial results, queries, heads, padded dim), not normalised
     most_queries: tl.tensor | None  # a packed sequence with more is left to the forward pass, or else stays NaN
-    parts: tl.tensor | None  # of a sequence, at most. Each leaves a partial result.
-    shortest_part: tl.tensor | None  # in blocks
-    prefill_cost: tl.tensor | None = None  # of one query and key of the forward pass, in blocks of one lane
+    fixed_splits: tl.tensor | None  # the most that a sequence is cut into; each leaves a partial result
+    least_blocks: tl.tensor | None  # the length of the shortest fixed split
+    prefill_cost: tl.tensor | None = None  # the time of one score of the forward pass, in decoded blocks
 
 
 class Split(NamedTuple):
@@ -76,44 +76,47 @@ class Segment(NamedTuple):
 
 
 def plan_splits(plan: Plan, call: Call, rows: int, block: int, programs: int) -> SplitKV:
-    """For tiles of `rows` by `block`, and at most `programs` unless no sequence is split."""
-    problem, parts, shortest_part = call.problem, None, None
+    """Plans tiles of `rows` queries by `block` keys, on at most `programs` programs unless no sequence is split."""
+    problem, fixed_splits, least_blocks = call.problem, None, None
     row_tiles, blocks = ceil_div(problem.queries * problem.group, rows), max(ceil_div(problem.keys, block), 1)
-    lanes = problem.kv_heads * row_tiles
+    programs_each = problem.kv_heads * row_tiles
     if unsplit := call.splits == 1 or (problem.keys <= SHORT and not call.invariant):
         count = problem.batch
         statistics = outs = call.views["out"]._replace(dtype="float32")  # never touched
     else:
         if call.invariant:
-            parts, shortest_part = min(call.splits or INVARIANT_PARTS, blocks), 1 if call.splits else SHORT // block
-        count = max(1, min(programs // lanes, problem.batch * (parts or blocks)))
-        shape = problem.batch * parts if parts else 2 * count, problem.queries, problem.heads
+            fixed_splits, least_blocks = (
+                min(call.splits or INVARIANT_SPLITS, blocks),
+                1 if call.splits else SHORT // block,
+            )
+        count = max(1, min(programs // programs_each, problem.batch * (fixed_splits or blocks)))
+        shape = problem.batch * fixed_splits if fixed_splits else 2 * count, problem.queries, problem.heads
         statistics, outs = (plan.scratch("float32", *shape, width) for width in (2, padded_dim(problem.v_dim)))
-    tiling = lanes, row_tiles, problem.queries, Constant(block)
+    tiling = programs_each, row_tiles, problem.queries, Constant(block)
     most_queries = problem.queries if problem.varlen else None
     results = Pointer(statistics), Pointer(outs, aligned=True)
-    return SplitKV(count, int(unsplit), *tiling, *results, most_queries, parts, shortest_part)
+    return SplitKV(count, int(unsplit), *tiling, *results, most_queries, fixed_splits, least_blocks)
 
 
 def leaving_sms_to_prefill(splits: SplitKV, call: Call, fills_sms: bool) -> SplitKV:
     """The forward pass's work counts as blocks past the batch's end, so the last splits are empty and free their SMs.
 
-    That needs programs of which each `fills_sms`. Decoding is bound by memory, which half the SMs can keep busy.
+    That works only if one program `fills_sms`. Decoding is bound by memory, which half the SMs can keep busy.
     """
     if not call.beside_prefill:
         return splits
-    cost = call.problem.heads / (splits.lanes * splits.block.value * QUERIES_FOR_A_READ)
+    cost = call.problem.heads / (splits.programs_each * splits.block.value * QUERIES_PER_READ)
     return splits._replace(prefill_cost=cost if call.shares_sms and fills_sms else 0.0)
 
 
 @triton.jit
 def own_split(splits: SplitKV) -> tl.tensor:
-    return tl.program_id(0) // splits.lanes
+    return tl.program_id(0) // splits.programs_each
 
 
 @triton.jit
 def own_kv_head(splits: SplitKV) -> tl.tensor:
-    return tl.program_id(0) % splits.lanes // splits.row_tiles
+    return tl.program_id(0) % splits.programs_each // splits.row_tiles
 
 
 @triton.jit
@@ -133,8 +136,8 @@ def blocks_of(splits: SplitKV, sequence: Sequence) -> tl.tensor:
 
 
 @triton.jit
-def part_size(splits: SplitKV, blocks: tl.tensor) -> tl.tensor:
-    return tl.maximum((blocks + splits.parts - 1) // splits.parts, tl.maximum(splits.shortest_part, 1))
+def fixed_split_size(splits: SplitKV, blocks: tl.tensor) -> tl.tensor:
+    return tl.maximum((blocks + splits.fixed_splits - 1) // splits.fixed_splits, tl.maximum(splits.least_blocks, 1))
 
 
 @triton.jit
@@ -153,7 +156,7 @@ def _total(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def blocks_before(splits: SplitKV, batch: Batch, number: tl.tensor, numbers: tl.tensor) -> tl.tensor:
-    """`numbers` counts from 0 to SEQUENCES, here and below."""
+    """Counts the key blocks of the sequences before `number`. `numbers` is `arange(SEQUENCES)`, here and below."""
     before = number * 0
     for first in range(0, number, SEQUENCES):
         before += _total(_block_counts(splits, batch, first + numbers, number))
@@ -162,7 +165,7 @@ def blocks_before(splits: SplitKV, batch: Batch, number: tl.tensor, numbers: tl.
 
 @triton.jit
 def _prefill_blocks(splits: SplitKV, batch: Batch, numbers: tl.tensor) -> tl.tensor:
-    """Summed in integers, so that every role and the combine kernel find the same splits."""
+    """Estimates the forward pass's work in blocks. An integer sum lets all roles and kernels find the same splits."""
     blocks = batch.count * 0
     for first in range(0, batch.count, SEQUENCES):
         sequence = find_sequence(batch, tl.minimum(first + numbers, batch.count - 1))
@@ -212,8 +215,8 @@ def next_segment(splits: SplitKV, batch: Batch, split: Split) -> tuple[Segment, 
     begin, number, before = split.begin, split.number + 1, split.before + count
     if splits.most_queries is not None:
         number = _next_with_blocks(splits, batch, number, before < split.end)
-    if splits.parts is not None:
-        size = part_size(splits, count)
+    if splits.fixed_splits is not None:
+        size = fixed_split_size(splits, count)
         first = (first + size - 1) // size * size
         queries, end = tl.where(first < end, queries, 0), tl.where(first < end, tl.minimum(first + size, count), first)
         if end < tl.minimum(split.end - split.before, count):
@@ -224,7 +227,7 @@ def next_segment(splits: SplitKV, batch: Batch, split: Split) -> tuple[Segment, 
 
 @triton.jit
 def is_disordered(batch: Batch, places: tl.tensor) -> tl.tensor:
-    """`places` is as in faults.py, here and below."""
+    """Whether a packed batch's offsets are out of order. `places` is as in faults.py, here and below."""
     return batch.count != batch.count if batch.cu_queries is None else check_order(batch, places)[1]
 
 
@@ -232,7 +235,7 @@ def is_disordered(batch: Batch, places: tl.tensor) -> tl.tensor:
 def checked(
     splits: SplitKV, kv: KVLayout, batch: Batch, segment: Segment, disordered: tl.tensor, places: tl.tensor
 ) -> Segment:
-    """The segment, with the holes and the faults of its own pages. The combine kernel spreads its NaN to the rest."""
+    """Marks the holes and the faults of the segment's own pages. The combine kernel spreads a NaN to the whole row."""
     old = segment.sequence
     holes, faulty = old.holes, old.faulty | disordered
     if kv.block_table is not None:
@@ -252,17 +255,17 @@ def _next_with_blocks(splits: SplitKV, batch: Batch, number: tl.tensor, is_neede
 
 @triton.jit
 def partial_index(splits: SplitKV, batch: Batch, result: tl.tensor, row: tl.tensor, head: tl.tensor) -> tl.tensor:
-    """A split's results are numbered 2 * split, and that plus 1 if it is of a sequence's first keys."""
+    """Returns where a row of a partial result lies. Split s writes 2s + 1 for a sequence's first keys, and else 2s."""
     return (result.to(tl.int64) * splits.queries + row) * batch.heads + head
 
 
 @triton.jit
 def own_partial_index(splits: SplitKV, batch: Batch, segment: Segment, rows: tl.tensor, heads: tl.tensor) -> tl.tensor:
-    if splits.parts is None:
+    if splits.fixed_splits is None:
         result = 2 * own_split(splits) + (segment.first == 0).to(tl.int32)
     else:
-        part = segment.first // part_size(splits, blocks_of(splits, segment.sequence))
-        result = segment.sequence.number * splits.parts + part
+        place = segment.first // fixed_split_size(splits, blocks_of(splits, segment.sequence))
+        result = segment.sequence.number * splits.fixed_splits + place
     return partial_index(splits, batch, result, rows, heads)
 
 
@@ -270,7 +273,7 @@ def own_partial_index(splits: SplitKV, batch: Batch, segment: Segment, rows: tl.
 def store_partial_statistics(
     splits: SplitKV, batch: Batch, segment: Segment, state: Softmax, rows: tl.tensor, heads: tl.tensor
 ) -> tl.tensor:
-    """Returns the rows' index in `outs`."""
+    """Stores the rows' maximum and sum for the combine kernel, and returns the rows' index in `outs`."""
     index = own_partial_index(splits, batch, segment, rows, heads)
     tl.store(splits.statistics + 2 * index, state.row_max, rows < segment.queries.length)
     tl.store(splits.statistics + 2 * index + 1, state.row_sum, rows < segment.queries.length)

@@ -14,14 +14,14 @@ from flashtune.core.device import Device
 from flashtune.core.plan import Constant, Plan, Pointer, ceil_div
 
 from .attention import Attention, attention_argument
-from .faults import OFFSETS, check_order, check_pages, entries_of_a_step
+from .faults import OFFSETS, check_order, check_pages, entries_per_step
 from .kv_layout import KVLayout, kv_argument
 from .pdl import has_pdl, wait_for_earlier_kernels
 from .scheduler import Schedule
 from .sequences import Batch, element, find_sequence
 from .tensors import Vector, vector_argument
 
-OWN, OTHERS = tl.constexpr(16), tl.constexpr(128)  # sequences that a program ranks, and that it passes in one step
+OWN, OTHERS = tl.constexpr(16), tl.constexpr(128)  # sequences that a program ranks, and compares in a step
 
 
 def with_listed_tiles(plan: Plan, call: Call, schedule: Schedule) -> Schedule:
@@ -35,7 +35,7 @@ def with_listed_tiles(plan: Plan, call: Call, schedule: Schedule) -> Schedule:
 
 
 def plan_survey(plan: Plan, call: Call, device: Device, schedule: Schedule | None = None) -> Attention:
-    """The argument of the kernels that follow. A call that is neither packed nor paged needs no launch."""
+    """Returns the `Attention` argument of the kernels that follow. Only a packed or a paged call needs a launch."""
     problem, attention, pdl = call.problem, attention_argument(call, plan), has_pdl(device)
     given = ordered = attention.batch
     states, kv, listing = None, None, schedule if problem.decoded_queries else None
@@ -78,7 +78,7 @@ def survey_kernel(
             tl.debug_barrier()
             _list_tiles(schedule.listed, schedule, ordered, tl.where(disordered, 0, decoded))
     if kv is not None and states is not None and number >= 0:
-        sequence, places = find_sequence(given, number), tl.arange(0, entries_of_a_step(kv.page_size))
+        sequence, places = find_sequence(given, number), tl.arange(0, entries_per_step(kv.page_size))
         end = tl.where(sequence.q.length > decoded, sequence.key_end, 0)
         tl.store(states.base + number, check_pages(kv, given, sequence, sequence.key_begin, end, places))
 

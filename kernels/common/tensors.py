@@ -44,7 +44,7 @@ class Span(NamedTuple):
 
 
 def rows_argument(view: View, wide_loads: bool = True) -> Rows:
-    """With `wide_loads`, the compiler is told of aligned rows, which makes a second binary of the kernel."""
+    """With `wide_loads`, the compiler is told if the rows are aligned, so it vectorises. That costs a second binary."""
     strides = [0 if size == 1 else stride for size, stride in zip(view.shape, view.strides, strict=True)]
     aligned = wide_loads and view.rows_aligned
     batch, row, head = (Stride(stride, 16 // view.item_bytes if aligned else 1) for stride in strides[:3])
@@ -57,7 +57,7 @@ def rows_arguments(call: Call, *names: str) -> list[Rows]:
 
 
 def mask_argument(view: View | None) -> Rows | None:
-    """Its last axis is the keys, whose number must not be compiled in."""
+    """Passes a tensor whose last axis is the keys. Its `dim` is 0, since their number must not be compiled in."""
     return view and rows_argument(view, wide_loads=False)._replace(dim=Constant(0))
 
 
@@ -86,7 +86,7 @@ def look_up(table: Table, row: tl.tensor, column: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def address(tensor: Rows, batch: tl.tensor, row: tl.tensor, head: tl.tensor) -> tl.tensor:
-    """Where rows begin. Offsets are 64-bit."""
+    """Returns the address of each row's first element. Offsets are 64-bit."""
     offset = batch.to(tl.int64) * tensor.batch + head.to(tl.int64) * tensor.head
     return tensor.base + offset + row.to(tl.int64) * tensor.row
 

@@ -29,7 +29,7 @@ class Code(tl.core.base_value):
 
     @property
     def value(self) -> "Code":
-        """It is at times wrapped in a constexpr, whose `value` it is."""
+        """Triton wraps a `Code` in a constexpr at some times and not at others. This lets `.value` work on both."""
         return self
 
     @property
@@ -87,6 +87,6 @@ def run_function(
     key: tl.tensor,
     distance: tl.tensor | None = None,
 ) -> tl.tuple:
-    """`distance` is query - key, if the caller has a cheaper way to it."""
+    """Calls the generated code. `distance` is query - key, if the caller can compute that more cheaply."""
     apart = query - key if distance is None else distance
     return function.code.value.run(score, batch, head, query, key, apart, function.reads)

@@ -31,17 +31,17 @@ class Variant(NamedTuple):
     scale: tl.tensor
     to_log2: tl.tensor
     qk_factor: tl.tensor | None  # applied to q·k first
-    nonlinear: tl.tensor | None  # the derivative is not constant, and takes registers in the backward pass
-    capped: tl.tensor | None  # by a tanh
+    nonlinear: tl.tensor | None  # set if the derivative varies, so the backward pass must hold it in registers
+    capped: tl.tensor | None  # set if the scores go through softcap's tanh
     precise: tl.tensor | None
     softcap: tl.tensor | None  # applied to the tanh, unless that is left to `to_log2`
     alibi_slopes: Table | None
     mask: Rows | None  # (batch, queries, heads, keys). It has no `row` if all queries share one.
-    key_mask: Rows | None  # or one that all queries and heads share
+    key_mask: Rows | None  # a mask that all queries and heads share, in place of `mask`
     score_mod: UserFunction | None  # gives the score, and its derivative if that is `nonlinear`
     mask_mod: UserFunction | None  # see masks.py
     draft: Rows | None  # (batch, queries, 1, the last keys); only the decode pass reads it
-    depths: Table | None  # of the draft's tokens
+    depths: Table | None  # the depth of each of the draft's tokens
 
 
 class ScoreIndex(NamedTuple):
@@ -89,10 +89,10 @@ def _dense_mask_argument(view: View) -> Rows:
 
 
 def _score_mod_argument(call: Call) -> tuple[UserFunction, bool]:
-    """Also says whether it is nonlinear."""
+    """Returns the `score_mod` as a kernel argument, and whether its derivative is anything but 1."""
     formula = parse(call.problem.score_mod)
     slope = by_score(formula)
-    if formula.op not in ("add", "sub", "where"):  # or a last product would fuse with the subtraction of the maximum
+    if formula.op not in ("add", "sub", "where"):  # a final multiply would fuse with the max's subtraction
         formula = apply("add", formula, 0.0)
     return function_argument(call, "score_mod", [formula] if slope is ONE else [formula, slope]), slope is not ONE
 
@@ -110,7 +110,7 @@ def fixed_max_options(problem: Problem) -> tuple[bool, ...]:
 
 @triton.jit
 def _levels_apart(depths: Table, at: ScoreIndex) -> tl.tensor:
-    """A query's position less a key's, under a draft."""
+    """Returns the query's position minus the key's, where a draft's tokens stand at their depths in its tree."""
     number, tokens = at.sequence.number, at.sequence.q.length
     return depth_of(depths, number, at.query, tokens) - depth_of(depths, number, at.key - at.sequence.shift, tokens)
 
@@ -119,7 +119,7 @@ def _levels_apart(depths: Table, at: ScoreIndex) -> tl.tensor:
 def modify_scores(
     variant: Variant, qk: tl.tensor, at: ScoreIndex, distance: tl.tensor | None = None
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The scores, and their derivative with respect to the scaled q·k. `distance` is as for `run_function`."""
+    """Returns the scores, and their derivative by the scaled q·k. `distance` is as for `run_function`."""
     scores, derivative = qk if variant.qk_factor is None else qk * variant.qk_factor, 1.0
     if variant.score_mod is not None:
         results = run_function(variant.score_mod, scores, at.sequence.number, at.head, at.query, at.key, distance)
@@ -142,13 +142,13 @@ def modify_scores(
 
 @triton.jit
 def with_mask(scores: tl.tensor, values: tl.tensor) -> tl.tensor:
-    """`values` are of a bias or of a bool mask."""
+    """Adds `values` to the scores if they are a bias, and hides the scores where they are 0 if they are a bool mask."""
     return scores + values.to(tl.float32) if values.dtype.is_floating() else tl.where(values != 0, scores, -INF)
 
 
 @triton.jit
 def read_mask(variant: Variant, scores: tl.tensor, at: ScoreIndex, PARTIAL: tl.constexpr = True) -> tl.tensor:
-    """Apply the caller's mask or bias. All keys of a full block exist, so its loads can be wide."""
+    """Applies the caller's mask or bias. All keys of a full block exist, so its loads need no predicate."""
     mask, sequence = variant.key_mask if variant.mask is None else variant.mask, at.sequence
     if mask is not None:
         place = mask.base + sequence.number.to(tl.int64) * mask.batch
@@ -193,5 +193,5 @@ def key_bias_of(variant: Variant, sequence: Sequence, keys: tl.tensor, zeros: tl
 
 @triton.jit
 def add_key_bias(variant: Variant, scores: tl.tensor, bias: tl.tensor) -> tl.tensor:
-    """For a kernel whose keys stay the same: `bias` is what `key_bias_of` gave, once."""
+    """Adds the key mask, which a program whose keys never change has loaded once with `key_bias_of`."""
     return scores if variant.key_mask is None else scores + bias

@@ -42,20 +42,20 @@ class Rotary(NamedTuple):
     rotated_q: Rows
     positions: tl.tensor
     queries_advance: tl.tensor  # 1 if query t stands t after the first, 0 if all stand at the first
-    draft: Rows | None  # then the queries are its tokens, and they and their keys stand at their depths
+    draft: Rows | None  # with a draft, the queries and their keys are rotated by their depths in its tree
     pairs: tl.constexpr
     interleaved: tl.constexpr
 
 
 class NewTokens(NamedTuple):
-    """How many there are, and where they go."""
+    """How many tokens are appended, and where in the cache they go."""
 
     keys: tl.tensor
     kv_heads: tl.tensor
     queries: tl.tensor  # 0 without a rotary embedding
     heads: tl.tensor
     lengths: Vector | None  # before the append
-    length: tl.tensor  # of every sequence, without `lengths`
+    length: tl.tensor  # the length of every sequence, if there are no `lengths`
     cache_rows: Vector | None
     capacity: tl.tensor
 
@@ -104,7 +104,7 @@ def _load_rotated(
 
 @triton.jit
 def _by_depth(rotary: Rotary | None, new: NewTokens, number: tl.tensor, place: tl.tensor) -> tl.tensor:
-    """Where the token at `place` stands. Both count from the first new key, and a draft ends with the last."""
+    """Returns the rotary position of new token `place`, counted from the first new key. A draft's tokens come last."""
     if rotary is not None and rotary.draft is not None:
         root = new.keys - new.queries
         if place >= root:

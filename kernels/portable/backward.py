@@ -23,13 +23,13 @@ from ..common.delta import Delta, delta_argument, store_delta
 from ..common.dropout import with_gain
 from ..common.finite_keys import plan_finite_keys
 from ..common.head_splits import plan_head_splits, plan_head_sums, split_options, wanted_splits
+from ..common.matmul import matmul, uses_limbs
 from ..common.numerics import nan_if, round_to
-from ..common.products import is_split, multiply
 from ..common.scheduler import Schedule, find_tile, first_slot, schedule_argument
 from ..common.sequences import Batch, Sequence
 from ..common.survey import plan_survey
 from ..common.tensors import Rows, rows_argument, store_rows, zero_tile
-from .budget import fits, mask_bytes, row_widths, safe_block, spills, split_bytes, split_configs
+from .budget import fits, fp32_configs, limb_bytes, mask_bytes, row_widths, safe_block, spills
 from .captured_gradients import plan_captured_gradients
 from .few_keys import plan_one_sweep
 from .gradients import RowStatistics, Saved, load_keys, load_queries, load_statistics, saved_argument, score_gradients
@@ -41,7 +41,7 @@ class PaddedStatistics(NamedTuple):
 
     base: tl.tensor  # (3, rows)
     stride: tl.tensor
-    schedule: Schedule  # the first sweep's
+    schedule: Schedule  # the tiles of the first sweep
 
 
 @triton.jit
@@ -80,7 +80,7 @@ def dq_kernel(d_q: Rows, saved: Saved, copy: PaddedStatistics, attention: Attent
             d_qk = score_gradients(
                 saved, attention, sequence, queries, keys, PARTIAL, False, nth_entry(blocks, block)
             ).d_qk
-            total = multiply(attention.products, round_to(d_qk, keys.k.tile.dtype), keys.k.tile, total)
+            total = matmul(attention.mma, round_to(d_qk, keys.k.tile.dtype), keys.k.tile, total)
     store_rows(d_q, sequence.q, rows, work.head, total * attention.variant.scale)
 
 
@@ -103,7 +103,7 @@ def dk_dv_kernel(
         return
     keys = load_keys(saved, sequence, work.start, work.head * heads // batch.group, BLOCK_K, True)
     k_total, v_total = zero_tile(saved.k, BLOCK_K), zero_tile(saved.v, BLOCK_K)
-    v_total = nan_if(sequence.faulty, v_total)  # the bound on P drops the NaN of the statistics
+    v_total = nan_if(sequence.faulty, v_total)  # clamping P to 1 loses the NaN in the statistics
     closed_form = query_blocks(batch, sequence, work.start, BLOCK_K, BLOCK_Q)
     for n in range(heads):
         head = work.head * heads + n
@@ -117,12 +117,12 @@ def dk_dv_kernel(
                 entry = nth_entry(blocks, block)
                 gradients = score_gradients(saved, attention, sequence, queries, keys, PARTIAL, True, entry)
                 if d_v is not None:
-                    v_total = multiply(
-                        attention.products, round_to(gradients.p, keys.k.tile.dtype), queries.d_out.tile, v_total
+                    v_total = matmul(
+                        attention.mma, round_to(gradients.p, keys.k.tile.dtype), queries.d_out.tile, v_total
                     )
                 if d_k is not None:
-                    k_total = multiply(
-                        attention.products, round_to(gradients.d_qk, keys.k.tile.dtype), queries.q.tile, k_total
+                    k_total = matmul(
+                        attention.mma, round_to(gradients.d_qk, keys.k.tile.dtype), queries.q.tile, k_total
                     )
     rows = work.start + tl.arange(0, BLOCK_K)
     if d_k is not None:
@@ -134,7 +134,7 @@ def dk_dv_kernel(
 @dataclass(frozen=True)
 class Config:
     block_outer: int  # rows of the gradient that a program sums
-    block_inner: int  # rows of the other side that it takes in one step
+    block_inner: int  # rows of the other operand that it loads in one step
     warps: int
     stages: int
     separate_dk_dv: bool = False  # a sweep for each: one more MMA, but half the accumulators
@@ -156,8 +156,8 @@ CONFIGS = [
     Config(32, 16, 8, 2, separate_dk_dv=True),
     Config(16, 16, 4, 2),
 ]
-# For fp32: by where an MMA reads its operands, then by the widest row.
-SPLIT = {
+# The configs for fp32, by where an MMA reads its operands and then by the widest row.
+FP32_CONFIGS = {
     "shared": {
         64: [Config(128, 64, 8, 2), Config(64, 64, 4, 2), Config(64, 32, 4, 2), Config(128, 32, 8, 2)],
         128: [
@@ -197,8 +197,8 @@ class Backward(Kernel):
             accumulators = c.block_outer * (sum(row_widths(problem)) + 2 * c.block_inner)
             return 0 < problem.keys <= c.block_outer and fits(problem, device, self.footprint(problem, c), accumulators)
 
-        if is_split(problem):
-            found = split_configs(problem, device, SPLIT, self.footprint)
+        if uses_limbs(problem):
+            found = fp32_configs(problem, device, FP32_CONFIGS, self.footprint)
         else:
             found = [c for c in CONFIGS if fits(problem, device, self.footprint(problem, c), held(c))][:MOST_CONFIGS]
             found.sort(key=lambda c: spills(device, c.warps, held(c)))
@@ -206,7 +206,7 @@ class Backward(Kernel):
         if problem.mask == "dense" and max(row_widths(problem)) <= 64:  # the mask's tiles make tall configs slower
             found.sort(key=lambda config: config.block_outer != 64)
         found = [replace(config, split_heads=split) for split in split_options(problem, device) for config in found]
-        # A packed batch's max_seqlen_k is only the caller's word, and one sweep follows no list.
+        # One sweep will not do for a packed batch, whose max_seqlen_k is unchecked, nor under block lists.
         return found if problem.varlen or problem.mask_mod else [*list(filter(holds_the_keys, ONE_SWEEP))[:2], *found]
 
     def footprint(self, problem: Problem, config: Config) -> Footprint:
@@ -215,8 +215,8 @@ class Backward(Kernel):
         if config.one_sweep:  # O and dO, for delta
             staged += stages * inner * 2 * row_widths(problem)[1]
         staged *= problem.item_bytes
-        if is_split(problem) and not config.one_sweep:
-            staged = split_bytes(problem, outer * sum(row_widths(problem)), inner, stages)
+        if uses_limbs(problem) and not config.one_sweep:
+            staged = limb_bytes(problem, outer * sum(row_widths(problem)), inner, stages)
         shared = staged + mask_bytes(problem, outer, inner, stages)
         return Footprint(outer, inner, warps, stages, shared, 0.5 if config.one_sweep else 0.37 if separate else 0.42)
 

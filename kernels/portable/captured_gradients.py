@@ -24,7 +24,7 @@ from ..common.user_functions import UserFunction, function_argument, run_functio
 from .budget import safe_block
 from .gradients import Saved, load_keys, load_queries, load_statistics, saved_argument, score_gradients
 
-CLEARED = tl.constexpr(4096)  # by one program
+CLEARED = tl.constexpr(4096)  # elements that one program clears
 
 
 def plan_captured_gradients(plan: Plan, call: Call, attention: Attention, device: Device) -> None:
@@ -54,13 +54,13 @@ def clear_kernel(sums: tl.tensor, size: tl.tensor) -> None:
 
 @triton.jit
 def _add(sums: tl.tensor, offsets: tl.tensor, terms: tl.tensor) -> None:
-    """Terms that go to one element are summed first, where that is a whole row, column or block of them."""
+    """Adds `terms` atomically. If a whole row, column or block goes to one element, it is summed in registers first."""
     if len(offsets.shape) == 0:
         tl.atomic_add(sums + offsets, tl.sum(terms), sem="relaxed")
     elif offsets.shape[0] == 1 or offsets.shape[1] == 1:
         total = tl.sum(terms, 0 if offsets.shape[0] == 1 else 1, keep_dims=True)
         tl.atomic_add(sums + offsets, total, total != 0, sem="relaxed")
-    elif tl.min(offsets) == tl.max(offsets):  # as far from the diagonal, in a table of clamped distances
+    elif tl.min(offsets) == tl.max(offsets):  # as happens far from the diagonal, in a table of clamped distances
         tl.atomic_add(sums + tl.min(offsets), tl.sum(terms), sem="relaxed")
     else:
         tl.atomic_add(sums + offsets, terms, terms != 0, sem="relaxed")

@@ -14,7 +14,7 @@ from flashtune.core.problem import LATENT_DIMS, Problem
 from ..common import split_kv
 from ..common.attention import Attention, attention_argument
 from ..common.combine import plan_blank_rows, plan_combine
-from ..common.faults import OFFSETS, entries_of_a_step
+from ..common.faults import OFFSETS, entries_per_step
 from ..common.kv_layout import KVLayout, descale, kv_argument, quantised_argument, widen
 from ..common.numerics import clamp
 from ..common.pdl import has_pdl, wait_for_earlier_kernels
@@ -44,7 +44,7 @@ def decode_kernel(
     split = split_kv.find_split(splits, batch, split_kv.own_split(splits), tl.arange(0, split_kv.SEQUENCES))
     while split_kv.has_work(batch, split):
         segment, split = split_kv.next_segment(splits, batch, split)
-        places = tl.arange(0, entries_of_a_step(kv.page_size))
+        places = tl.arange(0, entries_per_step(kv.page_size))
         segment = split_kv.checked(splits, kv, batch, segment, disordered, places)
         sequence, state = segment.sequence, empty_state(segment.sequence, out, ROWS)
         tile, tail = widen(load_rows(q, segment.queries, rows, heads), out.base.dtype.element_ty), None
@@ -80,7 +80,7 @@ class Config:
     programs_per_sm: int  # sets the number of splits
 
 
-# Best guess first. Each step has a fixed cost, so an SM needs either long steps or several programs.
+# The best guess comes first. Each step has a fixed cost, so an SM needs either long steps or several programs.
 CONFIGS = [
     Config(128, 4, 3, 1),
     Config(64, 4, 3, 2),
@@ -141,6 +141,6 @@ class Decode(Kernel):
         plan_blank_rows(plan, call, attention.batch, pdl)
         arguments = *_tensors(call, device), statistics_argument(call), attention, splits, Constant(rows), Constant(pdl)
         options = {"warps": config.warps, "stages": config.stages, "pdl": pdl, "label": call.problem.label}
-        plan.add(decode_kernel, splits.count * splits.lanes, *arguments, **options)
+        plan.add(decode_kernel, splits.count * splits.programs_each, *arguments, **options)
         plan_combine(plan, call, attention, splits, pdl)
         return plan

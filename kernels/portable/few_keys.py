@@ -15,14 +15,14 @@ from ..common.attention import Attention
 from ..common.delta import Delta, delta_argument, store_delta
 from ..common.dropout import with_gain
 from ..common.head_splits import plan_head_splits, plan_head_sums
+from ..common.matmul import matmul
 from ..common.numerics import round_to
-from ..common.products import multiply
 from ..common.scheduler import Schedule, find_tile, schedule_argument
 from ..common.tensors import Rows, rows_argument, store_rows, zero_tile
 from .gradients import RowStatistics, Saved, load_keys, load_queries, load_statistics, saved_argument, score_gradients
 
-PROGRAMS_PER_SM = 6  # enough that the last wave is a small part of the time
-FEWEST_STEPS = 4  # of a split, to pay for its partial dK and dV
+PROGRAMS_PER_SM = 6  # enough that the last wave takes little of the time
+FEWEST_STEPS = 4  # a split must take this many steps to pay for its partial dK and dV
 
 
 def sweep_splits(problem: Problem, device: Device, block_q: int) -> int:
@@ -69,8 +69,8 @@ def one_sweep_kernel(
         queries = load_queries(saved, sequence, first, head, statistics)
         gradients = score_gradients(saved, attention, sequence, queries, keys, True, False)
         p, d_qk = round_to(gradients.p, keys.k.tile.dtype), round_to(gradients.d_qk, keys.k.tile.dtype)
-        v_total = multiply(attention.products, tl.trans(p), queries.d_out.tile, v_total)
-        k_total = multiply(attention.products, tl.trans(d_qk), queries.q.tile, k_total)
-        store_rows(d_q, sequence.q, rows, head, multiply(attention.products, d_qk, keys.k.tile, None) * scale)
+        v_total = matmul(attention.mma, tl.trans(p), queries.d_out.tile, v_total)
+        k_total = matmul(attention.mma, tl.trans(d_qk), queries.q.tile, k_total)
+        store_rows(d_q, sequence.q, rows, head, matmul(attention.mma, d_qk, keys.k.tile, None) * scale)
     store_rows(d_k, sequence.k, tl.arange(0, BLOCK_K), work.head, k_total * scale)
     store_rows(d_v, sequence.k, tl.arange(0, BLOCK_K), work.head, with_gain(attention.dropout, v_total))

@@ -28,15 +28,15 @@ from ..common.kv_layout import (
     widen,
 )
 from ..common.masks import apply_mask_mod
+from ..common.matmul import matmul, uses_limbs
 from ..common.numerics import INF, dot, round_to
-from ..common.products import is_split, multiply
 from ..common.scheduler import Schedule, find_tile, schedule_argument
 from ..common.sequences import Batch, Sequence, key_exists
 from ..common.softmax import Softmax, Statistics, exp_below, finish_softmax, initial_sums, statistics_argument
 from ..common.survey import plan_survey, with_listed_tiles
 from ..common.tensors import Rows, load_rows, rows_argument, store_rows, zero_tile
 from ..common.variant import ScoreIndex, modify_scores, read_draft, read_mask
-from .budget import fits, mask_bytes, row_widths, split_bytes, split_configs
+from .budget import fits, fp32_configs, limb_bytes, mask_bytes, row_widths
 
 
 class Queries(NamedTuple):
@@ -108,12 +108,12 @@ def attend(
 
     k = load_block(kv.k, place, q.kv_head, exists, q.tile.dtype)
     if kv.k_tail is not None and k.dtype == tl.float32:
-        qk = _dot_in_parts(q.tile, k)
+        qk = _dot_pairwise(q.tile, k)
     else:
-        qk = multiply(attention.products, q.tile, tl.trans(k), None)
+        qk = matmul(attention.mma, q.tile, tl.trans(k), None)
     if kv.k_tail is not None:
         k_tail = load_block(kv.k_tail, place, q.kv_head, exists, q.tile.dtype)
-        qk = multiply(attention.products, q.tail, tl.trans(k_tail), qk)
+        qk = matmul(attention.mma, q.tail, tl.trans(k_tail), qk)
     qk = descale_scores(kv, sequence.number, q.kv_head, qk)
     scores = read_mask(variant, modify_scores(variant, qk, at)[0], at, PARTIAL)
     if IRREGULAR and kv.block_table is not None:
@@ -135,7 +135,7 @@ def attend(
     if attention.dropout is not None:
         p = tl.where(kept(q.philox, q.first, q.rows[:, None], first_key, columns[None, :]), p, 0.0)
     v = k if kv.v is None else load_block(kv.v, place, q.kv_head, exists, q.tile.dtype)
-    out = multiply(attention.products, round_to(p, v.dtype), v, old.out * rescale[:, None], NEAREST=True)
+    out = matmul(attention.mma, round_to(p, v.dtype), v, old.out * rescale[:, None], NEAREST=True)
     return State(Softmax(row_max, row_sum, out), carry)
 
 
@@ -157,14 +157,14 @@ def _add_with_carry(total: tl.tensor, term: tl.tensor) -> tuple[tl.tensor, tl.te
 
 
 @triton.jit
-def _dot_in_parts(q: tl.tensor, k: tl.tensor) -> tl.tensor:
+def _dot_pairwise(q: tl.tensor, k: tl.tensor) -> tl.tensor:
     """Q Kᵀ as eight sums. One chain of 512 FMAs rounds too much for the accuracy rule."""
     if q.shape[1] == 64:
         total = dot(q, tl.trans(k), None)
     else:  # an FMA, since Triton would fold a plain addition back into the chain
         left_q, right_q = _halves(q)
         left_k, right_k = _halves(k)
-        total = tl.fma(_dot_in_parts(left_q, left_k), 1.0, _dot_in_parts(right_q, right_k))
+        total = tl.fma(_dot_pairwise(left_q, left_k), 1.0, _dot_pairwise(right_q, right_k))
     return total
 
 
@@ -206,7 +206,7 @@ CONFIGS = [
     Config(16, 16, 4, 2),
 ]
 # For fp32: by where an MMA reads its operands, then by the widest row.
-SPLIT = {
+FP32_CONFIGS = {
     "shared": {
         64: [Config(128, 64, 8, 2), Config(64, 32, 4, 2), Config(64, 64, 4, 2), Config(128, 32, 8, 2)],
         128: [Config(64, 32, 4, 2), Config(128, 32, 8, 2), Config(64, 16, 4, 2), Config(32, 32, 4, 2)],
@@ -233,8 +233,8 @@ class Forward(Kernel):
             return fits(problem, device, self.footprint(problem, c), accumulators)
 
         short = [SHORT] if problem.queries <= SHORT.block_q and problem.keys <= SHORT.block_k else []
-        if is_split(problem):
-            tall = split_configs(problem, device, SPLIT, self.footprint)
+        if uses_limbs(problem):
+            tall = fp32_configs(problem, device, FP32_CONFIGS, self.footprint)
         else:
             tall = list(filter(feasible, CONFIGS))[:MOST_CONFIGS]
         return [*filter(feasible, short), *tall, SMALLEST]
@@ -242,8 +242,8 @@ class Forward(Kernel):
     def footprint(self, problem: Problem, config: Config) -> Footprint:
         (dim, v_dim), (queries, keys, warps, stages) = row_widths(problem), astuple(config)
         staged = (stages * keys * (dim + v_dim) + queries * (dim + keys)) * problem.item_bytes
-        if is_split(problem):
-            staged = split_bytes(problem, queries * dim, keys, stages)
+        if uses_limbs(problem):
+            staged = limb_bytes(problem, queries * dim, keys, stages)
         shared = staged + mask_bytes(problem, queries, keys, stages)
         return Footprint(queries, keys, warps, stages, shared, peak_share=0.6)
 

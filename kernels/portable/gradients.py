@@ -12,8 +12,8 @@ from ..common.attention import Attention
 from ..common.blocks import mask_block, mask_transposed_block
 from ..common.dropout import kept, seed_philox, with_gain
 from ..common.masks import apply_mask_mod
+from ..common.matmul import MmaMode, matmul
 from ..common.numerics import INF, dot
-from ..common.products import Products, multiply
 from ..common.sequences import Batch, Sequence, key_exists, lse_index
 from ..common.tensors import Rows, address_in, load_tile, rows_arguments
 from ..common.variant import ScoreIndex, hide_absent_queries, modify_scores, read_mask, visible_derivative
@@ -115,16 +115,16 @@ def _load_chunk(tensor: Rows, rows: Operand, first: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _dot_rows(
-    a: Operand, a_tensor: Rows, b: Operand, b_tensor: Rows, products: Products, MIRRORED: tl.constexpr
+def _matmul_nt(
+    a: Operand, a_tensor: Rows, b: Operand, b_tensor: Rows, mma: MmaMode, MIRRORED: tl.constexpr
 ) -> tl.tensor:
-    """A Bᵀ."""
+    """Returns A Bᵀ, which sums over the head dim."""
     if a.tile.dtype == tl.float32 and a_tensor.dim > WIDEST_FP32:
         total = tl.zeros([a.tile.shape[0], b.tile.shape[0]], tl.float32)
         for first in range(0, a_tensor.dim, CHUNK):
             total = dot(_load_chunk(a_tensor, a, first), tl.trans(_load_chunk(b_tensor, b, first)), total)
     else:
-        total = multiply(products, a.tile, tl.trans(b.tile), None, MIRRORED)
+        total = matmul(mma, a.tile, tl.trans(b.tile), None, MIRRORED)
     return total
 
 
@@ -140,20 +140,20 @@ def score_gradients(
     entry: tl.tensor | None = None,
     bias: tl.tensor | None = None,
 ) -> ScoreGradients:
-    """The tiles are [queries, keys], or if `TRANSPOSED` [keys, queries]: whichever the next MMA wants.
+    """Returns [queries, keys] tiles, or if `TRANSPOSED` [keys, queries]: whichever the next MMA wants.
 
-    `entry` is a partial block's, in its list. `bias` is the mask's tile, if the caller holds it.
+    `entry` is the block's entry in its list, if it has one. `bias` is the mask's tile, if the caller holds it.
     """
     batch, variant, statistics = attention.batch, attention.variant, queries.statistics
     rows, columns = tl.arange(0, queries.q.tile.shape[0]), tl.arange(0, keys.k.tile.shape[0])
     KEY_AXIS: tl.constexpr = 0 if TRANSPOSED else 1
     query, key = tl.expand_dims(rows, KEY_AXIS), tl.expand_dims(columns, 1 - KEY_AXIS)
     if TRANSPOSED:
-        qk = _dot_rows(keys.k, saved.k, queries.q, saved.q, attention.products, True)
-        d_p = _dot_rows(keys.v, saved.v, queries.d_out, saved.d_out, attention.products, True)
+        qk = _matmul_nt(keys.k, saved.k, queries.q, saved.q, attention.mma, True)
+        d_p = _matmul_nt(keys.v, saved.v, queries.d_out, saved.d_out, attention.mma, True)
     else:
-        qk = _dot_rows(queries.q, saved.q, keys.k, saved.k, attention.products, False)
-        d_p = _dot_rows(queries.d_out, saved.d_out, keys.v, saved.v, attention.products, False)
+        qk = _matmul_nt(queries.q, saved.q, keys.k, saved.k, attention.mma, False)
+        d_p = _matmul_nt(queries.d_out, saved.d_out, keys.v, saved.v, attention.mma, False)
 
     at = ScoreIndex(sequence, queries.head, queries.first + query, keys.first + key)
     scores, derivative = modify_scores(variant, qk, at)

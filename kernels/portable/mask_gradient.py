@@ -26,7 +26,7 @@ from .budget import row_widths, safe_block
 from .gradients import Saved, load_keys, load_queries, load_statistics, saved_argument, score_gradients
 
 PROGRAMS_PER_SM = 6
-FEWEST_STEPS = 8  # of a program that shares its tile
+FEWEST_STEPS = 8  # a program that shares its tile must take this many steps to pay for its partial sum
 CHUNK = tl.constexpr(512)
 
 
@@ -40,11 +40,11 @@ class Extents(NamedTuple):
 
 
 class Steps(NamedTuple):
-    """A run of the (sequence, head) pairs that share a tile of the mask."""
+    """A range of the (sequence, head) pairs that share a tile of the mask."""
 
     first: tl.tensor
     end: tl.tensor
-    heads: tl.tensor  # of each sequence
+    heads: tl.tensor  # heads that are summed for each sequence
 
 
 class Tiling(NamedTuple):
@@ -98,7 +98,7 @@ def _store(d_mask: Rows, at: Extents, values: tl.tensor, valid: tl.tensor) -> No
 def _add_steps(
     total: tl.tensor, saved: Saved, attention: Attention, at: Extents, steps: Steps, STAGES: tl.constexpr
 ) -> tl.tensor:
-    """Add dS of the tile that begins `at`."""
+    """Adds to `total` the dS of the tile that begins `at`, for each sequence and head of `steps`."""
     batch, first, heads = attention.batch, steps.first, steps.heads
     rows, columns = at.queries + tl.arange(0, total.shape[0]), tl.arange(0, total.shape[1])
     sequence = find_sequence(batch, at.batch)

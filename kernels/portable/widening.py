@@ -14,18 +14,18 @@ from ..common.pdl import has_pdl, wait_for_earlier_kernels
 from ..common.tensors import Rows, load_tile, rows_argument, store_tile
 from .places import address_of, own_place
 
-ELEMENTS = 8192  # of a tile
+ELEMENTS = 8192  # elements that one program takes
 
 
 def widening_refusal(call: Call) -> str | None:
-    """The copy would cost as much as the cache has room, however little of it is used."""
+    """Refuses a cache that is not paged, since a copy would cost its whole capacity, however little of it is used."""
     problem, has_lengths = call.problem, call.views.keys() & {"cache_seqlens", "cache_batch_idx"}
     is_plain_cache = has_lengths and not (problem.varlen or problem.page_size)
     return "it reads an FP8 cache only from pages" if problem.fp8_cache and is_plain_cache else None
 
 
 def plan_widening(plan: Plan, call: Call, device: Device, names: str) -> Call:
-    """The call with copies in place of those of q, k and v. Their descales still apply."""
+    """Returns the call with 16-bit copies in place of the tensors in `names`. Their descales still apply."""
     problem, views, pdl = call.problem, dict(call.views), has_pdl(device)
     for name in names:
         batch, rows, heads, dim = views[name].shape

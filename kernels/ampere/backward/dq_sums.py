@@ -21,10 +21,10 @@ def _in_lane_order(rows: gl.tensor, columns: gl.tensor, DIM: gl.constexpr) -> gl
 
 
 @gluon.jit
-def add_share(sums: gl.tensor, share: gl.tensor, DOWN: gl.constexpr, DIM: gl.constexpr) -> None:
-    """The bits of an index that come from the thread are kept apart, so the rest become the instruction's offset."""
-    OWN_ROWS: gl.constexpr = 16 * DOWN - 9
-    OWN_COLUMNS: gl.constexpr = 8 * (gl.num_warps() // DOWN) - 2
+def add_to_sums(sums: gl.tensor, share: gl.tensor, ROW_WARPS: gl.constexpr, DIM: gl.constexpr) -> None:
+    """Adds a tile's share of dQ. Index bits that depend on the thread are kept apart, so the rest are immediates."""
+    OWN_ROWS: gl.constexpr = 16 * ROW_WARPS - 9
+    OWN_COLUMNS: gl.constexpr = 8 * (gl.num_warps() // ROW_WARPS) - 2
     rows, columns = indices(share)
     rows, columns = rows[:, None], columns[None, :]
     at = sums + _in_lane_order(rows & OWN_ROWS, columns & OWN_COLUMNS, DIM)
@@ -35,7 +35,7 @@ def add_share(sums: gl.tensor, share: gl.tensor, DOWN: gl.constexpr, DIM: gl.con
 
 @triton.jit
 def finish_kernel(scratch: Scratch, d_q: Rows, scale: tl.tensor, batch: Batch, schedule: Schedule) -> None:
-    """Round the sums. It goes backwards, since the heads that were summed last are still in L2."""
+    """Rounds the sums to dQ. It goes backwards, since the heads that were summed last are still in L2."""
     BLOCK: tl.constexpr = schedule.block
     WIDTH: tl.constexpr = padded(d_q.dim)
     work, sequence = find_tile(schedule, batch, tl.num_programs(0) - 1 - tl.program_id(0))

@@ -1,7 +1,7 @@
 """The Ampere backward kernel: a program keeps dK and dV of a tile of keys in registers, and sweeps the queries.
 
 The scores are transposed, [keys, queries]. If each warp holds whole rows of them, P and dS stay in registers for dV
-and dK. Otherwise they pass through shared memory, and each warp has a near-square part of every MMA.
+and dK. Otherwise they pass through shared memory, and each warp has a near-square subtile of every MMA.
 """
 
 from dataclasses import dataclass
@@ -38,28 +38,28 @@ from ...common.variant import (
     visible_derivative,
 )
 from ..parts.mma import (
+    accumulate,
+    accumulate_chunks,
     accumulator,
     accumulators,
-    add_product,
-    add_products,
     as_operand,
-    dot_rows,
     in_registers,
     load_operand,
+    mma_nt,
     round_pairs,
     squarest,
 )
 from ..parts.tiles import (
     allocate,
     allocate_tiles,
-    end_copies,
+    commit_copies,
     fetch_keys,
     fetch_queries,
     stage,
-    store_runs,
+    store_chunks,
     wait_for_copies,
 )
-from .dq_sums import add_share
+from .dq_sums import add_to_sums
 
 
 @dataclass(frozen=True)
@@ -67,10 +67,10 @@ class Config:
     block_k: int
     block_q: int
     warps: int
-    key_warps: int  # warps that share out the keys of the scores; the rest share out the queries
+    key_warps: int  # warps along the keys of the score tile; the others lie along its queries
     stages: int = 1
     k_in_registers: bool = False
-    v_in_registers: bool = False  # it then takes no shared memory
+    v_in_registers: bool = False  # V then takes no shared memory
     split_heads: bool = False
 
 
@@ -78,7 +78,7 @@ class Config:
 class BackwardTiling(Config, Tiling):
     dim: int  # as `covered_dim` gives it
     v_dim: int
-    sum_warps: int  # like `key_warps`, for dK and dV
+    sum_warps: int  # warps along the keys of the dK and dV accumulators
 
 
 class BackwardTensors(NamedTuple):
@@ -88,7 +88,7 @@ class BackwardTensors(NamedTuple):
     d_k: Rows
     d_v: Rows
     scratch: Scratch
-    by_queries: Schedule  # numbers its slots
+    by_queries: Schedule  # numbers the slots of `scratch`
     heads: gl.tensor  # query heads that a program sums over
 
 
@@ -99,7 +99,7 @@ class KeyTile(NamedTuple):
     first_key: gl.tensor
     blocks: Blocks
     key_bias: gl.tensor
-    first_slot: gl.tensor  # of head 0
+    first_slot: gl.tensor  # the sequence's first slot of scratch memory, for head 0
     k: gl.tuple  # in shared memory
     k_operand: gl.tuple
     v_operand: gl.tuple
@@ -126,7 +126,7 @@ def backward_kernel(tensors: BackwardTensors, attention: Attention, schedule: Sc
     v = stage(allocate_tiles(tensors.kv.v, 1, tiling.block_k, tiling.v_dim), 0)
     fetch_keys(k, tensors.kv, tensors.kv.k, sequence, first_head // batch.group, work.start, steps > 0, True)
     fetch_keys(v, tensors.kv, tensors.kv.v, sequence, first_head // batch.group, work.start, steps > 0, True)
-    end_copies()
+    commit_copies()
     if tiling.k_in_registers or tiling.v_in_registers:
         wait_for_copies(0)
     if tiling.v_in_registers:
@@ -155,8 +155,8 @@ def backward_kernel(tensors: BackwardTensors, attention: Attention, schedule: Sc
         now = following
     wait_for_copies(0)
 
-    store_runs(tensors.d_k, sequence.k, work.head, work.start, [run * attention.variant.scale for run in d_k])
-    store_runs(tensors.d_v, sequence.k, work.head, work.start, [with_gain(attention.dropout, run) for run in d_v])
+    store_chunks(tensors.d_k, sequence.k, work.head, work.start, [chunk * attention.variant.scale for chunk in d_k])
+    store_chunks(tensors.d_v, sequence.k, work.head, work.start, [with_gain(attention.dropout, chunk) for chunk in d_v])
 
 
 @gluon.jit
@@ -194,7 +194,7 @@ def _fetch(
     )
     at = tensors.scratch.statistics + _slot(tensors, tile, step) * (STATISTICS * BLOCK)
     start_copy(_statistics(buffers, n), at + (rows[:, None] * BLOCK + columns[None, :]), n < steps)
-    end_copies()
+    commit_copies()
 
 
 @gluon.jit
@@ -206,7 +206,7 @@ def _for_columns(statistics: Smem, WHICH: gl.constexpr, scores: gl.tensor) -> gl
 def _probabilities(
     attention: Attention, tile: KeyTile, kq: gl.tensor, statistics: Smem, now: QueryStep
 ) -> tuple[gl.tensor, gl.tensor]:
-    """P before dropout, and the scores' derivative."""
+    """Returns P before dropout, and the scores' derivative."""
     first_query = now.block * kq.shape[1]
     rows, columns = indices(kq)
     keys = tile.first_key + rows
@@ -236,11 +236,11 @@ def _add_to_dk_dv(
     n: gl.tensor,
     tiling: BackwardTiling,
 ) -> tuple[gl.tuple, gl.tuple]:
-    """It leaves dS in shared memory, and all warps done with Q and dO."""
+    """Accumulates one step's dK and dV. Afterwards dS is in shared memory, and all warps are done with Q and dO."""
     DTYPE: gl.constexpr = buffers.d_s.dtype
     WHOLE_ROWS: gl.constexpr = tiling.key_warps == tiling.warps
     q, d_out, statistics = stage(buffers.q, n), stage(buffers.d_out, n), _statistics(buffers, n)
-    p, derivative = _probabilities(attention, tile, dot_rows(tile.k_operand, q, tiling.key_warps), statistics, now)
+    p, derivative = _probabilities(attention, tile, mma_nt(tile.k_operand, q, tiling.key_warps), statistics, now)
     kept_p = p
     if attention.dropout is not None:
         rows, columns = indices(p)
@@ -248,22 +248,22 @@ def _add_to_dk_dv(
         keep = kept(philox, now.block * tiling.block_q, columns[None, :], tile.first_key, rows[:, None])
         kept_p = gl.where(keep, p, 0.0)
     if WHOLE_ROWS:
-        d_v = add_products(d_v, as_operand(round_pairs(kept_p, DTYPE)), d_out)
+        d_v = accumulate_chunks(d_v, as_operand(round_pairs(kept_p, DTYPE)), d_out)
     else:
         buffers.p.store(round_pairs(kept_p, DTYPE))
 
-    d_p = dot_rows(tile.v_operand, d_out, tiling.key_warps)
+    d_p = mma_nt(tile.v_operand, d_out, tiling.key_warps)
     if attention.dropout is not None:
         d_p = gl.where(keep, with_gain(attention.dropout, d_p), 0.0)
     d_s = round_pairs(p * derivative * (d_p - _for_columns(statistics, DELTA, p)), DTYPE)
     buffers.d_s.store(d_s)
     if WHOLE_ROWS:
-        d_k = add_products(d_k, as_operand(d_s), q)
+        d_k = accumulate_chunks(d_k, as_operand(d_s), q)
         sync_warps()
     else:
         sync_warps()
-        d_v = add_products(d_v, load_operand(buffers.p, tiling.sum_warps), d_out)
-        d_k = add_products(d_k, load_operand(buffers.d_s, tiling.sum_warps), q)
+        d_v = accumulate_chunks(d_v, load_operand(buffers.p, tiling.sum_warps), d_out)
+        d_k = accumulate_chunks(d_k, load_operand(buffers.d_s, tiling.sum_warps), q)
         if tiling.stages == 1:
             sync_warps()
     return d_k, d_v
@@ -272,12 +272,14 @@ def _add_to_dk_dv(
 @gluon.jit
 def _add_to_dq(tensors: BackwardTensors, tile: KeyTile, d_s: Smem, now: QueryStep, tiling: BackwardTiling) -> None:
     sums = tensors.scratch.dq_sums + _slot(tensors, tile, now) * (tiling.block_q * tiling.dim)
-    for run in gl.static_range(len(tile.k)):
-        _add_run(sums + run * 8 * tile.k[0].shape[1], d_s, tile.k[run], tiling)
+    for chunk in gl.static_range(len(tile.k)):
+        _add_dq_chunk(sums + chunk * 8 * tile.k[0].shape[1], d_s, tile.k[chunk], tiling)
 
 
 @gluon.jit
-def _add_run(sums: gl.tensor, d_s: Smem, k: Smem, tiling: BackwardTiling) -> None:
-    DOWN: gl.constexpr = squarest(tiling.block_q, k.shape[1], tiling.warps)
-    share = add_product(accumulator(tiling.block_q, k.shape[1], DOWN), load_operand(d_s.permute((1, 0)), DOWN), k)
-    add_share(sums, share, DOWN, tiling.dim)
+def _add_dq_chunk(sums: gl.tensor, d_s: Smem, k: Smem, tiling: BackwardTiling) -> None:
+    ROW_WARPS: gl.constexpr = squarest(tiling.block_q, k.shape[1], tiling.warps)
+    share = accumulate(
+        accumulator(tiling.block_q, k.shape[1], ROW_WARPS), load_operand(d_s.permute((1, 0)), ROW_WARPS), k
+    )
+    add_to_sums(sums, share, ROW_WARPS, tiling.dim)

@@ -21,11 +21,11 @@ from ...common.tensors import rows_argument
 from ...portable.captured_gradients import plan_captured_gradients
 from ...portable.mask_gradient import plan_mask_gradient
 from ..parts.mma import operand_bytes, squarest
-from ..parts.tiles import copy_refusal, covered_dim, run_count, run_width
+from ..parts.tiles import chunk_count, chunk_width, copy_refusal, covered_dim
 from .dq_sums import finish_kernel
 from .kernel import BackwardTensors, BackwardTiling, Config, backward_kernel
 
-# By the sum of the head dims, best guess first.
+# The configs by the sum of the head dims, with the best guess first.
 CONFIGS = {
     128: [
         Config(128, 32, 4, 4),
@@ -50,7 +50,7 @@ CONFIGS = {
 
 def tiling_of(problem: Problem, config: Config) -> BackwardTiling:
     dim, v_dim = covered_dim(problem.head_dim), covered_dim(problem.v_dim)
-    square = squarest(config.block_k, run_width(max(dim, v_dim), 0), config.warps)
+    square = squarest(config.block_k, chunk_width(max(dim, v_dim), 0), config.warps)
     sum_warps = config.warps if config.key_warps == config.warps else square
     return BackwardTiling(**asdict(replace(config, split_heads=False)), dim=dim, v_dim=v_dim, sum_warps=sum_warps)
 
@@ -71,8 +71,8 @@ class Backward(Kernel):
         dim, v_dim = covered_dim(problem.head_dim), covered_dim(problem.v_dim)
 
         def feasible(config: Config) -> bool:
-            # Two warps that held the same part of dQ would both add it.
-            shares_dq = squarest(config.block_q, run_width(dim, run_count(dim) - 1), config.warps)
+            # Two warps that held the same subtile of dQ would both add it.
+            shares_dq = squarest(config.block_q, chunk_width(dim, chunk_count(dim) - 1), config.warps)
             return bool(shares_dq) and self.footprint(problem, config).shared_bytes <= device.shared_per_block
 
         found = list(filter(feasible, next(configs for width, configs in CONFIGS.items() if width >= dim + v_dim)))

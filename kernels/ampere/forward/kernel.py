@@ -33,8 +33,8 @@ from ...common.sequences import Sequence
 from ...common.softmax import Softmax, Statistics, exp_below, finish_softmax, finite_max, initial_sums
 from ...common.tensors import Rows
 from ...common.variant import ScoreIndex, modify_scores, read_mask
-from ..parts.mma import accumulator, accumulators, add_products, as_operand, dot_rows, in_registers, round_pairs
-from ..parts.tiles import allocate_tiles, end_copies, fetch_keys, fetch_queries, stage, store_runs, wait_for_copies
+from ..parts.mma import accumulate_chunks, accumulator, accumulators, as_operand, in_registers, mma_nt, round_pairs
+from ..parts.tiles import allocate_tiles, commit_copies, fetch_keys, fetch_queries, stage, store_chunks, wait_for_copies
 from .row_sums import add_row_sums, whole_row_sums
 
 
@@ -46,7 +46,7 @@ class Config:
     stages: int = 1
     q_in_registers: bool = False
     row_sum_mma: bool = False  # row sums on the tensor cores, as P times a matrix of ones
-    registers: int = 255  # of a thread; fewer let more programs share an SM
+    registers: int = 255  # for each thread; fewer let more programs share an SM
     fixed_max: bool = True
 
 
@@ -119,7 +119,7 @@ def forward_kernel(
     total = Softmax(state.row_max, whole_row_sums(state.row_sum, tiling.row_sum_mma), state.out)
     rows = work.start + indices(state.row_sum)[0]
     factor = finish_softmax(statistics, attention, total, sequence.q, rows, work.head)
-    store_runs(out, sequence.q, work.head, work.start, [run * factor[:, None] for run in state.out])
+    store_chunks(out, sequence.q, work.head, work.start, [chunk * factor[:, None] for chunk in state.out])
 
 
 @gluon.jit
@@ -131,23 +131,23 @@ def _empty(sequence: Sequence, tiling: ForwardTiling) -> Softmax:
 
 @gluon.jit
 def _is_unsafe(state: Softmax, tile: QueryTile, attention: Attention, tiling: ForwardTiling) -> gl.tensor:
-    """Whether the fixed steps failed any row of the tile."""
+    """Whether any row of the tile left the safe range of the fixed maximum, so that the tile must be redone."""
     row_sum = whole_row_sums(state.row_sum, tiling.row_sum_mma)
     safe = in_safe_range(attention.variant, state.row_max, row_sum) & (state.row_max != -INF)
     if tile.v[0].dtype == gl.bfloat16:  # products of finite fp16 values cannot overflow
-        for run in gl.static_range(len(state.out)):
-            safe &= gl.abs(gl.sum(state.out[run], 1)) < INF
+        for chunk in gl.static_range(len(state.out)):
+            safe &= gl.abs(gl.sum(state.out[chunk], 1)) < INF
     exists = tile.first_query + indices(state.row_sum)[0] < tile.sequence.q.length
     return gl.max((exists & ~safe).to(gl.int32), 0) != 0
 
 
 @gluon.jit
 def _fetch(buffers: gl.tuple, tile: QueryTile, kv: KVLayout, tensor: Rows, n: gl.tensor, ONLINE: gl.constexpr) -> None:
-    """Start copying the `n`th block, or zeros past the last. All that follow a fixed step's are full."""
+    """Starts copying the `n`th block, or zeros past the last. A fixed step fetches only full blocks, with no bounds."""
     BLOCK: gl.constexpr = buffers[0].shape[1]
     first = nth_block(tile.blocks, n, BLOCK) if ONLINE else nth_full_block(tile.blocks, n, BLOCK)
     fetch_keys(stage(buffers, n), kv, tensor, tile.sequence, tile.kv_head, first, n < block_count(tile.blocks), ONLINE)
-    end_copies()
+    commit_copies()
 
 
 @gluon.jit
@@ -168,12 +168,12 @@ def _step(
     tiling: ForwardTiling,
     ONLINE: gl.constexpr,
 ) -> Softmax:
-    """Fold in the `n`th block of keys. Only an online step can meet a partial one."""
+    """Folds the `n`th block of keys into the softmax. Only an online step can meet a partial block."""
     BLOCK: gl.constexpr = tiling.block_k
     variant, row_max, row_sum, out = attention.variant, state.row_max, state.row_sum, state.out
     wait_for_copies(2 * tiling.stages - 2)
     _fetch(tile.v, tile, kv, kv.v, n + (tiling.stages - 1), ONLINE)
-    qk = dot_rows(tile.q, stage(tile.k, n), tiling.warps)
+    qk = mma_nt(tile.q, stage(tile.k, n), tiling.warps)
     wait_for_copies(2 * tiling.stages - 2)
     _fetch(tile.k, tile, kv, kv.k, n + tiling.stages, ONLINE)
 
@@ -195,7 +195,7 @@ def _step(
         p, row_sum, out = (
             exp_below(variant, scores, row_max[:, None]),
             row_sum * rescale,
-            [run * rescale for run in out],
+            [chunk * rescale for chunk in out],
         )
     else:
         p = gl.exp2(scores * variant.to_log2 - (finite_max(row_max) * variant.to_log2)[:, None])
@@ -206,4 +206,4 @@ def _step(
         p = gl.where(
             kept(tile.philox, tile.first_query, rows[:, None], first_key, columns[None, :]), p, gl.zeros_like(p)
         )
-    return Softmax(row_max, row_sum, add_products(out, as_operand(p), stage(tile.v, n)))
+    return Softmax(row_max, row_sum, accumulate_chunks(out, as_operand(p), stage(tile.v, n)))

@@ -22,8 +22,8 @@ from ..parts.mma import operand_bytes
 from ..parts.tiles import copy_refusal, covered_dim
 from .kernel import Config, ForwardTiling, forward_kernel
 
-# By the head dim of V, best guess first. Four warps of 32 rows read least from shared memory, and two such programs
-# on an SM fill each other's pauses.
+# By V's head dim, best guess first. Four warps of 32 rows read least from shared memory, and two such programs
+# on an SM hide each other's waits at barriers.
 CONFIGS = {
     64: [
         Config(128, 64, 4, 2, q_in_registers=True),

@@ -1,6 +1,6 @@
 """Row sums of the rounded P, the one that multiplies V. Otherwise a one-hot row is a rounding step off.
 
-They are kept as [rows, 8]: eight equal sums from the tensor cores, or four parts that need no exchange between threads.
+They are kept as [rows, 8]: eight equal sums from the tensor cores, or four partial sums that need no warp shuffle.
 """
 
 from triton.experimental import gluon
@@ -13,7 +13,7 @@ from ..parts.mma import as_operand
 
 @gluon.jit
 def _add_halves(p: gl.tensor) -> gl.tensor:
-    """The left columns plus the right ones, two at a time. Before sm90, bf16 has an FMA but no addition."""
+    """Adds the right half of the columns to the left, in packed pairs. Before sm90, bf16 has an FMA but no addition."""
     BF16: gl.constexpr = "{ .reg .b32 ones; mov.b32 ones, 0x3f803f80; fma.rn.bf16x2 $0, $1, ones, $2; }"
     TEXT: gl.constexpr = BF16 if p.dtype == gl.bfloat16 else "add.rn.f16x2 $0, $1, $2;"
     left, right = gl.split(p.reshape([p.shape[0], 2, p.shape[1] // 2]).permute((0, 2, 1)))
@@ -22,7 +22,7 @@ def _add_halves(p: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def _pair_sums(p: gl.tensor) -> gl.tensor:
-    """In fp32, in the even columns. The odd ones are undefined."""
+    """Adds each pair of columns in fp32, into the even column. The odd columns are left undefined."""
     BF16: gl.constexpr = "{ .reg .b32 a, b; shl.b32 a, $2, 16; and.b32 b, $2, 0xffff0000; add.f32 $0, a, b; }"
     FP16: gl.constexpr = (
         "{ .reg .b16 x, y; .reg .b32 a, b; mov.b32 {x, y}, $2; cvt.f32.f16 a, x; cvt.f32.f16 b, y; add.f32 $0, a, b; }"
@@ -32,15 +32,15 @@ def _pair_sums(p: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def add_row_sums(row_sum: gl.tensor, p: gl.tensor, BY_MMA: gl.constexpr, HALVINGS: gl.constexpr) -> gl.tensor:
-    """Each halving adds pairs of columns in 16 bits first, which halves the instructions that remain."""
+    """Adds the row sums of P. Each halving first adds pairs of columns in 16 bits, which halves the remaining work."""
     if BY_MMA:
         ones = gl.full([p.shape[1], 8], 1, p.dtype, gl.DotOperandLayout(1, row_sum.type.layout, 2))
         row_sum = mma_v2(as_operand(p), ones, row_sum)
     else:
         for _ in gl.static_range(HALVINGS):
             p = _add_halves(p)
-        parts = gl.sum(_pair_sums(p).reshape([p.shape[0], p.shape[1] // 8, 8]), 1)
-        row_sum += gl.convert_layout(parts, row_sum.type.layout, assert_trivial=True)
+        partial_sums = gl.sum(_pair_sums(p).reshape([p.shape[0], p.shape[1] // 8, 8]), 1)
+        row_sum += gl.convert_layout(partial_sums, row_sum.type.layout, assert_trivial=True)
         row_sum = gl.where(indices(row_sum)[1][None, :] & 1 == 0, row_sum, 0.0)  # constants take no registers
     return row_sum
 

@@ -1,6 +1,6 @@
 """Tiles in shared memory, and their way from and to global memory.
 
-Gluon's shapes are powers of two, so a tile is a tuple of one or two *runs* of columns: a head dim of 96 is 64 and 32.
+Gluon's shapes are powers of two, so a tile is a tuple of one or two *column chunks*: a head dim of 96 is 64 and 32.
 """
 
 import triton
@@ -20,7 +20,7 @@ COVERED_DIMS = (32, 64, 80, 96, 128, 160, 192, 256)
 
 
 def covered_dim(dim: int) -> int:
-    """The columns that are multiplied for a head dim."""
+    """Rounds a head dim up to the columns that the MMAs cover."""
     return next(covered for covered in COVERED_DIMS if covered >= dim)
 
 
@@ -38,14 +38,14 @@ def copy_refusal(call: Call, *names: str) -> str | None:
 
 
 @triton.constexpr_function
-def run_count(dim: int) -> int:
+def chunk_count(dim: int) -> int:
     return dim.bit_count()
 
 
 @triton.constexpr_function
-def run_width(dim: int, run: int) -> int:
+def chunk_width(dim: int, chunk: int) -> int:
     widest = 1 << (dim.bit_length() - 1)
-    return dim - widest if run else widest
+    return dim - widest if chunk else widest
 
 
 @gluon.constexpr_function
@@ -54,14 +54,14 @@ def _swizzled(columns: int) -> gl.NVMMASharedLayout:
 
 
 @gluon.constexpr_function
-def _rows_of_a_warp(columns: int) -> int:
+def _rows_per_warp(columns: int) -> int:
     return 32 // min(columns // 8, 8)
 
 
 @gluon.constexpr_function
 def _copy_layout(columns: int, warps: int) -> gl.BlockedLayout:
-    """A thread moves 16 bytes, and eight threads a whole line."""
-    return gl.BlockedLayout([1, 8], [_rows_of_a_warp(columns), 32 // _rows_of_a_warp(columns)], [warps, 1], [1, 0])
+    """Each thread moves 16 bytes, so eight threads move a whole 128-byte line."""
+    return gl.BlockedLayout([1, 8], [_rows_per_warp(columns), 32 // _rows_per_warp(columns)], [warps, 1], [1, 0])
 
 
 @gluon.jit
@@ -72,16 +72,16 @@ def allocate(DTYPE: gl.constexpr, SHAPE: gl.constexpr) -> Smem:
 @gluon.jit
 def allocate_tiles(tensor: Rows, STAGES: gl.constexpr, ROWS: gl.constexpr, DIM: gl.constexpr) -> gl.tuple:
     found = ()
-    for run in gl.static_range(run_count(DIM)):
-        found += (allocate(tensor.base.dtype.element_ty, [STAGES, ROWS, run_width(DIM, run)]),)  # type: ignore[assignment]
+    for chunk in gl.static_range(chunk_count(DIM)):
+        found += (allocate(tensor.base.dtype.element_ty, [STAGES, ROWS, chunk_width(DIM, chunk)]),)  # type: ignore[assignment]
     return found
 
 
 @gluon.jit
 def stage(buffers: gl.tuple, n: gl.tensor) -> gl.tuple:
-    """The tile that step `n` uses."""
+    """Returns the pipeline stage of `buffers` that step `n` uses."""
     STAGES: gl.constexpr = buffers[0].shape[0]
-    return [runs.index(0 if STAGES == 1 else n % STAGES) for runs in buffers]
+    return [chunks.index(0 if STAGES == 1 else n % STAGES) for chunks in buffers]
 
 
 @gluon.jit
@@ -101,19 +101,21 @@ def _rows_on(first: gl.tensor, rows: gl.tensor, stride: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def _pointers(tensor: Rows, first_row: gl.tensor, rows: gl.tensor, columns: gl.tensor) -> gl.tensor:
-    """The low bits of a row come from the thread, and the rest are constants. So do those of a column."""
-    OWN: gl.constexpr = _rows_of_a_warp(columns.shape[1]) * gl.num_warps() - 1
+    """Returns a tile's addresses. Only the low bits of each index depend on the thread; the rest are constants."""
+    OWN: gl.constexpr = _rows_per_warp(columns.shape[1]) * gl.num_warps() - 1
     own = first_row + ((rows & OWN).to(gl.int64) * tensor.row + (columns & 63))
     at = _rows_on(own, rows & (-1 - OWN), tensor.row) + (columns & -64)
     return gl.max_contiguous(gl.multiple_of(at, [16, 16]), [1, 8])
 
 
 @gluon.jit
-def _copy(tile: gl.tuple, RUN: gl.constexpr, tensor: Rows, at: gl.tensor, valid: gl.tensor, columns: gl.tensor) -> None:
-    """Rows that are not `valid` become zeros, as do the columns past the tensor's last."""
-    if tensor.dim < RUN * tile[0].shape[1] + tile[RUN].shape[1]:
-        valid &= columns < tensor.dim - RUN * tile[0].shape[1]
-    start_copy(tile[RUN], at, valid)
+def _copy(
+    tile: gl.tuple, CHUNK: gl.constexpr, tensor: Rows, at: gl.tensor, valid: gl.tensor, columns: gl.tensor
+) -> None:
+    """Starts copying a chunk. Rows that are not `valid` become zeros, as do the columns past the tensor's last."""
+    if tensor.dim < CHUNK * tile[0].shape[1] + tile[CHUNK].shape[1]:
+        valid &= columns < tensor.dim - CHUNK * tile[0].shape[1]
+    start_copy(tile[CHUNK], at, valid)
 
 
 @gluon.jit
@@ -122,10 +124,15 @@ def fetch_queries(
 ) -> None:
     """Start copying the rows from `first` on, or zeros if they are not `wanted`. A branch would cost more."""
     first_row, end = address_in(tensor, queries, first, head), gl.where(wanted, queries.length - first, 0)
-    for run in gl.static_range(len(tile)):
-        rows, columns = _copy_indices(tile[run].shape[0], tile[run].shape[1])
+    for chunk in gl.static_range(len(tile)):
+        rows, columns = _copy_indices(tile[chunk].shape[0], tile[chunk].shape[1])
         _copy(
-            tile, run, tensor, _pointers(tensor, first_row + run * tile[0].shape[1], rows, columns), rows < end, columns
+            tile,
+            chunk,
+            tensor,
+            _pointers(tensor, first_row + chunk * tile[0].shape[1], rows, columns),
+            rows < end,
+            columns,
         )
 
 
@@ -140,39 +147,41 @@ def fetch_keys(
     wanted: gl.tensor,
     PARTIAL: gl.constexpr,
 ) -> None:
-    """Likewise, of the K or the V of `kv`."""
-    for run in gl.static_range(len(tile)):
-        rows, columns = _copy_indices(tile[run].shape[0], tile[run].shape[1])
+    """Does what `fetch_queries` does for `tensor`, which is the K or the V of `kv`, and may be paged."""
+    for chunk in gl.static_range(len(tile)):
+        rows, columns = _copy_indices(tile[chunk].shape[0], tile[chunk].shape[1])
         valid = wanted & (key_exists(sequence, first + rows) if PARTIAL else rows >= 0)
         if kv.block_table is None:
-            at = _pointers(tensor, address_in(tensor, sequence.k, first, head) + run * tile[0].shape[1], rows, columns)
+            at = _pointers(
+                tensor, address_in(tensor, sequence.k, first, head) + chunk * tile[0].shape[1], rows, columns
+            )
         else:
             entry, row, valid = locate(kv, sequence.k, first + rows, valid)
-            at = address(tensor, entry, row, head) + (run * tile[0].shape[1] + columns)
-        _copy(tile, run, tensor, at, valid, columns)
+            at = address(tensor, entry, row, head) + (chunk * tile[0].shape[1] + columns)
+        _copy(tile, chunk, tensor, at, valid, columns)
 
 
 @gluon.jit
-def end_copies() -> None:
-    """Make one group of the copies that were started since the last. It may be empty."""
+def commit_copies() -> None:
+    """Commits the copies that were started since the last commit as one group, which may be empty."""
     async_copy.commit_group()
 
 
 @gluon.jit
 def wait_for_copies(LATER: gl.constexpr) -> None:
-    """Of all warps, but for the `LATER` last groups. All warps are then also done with what they read before."""
+    """Waits for all but the last `LATER` groups of copies. Its barrier also ends all warps' earlier reads."""
     async_copy.wait_group(LATER)
     sync_warps()
 
 
 @gluon.jit
-def store_runs(tensor: Rows, span: Span, head: gl.tensor, first: gl.tensor, runs: gl.tuple) -> None:
-    """Round accumulators, and store them in whole lines."""
-    for run in gl.static_range(len(runs)):
-        rows, columns = _copy_indices(runs[run].shape[0], runs[run].shape[1])
-        columns += run * runs[0].shape[1]
+def store_chunks(tensor: Rows, span: Span, head: gl.tensor, first: gl.tensor, chunks: gl.tuple) -> None:
+    """Rounds accumulators, and changes their layout so that a warp stores whole 128-byte lines."""
+    for chunk in gl.static_range(len(chunks)):
+        rows, columns = _copy_indices(chunks[chunk].shape[0], chunks[chunk].shape[1])
+        columns += chunk * chunks[0].shape[1]
         tile = gl.convert_layout(
-            round_to(runs[run], tensor.base.dtype.element_ty), _copy_layout(runs[run].shape[1], gl.num_warps())
+            round_to(chunks[chunk], tensor.base.dtype.element_ty), _copy_layout(chunks[chunk].shape[1], gl.num_warps())
         )
         at = address_in(tensor, span, first + rows, head) + columns
         gl.store(at, tile, (first + rows < span.length) & (columns < tensor.dim))

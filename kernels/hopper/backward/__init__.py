@@ -1,1 +1,1 @@
-"""The backward pass. `plan` is the host side, and `kernel` the entry on the device."""
+"""The backward pass. `plan` is the host side, and `narrow` and `wide` are the two kernels."""

@@ -22,14 +22,14 @@ class BackwardTiling(Tiling):
     block_k: int
     block_q: int
     stages: int
-    counted: bool  # else dQ's sums are cleared before the kernel, and rounded after it: see sums.py
+    counted: bool  # counters order dQ's sums, so that no other kernel clears or rounds them: see dq_sums.py
     # The rest are for the narrow kernel.
-    lags: bool = False  # dQ is computed a step late
-    frugal: bool = False  # dK and dV leave no registers for S and dP at once
+    defers_dq: bool = False  # dQ is computed a step late
+    low_registers: bool = False  # dK and dV leave too few registers to hold S and dP at once
     prefetches: bool = False  # the statistics are loaded while their WGMMAs run
-    posts_late: bool = False  # a part of dQ is posted once the next step's first WGMMAs have started
-    first_parcels: int = 1  # in the outbox of each warp group
-    second_parcels: int = 1
+    defers_store: bool = False  # a staged subtile of dQ is committed only once the next WGMMAs have started
+    first_slots: int = 1  # staging buffers of the first warp group, and of the second
+    second_slots: int = 1
 
 
 class BackwardTensors(NamedTuple):
@@ -38,13 +38,13 @@ class BackwardTensors(NamedTuple):
     v: TmaTensor
     d_out: TmaTensor
     mask: TmaMask | None
-    dq_sums: tma.tensor_descriptor | gl.tensor  # the second is the wide kernel's, here and below
-    d_q: TmaTensor | None  # if the last tile rounds it
+    dq_sums: tma.tensor_descriptor | gl.tensor  # the wide kernel has plain pointers, here and in `d_k` and `d_v`
+    d_q: TmaTensor | None  # only if the last tile of keys rounds dQ
     d_k: TmaTensor | Rows
     d_v: TmaTensor | Rows
     statistics: tma.tensor_descriptor  # a slot for each block of queries: see common/prepare.py
-    counters: gl.tensor | None  # likewise: see sums.py
-    in_turn: gl.tensor  # whether the sum's order is fixed
+    counters: gl.tensor | None  # for each block of queries too: see dq_sums.py
+    deterministic: gl.tensor  # whether the tiles of keys add to dQ in a fixed order
     by_queries: Schedule  # numbers those slots
     heads: gl.tensor  # query heads that a program sums over
 
@@ -57,7 +57,7 @@ class Loads(NamedTuple):
     v: Pipeline
     q: Pipeline
     d_out: Pipeline
-    statistics: Smem  # these two arrive and leave with Q
+    statistics: Smem  # this and the mask have no barriers of their own, and use those of Q
     mask: Smem
 
 

@@ -1,8 +1,8 @@
 """The backward kernel for head dims up to 192 and 128: a program owns 128 keys, and sweeps the queries that see them.
 
 Each of two consumer warp groups keeps dK and dV of 64 keys in registers. dQ needs all the keys, so the groups exchange
-dS through shared memory, and each computes every other part of dQ. Where `tiling.lags`, they do that a step late, so
-that neither waits for the other's dS.
+dS through shared memory, and each computes every other subtile of dQ. With `tiling.defers_dq` they do that a step late,
+so that neither waits for the other's dS.
 """
 
 from typing import NamedTuple
@@ -22,18 +22,18 @@ from ..parts.pipeline import Pipeline
 from ..parts.scheduler import STOP, WORK_SLOTS, read_work
 from ..parts.tiles import (
     accumulators,
+    chunk_count,
+    chunks_of,
     columns_of,
-    in_panels,
+    in_atoms,
     rows_of,
-    run_count,
-    runs_of,
-    start_adding,
-    start_dot_rows,
-    wait_for_sums,
+    start_accumulate,
+    start_mma_nt,
+    wait_accumulate,
 )
 from ..parts.wgmma import MMA_ROWS, pack, pin, start_mma, unpack, widen
 from .arguments import BackwardArguments, BackwardTensors, BackwardTiling, Loads
-from .outbox import NOTHING, Outbox, allocate_outbox, fate_of, fill_dq, post_panels, write
+from .dq_sums import subtile_column, subtile_count, subtile_row, subtile_width
 from .producer import allocate_loads, produce
 from .scores import (
     KeyTile,
@@ -46,11 +46,11 @@ from .scores import (
     signed_p,
     slot_in_loop,
 )
-from .sums import part_column, part_count, part_row, part_width
+from .staging import NOTHING, Staging, allocate_staging, reduction_of, stage_dk_dv, stage_dq, store_gradients
 
 
 class Exchange(NamedTuple):
-    """dS, on its way from each warp group to both. It moves in step with Q."""
+    """The buffers through which each warp group passes its dS to both. Their slot follows that of Q's pipeline."""
 
     buffers: Smem
     full: Barriers
@@ -58,11 +58,11 @@ class Exchange(NamedTuple):
 
 
 class Step(NamedTuple):
-    """What it takes to compute a step's dQ."""
+    """What must be remembered of a step in order to compute its dQ, which may happen a step later."""
 
-    count: gl.tensor  # of Q's pipeline
+    count: gl.tensor  # the count of Q's pipeline
     k_count: gl.tensor
-    fate: gl.tensor
+    reduction: gl.tensor
     ends_tile: gl.tensor
 
 
@@ -70,26 +70,26 @@ class Step(NamedTuple):
 def narrow_kernel(
     tensors: BackwardTensors, attention: Attention, schedule: Schedule, counter: gl.tensor, tiling: BackwardTiling
 ) -> None:
-    HELD: gl.constexpr = 2 if tiling.lags else 1  # tiles of K, and of dS
+    HELD: gl.constexpr = 2 if tiling.defers_dq else 1  # buffers of K, and of dS
     LOADS: gl.constexpr = (WORK_SLOTS, 10), (HELD, 8), (1, 8), (tiling.stages, 8), (tiling.stages, 8)
     EXCHANGE: gl.constexpr = (HELD, 8), (HELD, 8)
-    FIRST: gl.constexpr = (tiling.first_parcels, 4), (tiling.first_parcels, 1)
-    SECOND: gl.constexpr = (tiling.second_parcels, 4), (tiling.second_parcels, 1)
+    FIRST: gl.constexpr = (tiling.first_slots, 4), (tiling.first_slots, 1)
+    SECOND: gl.constexpr = (tiling.second_slots, 4), (tiling.second_slots, 1)
     barriers = allocate_barriers(LOADS + EXCHANGE + FIRST + SECOND)
     arguments = BackwardArguments(tensors, allocate_loads(tensors, barriers, tiling), attention)
     SHAPE: gl.constexpr = [HELD, tiling.block_k, tiling.block_q]
     d_s = gl.allocate_shared_memory(tensors.q.descriptor.dtype, SHAPE, gl.NVMMASharedLayout(128, 16))
     exchange = Exchange(d_s, barriers[5], barriers[6])
-    first = allocate_outbox(tensors.d_k, barriers[7], barriers[8])
-    second = allocate_outbox(tensors.d_k, barriers[9], barriers[10])
+    first = allocate_staging(tensors.d_k, barriers[7], barriers[8])
+    second = allocate_staging(tensors.d_k, barriers[9], barriers[10])
     fence_async_shared()
     gl.warp_specialize(
         [
             (_consume, (arguments, exchange, first, 0, tiling)),
             (_consume, (arguments, exchange, second, 1, tiling)),
             (produce, (arguments, schedule, counter, tiling)),
-            (write, (arguments, first, 0, tiling)),
-            (write, (arguments, second, 1, tiling)),
+            (store_gradients, (arguments, first, 0, tiling)),
+            (store_gradients, (arguments, second, 1, tiling)),
         ],
         [4, 1, 1, 1],
         [240, 24, 24, 24],
@@ -98,7 +98,7 @@ def narrow_kernel(
 
 @gluon.jit
 def _consume(
-    arguments: BackwardArguments, exchange: Exchange, outbox: Outbox, GROUP: gl.constexpr, tiling: BackwardTiling
+    arguments: BackwardArguments, exchange: Exchange, staging: Staging, GROUP: gl.constexpr, tiling: BackwardTiling
 ) -> None:
     tensors, loads, attention = arguments
     batch, works, q = attention.batch, loads.work, loads.q
@@ -112,27 +112,30 @@ def _consume(
         loads.v.in_step_with(works).wait()
         loads.k.in_step_with(works).wait()
         for left in range(block_count(tile.blocks) * tensors.heads, 0, -1):
-            this = Step(q.count, works.count, fate_of(tile.neighbours, now.block, tiling), left == 1)
-            p, d_s, d_v, outbox = _score_gradients(tile, d_v, works, q, outbox, now, this, GROUP, tiling)
-            owed = before if tiling.lags else this
-            d_k, d_v, outbox = _add_gradients(tile, d_k, d_v, p, d_s, q, exchange, outbox, owed, GROUP, tiling)
+            this = Step(q.count, works.count, reduction_of(tile.neighbours, now.block, tiling), left == 1)
+            p, d_s, d_v, staging = _score_gradients(tile, d_v, works, q, staging, now, this, GROUP, tiling)
+            pending = before if tiling.defers_dq else this
+            d_k, d_v, staging = _add_gradients(tile, d_k, d_v, p, d_s, q, exchange, staging, pending, GROUP, tiling)
             q, now = q.advance(), next_query_step(batch, tile.blocks, now, first_head, tensors.heads)
-            if tiling.lags:
-                before = Step(q.count - 1, this.k_count, this.fate, this.ends_tile)
-        if tiling.posts_late:
-            outbox = outbox.post()
-        d_k, d_v = [run * attention.variant.scale for run in d_k], [with_gain(attention.dropout, run) for run in d_v]
-        outbox = post_panels(outbox, in_panels(d_v) + in_panels(d_k))
+            if tiling.defers_dq:
+                before = Step(q.count - 1, this.k_count, this.reduction, this.ends_tile)
+        if tiling.defers_store:
+            staging = staging.commit()
+        d_k, d_v = (
+            [chunk * attention.variant.scale for chunk in d_k],
+            [with_gain(attention.dropout, chunk) for chunk in d_v],
+        )
+        staging = stage_dk_dv(staging, in_atoms(d_v) + in_atoms(d_k))
         works = works.advance()
         work = read_work(works.wait())
-    if tiling.lags:
+    if tiling.defers_dq:
         d_q = warpgroup_mma_wait(0, deps=[_start_dq(loads, exchange, before, GROUP, tiling)])
-        _finish_dq(loads, attention, exchange, outbox, d_q, before, GROUP, tiling).post()
+        _finish_dq(loads, attention, exchange, staging, d_q, before, GROUP, tiling).commit()
 
 
 @gluon.jit
 def _own_rows(pipeline: Pipeline, q: Pipeline, GROUP: gl.constexpr, DIM: gl.constexpr) -> gl.tuple:
-    return rows_of(runs_of(pipeline.buffers, slot_in_loop(pipeline, q), DIM), GROUP * MMA_ROWS, MMA_ROWS)
+    return rows_of(chunks_of(pipeline.buffers, slot_in_loop(pipeline, q), DIM), GROUP * MMA_ROWS, MMA_ROWS)
 
 
 @gluon.jit
@@ -141,51 +144,51 @@ def _score_gradients(
     d_v: gl.tuple,
     works: Pipeline,
     q: Pipeline,
-    outbox: Outbox,
+    staging: Staging,
     now: QueryStep,
     this: Step,
     GROUP: gl.constexpr,
     tiling: BackwardTiling,
 ) -> gl.tuple:
-    """P and dS. With `tiling.frugal`, P goes into dV here, and waits for dP in 16 bits."""
+    """Computes P and dS. With `tiling.low_registers` it also accumulates dV, and holds P in 16 bits meanwhile."""
     DTYPE: gl.constexpr = q.buffers.dtype
     loads, attention, d_outs = tile.loads, tile.attention, tile.loads.d_out.in_step_with(q)
     keys = _own_rows(loads.k.in_step_with(works), q, GROUP, tiling.dim)
     values = _own_rows(loads.v.in_step_with(works), q, GROUP, tiling.v_dim)
-    kq = start_dot_rows(keys, q.wait_for_runs(tiling.dim))
-    if not tiling.frugal:
-        d_p = start_dot_rows(values, d_outs.wait_for_runs(tiling.v_dim))
-    if tiling.posts_late:
-        outbox = outbox.post()
+    kq = start_mma_nt(keys, q.wait_for_chunks(tiling.dim))
+    if not tiling.low_registers:
+        d_p = start_mma_nt(values, d_outs.wait_for_chunks(tiling.v_dim))
+    if tiling.defers_store:
+        staging = staging.commit()
     shifted = is_shifted(loads, q)
     if tiling.prefetches:
         lse = for_columns(loads, q, LSE)
-    kq = warpgroup_mma_wait(0 if tiling.frugal else run_count(tiling.v_dim), deps=[kq])
+    kq = warpgroup_mma_wait(0 if tiling.low_registers else chunk_count(tiling.v_dim), deps=[kq])
     scores, derivative = masked_scores(tile, kq, shifted, q, now, GROUP)
     if not tiling.prefetches:
         lse = for_columns(loads, q, LSE)
     p = signed_p(tile, scores, lse, now)
     slope = pin(p * derivative)
-    if tiling.frugal:
+    if tiling.low_registers:
         packed = pack(slope, DTYPE)
         SAME: gl.constexpr = attention.dropout is None and attention.variant.nonlinear is None
         p = unpack(packed, DTYPE) if SAME else kept_p(tile, p)
-        d_out = d_outs.wait_for_runs(tiling.v_dim)
-        d_p = start_dot_rows(values, d_out)
-        running = start_adding(d_v, p, d_out)
-        d_p, d_v = warpgroup_mma_wait(0, deps=[d_p]), wait_for_sums(0, running)
+        d_out = d_outs.wait_for_chunks(tiling.v_dim)
+        d_p = start_mma_nt(values, d_out)
+        running = start_accumulate(d_v, p, d_out)
+        d_p, d_v = warpgroup_mma_wait(0, deps=[d_p]), wait_accumulate(0, running)
         d_outs.release()
         slope = widen(packed, DTYPE)
     else:
         if tiling.prefetches:
             delta = for_columns(loads, q, DELTA)
         p = kept_p(tile, slope if attention.variant.nonlinear is None else p)
-        d_outs.wait()  # long over, but it keeps ptxas from waiting for dP before the exponentials
+        d_outs.wait()  # dO has long arrived, but this keeps ptxas from waiting for dP before the exponentials
         d_p = warpgroup_mma_wait(0, deps=[d_p])
     loads.v.empty.arrive_if(this.ends_tile)
     if not tiling.prefetches:
         delta = for_columns(loads, q, DELTA)
-    return p, score_gradients(tile, slope, d_p, delta), d_v, outbox
+    return p, score_gradients(tile, slope, d_p, delta), d_v, staging
 
 
 @gluon.jit
@@ -197,65 +200,67 @@ def _add_gradients(
     d_s: gl.tensor,
     q: Pipeline,
     exchange: Exchange,
-    outbox: Outbox,
-    owed: Step,
+    staging: Staging,
+    pending: Step,
     GROUP: gl.constexpr,
     tiling: BackwardTiling,
 ) -> gl.tuple:
-    """dV and dK of this step, and dQ of step `owed`. dQ goes into its parcel while dK is under way."""
-    K_RUNS: gl.constexpr = run_count(tiling.dim)
+    """Accumulates this step's dV and dK, and the `pending` step's dQ, which is staged while dK's WGMMA runs."""
+    K_CHUNKS: gl.constexpr = chunk_count(tiling.dim)
     loads, d_outs = tile.loads, tile.loads.d_out.in_step_with(q)
     slot, phase = _place(exchange, q.count)
     exchange.empty.wait(phase ^ 1, slot)
     exchange.buffers.index(slot).slice(GROUP * MMA_ROWS, MMA_ROWS).store(d_s)
-    if tiling.lags:
-        d_q = _start_dq(loads, exchange, owed, GROUP, tiling)
-        dv_running = start_adding(d_v, p, d_outs.runs(tiling.v_dim))
-        dk_running = start_adding(d_k, d_s, q.runs(tiling.dim))
+    if tiling.defers_dq:
+        d_q = _start_dq(loads, exchange, pending, GROUP, tiling)
+        dv_running = start_accumulate(d_v, p, d_outs.chunks(tiling.v_dim))
+        dk_running = start_accumulate(d_k, d_s, q.chunks(tiling.dim))
         fence_async_shared()
         exchange.full.arrive(slot)
-        d_q = warpgroup_mma_wait(K_RUNS + run_count(tiling.v_dim), deps=[d_q])
-        outbox = _finish_dq(loads, tile.attention, exchange, outbox, d_q, owed, GROUP, tiling)
-        d_v = wait_for_sums(K_RUNS, dv_running)
+        d_q = warpgroup_mma_wait(K_CHUNKS + chunk_count(tiling.v_dim), deps=[d_q])
+        staging = _finish_dq(loads, tile.attention, exchange, staging, d_q, pending, GROUP, tiling)
+        d_v = wait_accumulate(K_CHUNKS, dv_running)
         d_outs.release()
     else:
-        if not tiling.frugal:
-            dv_running = start_adding(d_v, p, d_outs.runs(tiling.v_dim))
+        if not tiling.low_registers:
+            dv_running = start_accumulate(d_v, p, d_outs.chunks(tiling.v_dim))
         fence_async_shared()
         exchange.full.arrive(slot)
-        d_q = _start_dq(loads, exchange, owed, GROUP, tiling)
-        dk_running = start_adding(d_k, d_s, q.runs(tiling.dim))
-        if not tiling.frugal:
-            d_v = wait_for_sums(K_RUNS + 1, dv_running)
+        d_q = _start_dq(loads, exchange, pending, GROUP, tiling)
+        dk_running = start_accumulate(d_k, d_s, q.chunks(tiling.dim))
+        if not tiling.low_registers:
+            d_v = wait_accumulate(K_CHUNKS + 1, dv_running)
             d_outs.release()
-        d_q = warpgroup_mma_wait(K_RUNS, deps=[d_q])
-        outbox = _finish_dq(loads, tile.attention, exchange, outbox, d_q, owed, GROUP, tiling)
-    d_k = wait_for_sums(0, dk_running)
+        d_q = warpgroup_mma_wait(K_CHUNKS, deps=[d_q])
+        staging = _finish_dq(loads, tile.attention, exchange, staging, d_q, pending, GROUP, tiling)
+    d_k = wait_accumulate(0, dk_running)
     q.release()
-    if GROUP + 2 < part_count(tiling.block_q, tiling.dim):
-        d_q = _start_dq(loads, exchange, owed, GROUP + 2, tiling)
-        if tiling.posts_late:
-            outbox = outbox.post()
+    if GROUP + 2 < subtile_count(tiling.block_q, tiling.dim):
+        d_q = _start_dq(loads, exchange, pending, GROUP + 2, tiling)
+        if tiling.defers_store:
+            staging = staging.commit()
         d_q = warpgroup_mma_wait(0, deps=[d_q])
-        outbox = _finish_dq(loads, tile.attention, exchange, outbox, d_q, owed, GROUP + 2, tiling)
-    return d_k, d_v, outbox
+        staging = _finish_dq(loads, tile.attention, exchange, staging, d_q, pending, GROUP + 2, tiling)
+    return d_k, d_v, staging
 
 
 @gluon.jit
 def _place(exchange: Exchange, count: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
-    """The slot and the phase of a step's dS."""
+    """Returns the slot and the barrier phase of a step's dS."""
     return (count % exchange.full.count).to(gl.int32), (count // exchange.full.count & 1).to(gl.int32)
 
 
 @gluon.jit
-def _start_dq(loads: Loads, exchange: Exchange, owed: Step, PART: gl.constexpr, tiling: BackwardTiling) -> gl.tensor:
-    WIDTH: gl.constexpr = part_width(tiling.block_q, tiling.dim, PART)
-    slot, phase = _place(exchange, owed.count)
-    if PART < 2:
+def _start_dq(
+    loads: Loads, exchange: Exchange, pending: Step, SUBTILE: gl.constexpr, tiling: BackwardTiling
+) -> gl.tensor:
+    WIDTH: gl.constexpr = subtile_width(tiling.block_q, tiling.dim, SUBTILE)
+    slot, phase = _place(exchange, pending.count)
+    if SUBTILE < 2:
         exchange.full.wait(phase, slot)
-    d_s = exchange.buffers.index(slot).slice(part_row(tiling.block_q, PART), MMA_ROWS, dim=1)
-    k_slot = (owed.k_count % loads.k.empty.count + ((owed.count + 1) >> 31)).to(gl.int32)  # as in `slot_in_loop`
-    keys = columns_of(loads.k.buffers, k_slot, tiling.dim, part_column(tiling.block_q, PART), WIDTH)
+    d_s = exchange.buffers.index(slot).slice(subtile_row(tiling.block_q, SUBTILE), MMA_ROWS, dim=1)
+    k_slot = (pending.k_count % loads.k.empty.count + ((pending.count + 1) >> 31)).to(gl.int32)  # as in `slot_in_loop`
+    keys = columns_of(loads.k.buffers, k_slot, tiling.dim, subtile_column(tiling.block_q, SUBTILE), WIDTH)
     return start_mma(d_s.permute((1, 0)), keys)
 
 
@@ -264,17 +269,17 @@ def _finish_dq(
     loads: Loads,
     attention: Attention,
     exchange: Exchange,
-    outbox: Outbox,
+    staging: Staging,
     d_q: gl.tensor,
-    owed: Step,
-    PART: gl.constexpr,
+    pending: Step,
+    SUBTILE: gl.constexpr,
     tiling: BackwardTiling,
-) -> Outbox:
-    if not tiling.lags or owed.fate != NOTHING:
-        if PART + 2 >= part_count(tiling.block_q, tiling.dim):
-            exchange.empty.arrive(_place(exchange, owed.count)[0])
-            loads.k.empty.arrive_if(owed.ends_tile, (owed.k_count % loads.k.empty.count).to(gl.int32))
-        outbox = fill_dq(outbox, d_q, owed.fate, attention.variant.scale, PART % 2)
-        if not tiling.posts_late:
-            outbox = outbox.post()
-    return outbox
+) -> Staging:
+    if not tiling.defers_dq or pending.reduction != NOTHING:
+        if SUBTILE + 2 >= subtile_count(tiling.block_q, tiling.dim):
+            exchange.empty.arrive(_place(exchange, pending.count)[0])
+            loads.k.empty.arrive_if(pending.ends_tile, (pending.k_count % loads.k.empty.count).to(gl.int32))
+        staging = stage_dq(staging, d_q, pending.reduction, attention.variant.scale, SUBTILE % 2)
+        if not tiling.defers_store:
+            staging = staging.commit()
+    return staging

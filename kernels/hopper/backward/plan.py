@@ -25,14 +25,14 @@ from ...portable.captured_gradients import plan_captured_gradients
 from ...portable.mask_gradient import plan_mask_gradient
 from ..parts.mask_loader import staged_bytes, tma_mask_argument
 from ..parts.mbarriers import SPARE_BYTES
-from ..parts.tiles import PANEL, covered_dim, run_count, strip_width, tile_width
+from ..parts.tiles import ATOM, box_width, chunk_count, covered_dim, tile_width
 from ..parts.tma import key_tma_argument, tma_argument, tma_refusal
 from ..parts.wgmma import MMA_ROWS
 from . import row_kernels
 from .arguments import BackwardTensors, BackwardTiling
+from .dq_sums import COUNTERS, SUBTILE, subtile_count, subtile_width
 from .narrow import narrow_kernel
-from .outbox import SUM_ROW
-from .sums import COUNTERS, PART, part_count, part_width
+from .staging import SUM_ROW
 from .wide import wide_kernel
 
 
@@ -55,30 +55,30 @@ def is_wide(problem: Problem) -> bool:
 
 
 def _mask_bytes(call: Call) -> int:
-    """Of an element of a mask in shared memory, where the head dims leave room for one."""
+    """Returns the size of a mask's element in shared memory, or 0 if the head dims leave no room for a mask there."""
     return staged_bytes(call) if tile_width(max(call.problem.head_dim, call.problem.v_dim)) <= 128 else 0
 
 
 def tiling_of(problem: Problem, config: Config, mask_bytes: int = 0) -> BackwardTiling:
-    """Registers and shared memory are both full, so the head dims leave no choice."""
+    """Derives the tiling from the head dims. Registers and shared memory are both full, so there is nothing to tune."""
     dim, v_dim, steps = covered_dim(problem.head_dim), covered_dim(problem.v_dim), (config.block_q, config.stages)
     if is_wide(problem):
         return BackwardTiling(dim, v_dim, 64, *steps, counted=problem.deterministic)
     counted = problem.deterministic or (problem.keys <= LONGEST_COUNTED and not problem.is_custom)
     if config.block_q == 128:
-        return BackwardTiling(dim, v_dim, 128, *steps, counted, lags=True, posts_late=not counted)
-    dim = max(dim, covered_dim(PART.value + 1))  # so that each warp group has a part of dQ
+        return BackwardTiling(dim, v_dim, 128, *steps, counted, defers_dq=True, defers_store=not counted)
+    dim = max(dim, covered_dim(SUBTILE.value + 1))  # so that each warp group has a subtile of dQ
     width = tile_width(dim) + tile_width(v_dim)
     # Triton hands the roles their arguments through shared memory, of which the widest tiles leave a few bytes.
     few_arguments = not (problem.score_terms or problem.is_custom or problem.dropout)
-    spare_parcels = 2 + (256 - width) // 32 - mask_bytes if width <= 256 else int(few_arguments)
+    spare_slots = 2 + (256 - width) // 32 - mask_bytes if width <= 256 else int(few_arguments)
     return replace(
         BackwardTiling(dim, v_dim, 128, *steps, counted),
-        frugal=dim + v_dim > 256,
+        low_registers=dim + v_dim > 256,
         prefetches=dim + v_dim <= 192,
-        posts_late=dim + v_dim != 256,
-        first_parcels=1 + (spare_parcels > 0),
-        second_parcels=1 + (spare_parcels > 1),
+        defers_store=dim + v_dim != 256,
+        first_slots=1 + (spare_slots > 0),
+        second_slots=1 + (spare_slots > 1),
     )
 
 
@@ -139,7 +139,7 @@ class Backward(Kernel):
 
         sweep = tensors, with_lists, schedule, Pointer(COUNTER), tiling.argument()
         kernel, rewrites = (wide_kernel, []) if wide else (narrow_kernel, [drop_group_syncs])
-        if run_count(tiling.dim) > 1 or run_count(tiling.v_dim) > 1:
+        if chunk_count(tiling.dim) > 1 or chunk_count(tiling.v_dim) > 1:
             rewrites.append(share_operands)
         options = {"registers": 168, "spare_shared": SPARE_BYTES, "ptxas_options": FEWER_REGISTERS, "pdl": True}
         plan.add(
@@ -147,13 +147,15 @@ class Backward(Kernel):
         )
 
         if cleared:
-            parts = slots * part_count(tiling.block_q, tiling.dim)
-            plan.add(row_kernels.finish_kernel, parts, scratch, d_q, call.scale, attention.batch, by_queries, pdl=True)
+            subtiles = slots * subtile_count(tiling.block_q, tiling.dim)
+            plan.add(
+                row_kernels.finish_kernel, subtiles, scratch, d_q, call.scale, attention.batch, by_queries, pdl=True
+            )
         if with_lists.lists is not None:
             hidden = rows_argument(split.d_k), rows_argument(split.d_v), attention.batch, schedule, with_lists.lists
             plan.add(row_kernels.clear_hidden_kernel, schedule.tiles, *hidden, pdl=True)
         plan_head_sums(plan, call, split, pdl=True)
-        if with_lists.lists is None and _hides_keys(call):  # after the sums, which take in whatever lay at those keys
+        if with_lists.lists is None and _hides_keys(call):  # last, since the head sums add up garbage at those keys
             schedule = schedule_argument(call, device, "k", MMA_ROWS.value, problem.kv_heads)
             unseen = *rows_arguments(call, "d_k", "d_v"), attention.batch, schedule, None
             plan.add(row_kernels.clear_hidden_kernel, schedule.tiles, *unseen, pdl=True)
@@ -171,26 +173,26 @@ def _tensors(
     counters: Pointer | None,
     split: HeadSplits,
 ) -> BackwardTensors:
-    views, varlen, panel = call.views, call.problem.varlen, (MMA_ROWS.value, PANEL.value)
-    strips = strip_width(tiling.dim), strip_width(tiling.v_dim)
-    q, d_out = (tma_argument(views[n], tiling.block_q, strips[i], varlen) for i, n in enumerate(("q", "d_out")))
-    k, v = (key_tma_argument(call, views[n], tiling.block_k, strips[i]) for i, n in enumerate("kv"))
+    views, varlen, atom = call.views, call.problem.varlen, (MMA_ROWS.value, ATOM.value)
+    box_widths = box_width(tiling.dim), box_width(tiling.v_dim)
+    q, d_out = (tma_argument(views[n], tiling.block_q, box_widths[i], varlen) for i, n in enumerate(("q", "d_out")))
+    k, v = (key_tma_argument(call, views[n], tiling.block_k, box_widths[i]) for i, n in enumerate("kv"))
     if is_wide(call.problem):
         gradients = Pointer(sums, aligned=True), None, rows_argument(split.d_k), rows_argument(split.d_v)
     else:
-        narrowest = part_width(tiling.block_q, tiling.dim, part_count(tiling.block_q, tiling.dim) - 1)
-        box = PART.value * narrowest // SUM_ROW.value, SUM_ROW.value
-        d_q = tma_argument(views["d_q"], *panel, varlen) if tiling.counted else None
-        d_k, d_v = (key_tma_argument(call, view, *panel) for view in (split.d_k, split.d_v))
+        narrowest = subtile_width(tiling.block_q, tiling.dim, subtile_count(tiling.block_q, tiling.dim) - 1)
+        box = SUBTILE.value * narrowest // SUM_ROW.value, SUM_ROW.value
+        d_q = tma_argument(views["d_q"], *atom, varlen) if tiling.counted else None
+        d_k, d_v = (key_tma_argument(call, view, *atom) for view in (split.d_k, split.d_v))
         gradients = TensorMap(sums, box, gl.NVMMASharedLayout(0, 32)), d_q, d_k, d_v  # type: ignore[assignment]
     slots = TensorMap(statistics, (STATISTICS.value, tiling.block_q), gl.NVMMASharedLayout(0, 32))
-    in_turn, heads = int(call.problem.deterministic), call.problem.group // split.splits
+    deterministic, heads = int(call.problem.deterministic), call.problem.group // split.splits
     mask = tma_mask_argument(call, tiling.block_q, MMA_ROWS.value) if _mask_bytes(call) else None
-    return BackwardTensors(q, k, v, d_out, mask, *gradients, slots, counters, in_turn, by_queries, heads)
+    return BackwardTensors(q, k, v, d_out, mask, *gradients, slots, counters, deterministic, by_queries, heads)
 
 
 def _swept_bytes(problem: Problem) -> int:
-    """Of one head's Q, dO and dQ accumulator."""
+    """Returns the bytes of Q, dO and the sums of dQ that a sweep over one head touches."""
     return 8 * problem.queries * problem.head_dim
 
 

@@ -10,7 +10,7 @@ from ...common.prepare import STATISTICS
 from ...common.scheduler import Schedule, first_slot
 from ...common.sequences import Sequence, find_sequence, readable_keys
 from ..parts.compat import tma_load
-from ..parts.mask_loader import PARTS, load_mask, mask_buffers
+from ..parts.mask_loader import SUBTILES, load_mask, mask_buffers
 from ..parts.pipeline import tma_pipeline
 from ..parts.scheduler import IDLE, STOP, Work, find_work, next_index, publish, work_pipeline
 from .arguments import BackwardArguments, BackwardTensors, BackwardTiling, Loads
@@ -18,7 +18,7 @@ from .arguments import BackwardArguments, BackwardTensors, BackwardTiling, Loads
 
 @gluon.jit
 def allocate_loads(tensors: BackwardTensors, free: gl.tuple, tiling: BackwardTiling) -> Loads:
-    """`free` holds the barriers of the five pipelines."""
+    """Allocates the five pipelines that the producer fills. `free` holds their empty barriers."""
     k = tma_pipeline(tensors.k, tiling.block_k, tiling.dim, free[1])
     v = tma_pipeline(tensors.v, tiling.block_k, tiling.v_dim, free[2])
     q = tma_pipeline(tensors.q, tiling.block_q, tiling.dim, free[3])
@@ -32,7 +32,7 @@ def allocate_loads(tensors: BackwardTensors, free: gl.tuple, tiling: BackwardTil
 
 @gluon.jit
 def blocks_to_sweep(arguments: BackwardArguments, sequence: Sequence, work: Work, tiling: BackwardTiling) -> Blocks:
-    """Never none, since the scheduler passes over a tile that no query sees."""
+    """Returns a tile's query blocks. There is at least one, since the scheduler skips a tile that no query sees."""
     blocks = query_blocks(arguments.attention.batch, sequence, work.start, tiling.block_k, tiling.block_q)
     return listed(arguments.attention.lists, sequence, work.head * arguments.tensors.heads, work.start, blocks)
 
@@ -54,7 +54,9 @@ def produce(arguments: BackwardArguments, schedule: Schedule, counter: gl.tensor
         for n in range(gl.where(kind == STOP, 0, block_count(blocks) * tensors.heads)):
             first_query = now.block * tiling.block_q
             if mask is not None and (now.entry & MASKED) != 0:
-                q.load(tensors.q, sequence.q, now.head, first_query, MORE + PARTS * mask.descriptor.block_type.nbytes)
+                q.load(
+                    tensors.q, sequence.q, now.head, first_query, MORE + SUBTILES * mask.descriptor.block_type.nbytes
+                )
                 load_mask(mask, loads.mask, q, (work.number, now.head, first_query, work.start), True)
             else:
                 q.load(tensors.q, sequence.q, now.head, first_query, MORE)
@@ -62,12 +64,12 @@ def produce(arguments: BackwardArguments, schedule: Schedule, counter: gl.tensor
             tma_load(tensors.statistics, [slot * STATISTICS, 0], q.full_barrier(), loads.statistics.index(q.slot()))
             loads.d_out.in_step_with(q).load(tensors.d_out, sequence.q, now.head, first_query)
             q = q.advance()
-            if n == 0:  # these buffers come free last, so they are filled in the order that they do
+            if n == 0:  # K and V come free later than Q and dO, and are loaded in the order that they do
                 keys, kv_head = readable_keys(sequence), first_head // batch.group
-                if tiling.lags:
+                if tiling.defers_dq:
                     loads.k.in_step_with(works).load(tensors.k, keys, kv_head, work.start)
                 loads.v.in_step_with(works).load(tensors.v, keys, kv_head, work.start)
-                if not tiling.lags:
+                if not tiling.defers_dq:
                     loads.k.in_step_with(works).load(tensors.k, keys, kv_head, work.start)
             now = next_query_step(batch, blocks, now, first_head, tensors.heads)
         works = works.advance()

@@ -21,14 +21,14 @@ from ...common.variant import (
     visible_derivative,
 )
 from ..parts.compat import reinterpret
-from ..parts.mask_loader import mask_part
+from ..parts.mask_loader import mask_subtile
 from ..parts.pipeline import Pipeline
 from ..parts.scheduler import Work
 from ..parts.warps import in_every_thread
 from ..parts.wgmma import accumulator, diagonals, mma_layout, round_positive
 from .arguments import BackwardArguments, BackwardTensors, BackwardTiling, Loads
+from .dq_sums import Neighbours, find_neighbours
 from .producer import blocks_to_sweep
-from .sums import Neighbours, find_neighbours
 
 
 class KeyTile(NamedTuple):
@@ -41,13 +41,13 @@ class KeyTile(NamedTuple):
     sequence: Sequence
     blocks: Blocks
     neighbours: Neighbours
-    first_key: gl.tensor  # of this warp group
+    first_key: gl.tensor  # the first of this warp group's keys
     key_bias: gl.tensor
 
 
 @gluon.jit
 def describe_tile(arguments: BackwardArguments, work: Work, FIRST: gl.constexpr, tiling: BackwardTiling) -> gl.tuple:
-    """The fields of `KeyTile` from `work` on. This warp group's keys begin `FIRST` into the tile."""
+    """Returns the fields of `KeyTile` from `work` on. This warp group's keys begin `FIRST` keys into the tile."""
     attention, sequence = arguments.attention, find_sequence(arguments.attention.batch, work.number)
     blocks = blocks_to_sweep(arguments, sequence, work, tiling)
     neighbours = find_neighbours(attention.batch, sequence, work.start, tiling.block_k, tiling.block_q)
@@ -58,7 +58,7 @@ def describe_tile(arguments: BackwardArguments, work: Work, FIRST: gl.constexpr,
 
 @gluon.jit
 def slot_in_loop(pipeline: Pipeline, q: Pipeline) -> gl.tensor:
-    """Of K or V. If it saw that the slot stays the same, the compiler would hoist and spill forty WGMMA descriptors."""
+    """Returns K's or V's slot, disguised as varying, or the compiler would hoist and spill forty WGMMA descriptors."""
     return pipeline.slot() + (q.count >> 31).to(gl.int32)
 
 
@@ -70,16 +70,16 @@ def _statistic(loads: Loads, q: Pipeline, WHICH: gl.constexpr) -> Smem:
 
 
 @gluon.constexpr_function
-def _in_fours(size: int) -> gl.DistributedLinearLayout:
+def _interleaved(size: int) -> gl.DistributedLinearLayout:
     registers = [[1], [2], *([1 << bit] for bit in range(4, size.bit_length() - 1))]
     return gl.DistributedLinearLayout(registers, [[4], [8], [0], [0], [0]], [[0], [0]], [], [size])
 
 
 @gluon.jit
 def for_columns(loads: Loads, q: Pipeline, WHICH: gl.constexpr) -> gl.tensor:
-    """A statistic of the queries in the slot. They are stored so that a thread loads four of its own at once."""
+    """Loads one statistic of the slot's queries, as a row. They are interleaved, so one load gets a thread four."""
     SIZE: gl.constexpr = loads.statistics.shape[2]
-    stored = _statistic(loads, q, WHICH).load(_in_fours(SIZE))
+    stored = _statistic(loads, q, WHICH).load(_interleaved(SIZE))
     values = stored.reshape(SIZE // 16, 4, 2, 2).permute(0, 2, 1, 3).reshape(SIZE)
     return gl.convert_layout(values, gl.SliceLayout(0, mma_layout(SIZE)), assert_trivial=True)[None, :]
 
@@ -93,7 +93,7 @@ def is_shifted(loads: Loads, q: Pipeline) -> gl.tensor:
 def masked_scores(
     tile: KeyTile, kq: gl.tensor, shifted: gl.tensor, q: Pipeline, now: QueryStep, GROUP: gl.constexpr
 ) -> tuple[gl.tensor, gl.tensor]:
-    """The scores, and their derivative."""
+    """Returns the scores, and their derivative."""
     attention, first_query = tile.attention, now.block * kq.shape[1]
     rows, columns = indices(kq)
     keys = tile.first_key + rows
@@ -101,7 +101,7 @@ def masked_scores(
     distance = None if attention.variant.score_mod is None else -diagonals(kq, tile.first_key - first_query)
     scores, derivative = modify_scores(attention.variant, kq, at, distance)
     scores = add_key_bias(attention.variant, scores, tile.key_bias)
-    staged = None if tile.tensors.mask is None else mask_part(tile.loads.mask, q, GROUP).permute((1, 0))
+    staged = None if tile.tensors.mask is None else mask_subtile(tile.loads.mask, q, GROUP).permute((1, 0))
     scores, at_edge = mask_step(attention, tile.blocks, now, scores, at, staged)
     if shifted | at_edge:
         scores = hide_absent_queries(attention.variant, scores, at)
@@ -114,7 +114,7 @@ def masked_scores(
 
 @gluon.jit
 def signed_p(tile: KeyTile, scores: gl.tensor, lse: gl.tensor, now: QueryStep) -> gl.tensor:
-    """P, with a minus sign on the elements that dropout drops."""
+    """Returns P, negated where dropout drops it. The sign carries the dropout mask, which so takes no registers."""
     attention = tile.attention
     rows, columns = indices(scores)
     p = gl.exp2(scores * attention.variant.to_log2 - lse)
@@ -126,14 +126,14 @@ def signed_p(tile: KeyTile, scores: gl.tensor, lse: gl.tensor, now: QueryStep) -
 
 @gluon.jit
 def kept_p(tile: KeyTile, p: gl.tensor) -> gl.tensor:
-    """What is left of the signed P after dropout, rounded for dV."""
+    """Applies dropout to the signed P, and rounds it for dV's WGMMA."""
     DTYPE: gl.constexpr = tile.loads.q.buffers.dtype
     return p.to(DTYPE) if tile.attention.dropout is None else round_positive(p, DTYPE)
 
 
 @gluon.jit
 def score_gradients(tile: KeyTile, slope: gl.tensor, d_p: gl.tensor, delta: gl.tensor) -> gl.tensor:
-    """dS. `slope` is the signed P times the scores' derivative."""
+    """Returns dS, rounded. `slope` is the signed P times the scores' derivative."""
     if tile.attention.dropout is None:
         d_s = slope * (d_p - delta)
     else:

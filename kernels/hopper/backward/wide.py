@@ -1,8 +1,8 @@
 """The backward kernel for wider head dims: a program owns 64 keys, and sweeps the queries that see them.
 
 One gradient of that width fills a warp group's registers. So the first group recomputes P and keeps dV, and the second
-turns P into dS and keeps dK. Each computes two parts of dQ, a step late, so that it has a WGMMA under way whenever it
-does arithmetic. Shared memory is full, so gradients leave straight from registers.
+turns P into dS and keeps dK. Each computes two subtiles of dQ, a step late, so that it has a WGMMA under way whenever
+it does arithmetic. Shared memory is full, so gradients leave straight from registers.
 """
 
 from typing import NamedTuple
@@ -22,18 +22,19 @@ from ..parts.mbarriers import Barriers, allocate_barriers
 from ..parts.pipeline import Pipeline
 from ..parts.scheduler import STOP, WORK_SLOTS, read_work
 from ..parts.tiles import (
-    PANEL,
+    ATOM,
     accumulators,
+    chunk_count,
+    chunks_of,
     columns_of,
-    run_count,
-    runs_of,
-    start_adding,
-    start_dot_rows,
-    wait_for_sums,
+    start_accumulate,
+    start_mma_nt,
+    wait_accumulate,
 )
 from ..parts.warps import own_warp
 from ..parts.wgmma import MMA_ROWS, start_mma
 from .arguments import BackwardArguments, BackwardTensors, BackwardTiling
+from .dq_sums import COUNTERS, count_keys, subtile_count, subtile_offset, subtile_width, wait_for_keys
 from .producer import allocate_loads, produce
 from .scores import (
     KeyTile,
@@ -46,7 +47,6 @@ from .scores import (
     signed_p,
     slot_in_loop,
 )
-from .sums import COUNTERS, count_keys, part_count, part_offset, part_width, wait_for_keys
 
 P_READY, DS_READY = (gl.constexpr(index) for index in range(2))
 
@@ -108,9 +108,9 @@ def _consume(arguments: BackwardArguments, exchange: Exchange, GROUP: gl.constex
         _add_dq(tile, first, before, 2 * GROUP, tiling)
         _add_dq(tile, second, before, 2 * GROUP + 1, tiling)
         if GROUP == 0:
-            _store(tile, tensors.d_v, [with_gain(attention.dropout, run) for run in total])
+            _store(tile, tensors.d_v, [with_gain(attention.dropout, chunk) for chunk in total])
         else:
-            _store(tile, tensors.d_k, [run * attention.variant.scale for run in total])
+            _store(tile, tensors.d_k, [chunk * attention.variant.scale for chunk in total])
         works = works.advance()
         work = read_work(works.wait())
 
@@ -119,20 +119,20 @@ def _consume(arguments: BackwardArguments, exchange: Exchange, GROUP: gl.constex
 def _start_dq(
     tile: KeyTile, exchange: Exchange, q: Pipeline, NUMBER: gl.constexpr, tiling: BackwardTiling
 ) -> gl.tensor:
-    """Part `NUMBER` of dQ of the step before. For one past the head dim, the narrowest WGMMA keeps the count."""
-    REAL: gl.constexpr = NUMBER < part_count(MMA_ROWS, tiling.dim)
-    WIDTH: gl.constexpr = part_width(MMA_ROWS, tiling.dim, NUMBER) if REAL else 16
+    """Starts subtile `NUMBER` of the last step's dQ. Past the head dim it starts a dummy, so that wait counts hold."""
+    REAL: gl.constexpr = NUMBER < subtile_count(MMA_ROWS, tiling.dim)
+    WIDTH: gl.constexpr = subtile_width(MMA_ROWS, tiling.dim, NUMBER) if REAL else 16
     before, k = ((q.count - 1) & 1).to(gl.int32), tile.loads.k
     if NUMBER % 2 == 0:
         exchange.ready.wait(before, DS_READY)
-    keys = columns_of(k.buffers, slot_in_loop(k, q), tiling.dim, NUMBER * PANEL if REAL else 0, WIDTH)
+    keys = columns_of(k.buffers, slot_in_loop(k, q), tiling.dim, NUMBER * ATOM if REAL else 0, WIDTH)
     return start_mma(exchange.d_s.index(before).permute((1, 0)), keys)
 
 
 @gluon.jit
 def _add_dq(tile: KeyTile, d_q: gl.tensor, step: QueryStep, NUMBER: gl.constexpr, tiling: BackwardTiling) -> None:
-    """A sum is counted only to fix its order. Each warp has one counter for both its parts."""
-    PARTS: gl.constexpr = part_count(MMA_ROWS, tiling.dim)
+    """Adds a subtile to dQ's sums. Counters serve only to fix the order here, and a warp has one for both subtiles."""
+    SUBTILES: gl.constexpr = subtile_count(MMA_ROWS, tiling.dim)
     TEXT: gl.constexpr = "red.global.add.v4.f32 [$4], {$8, $9, $10, $11};"
     tensors, first_key = tile.tensors, tile.work.start
     rows, columns = indices(d_q)
@@ -140,16 +140,18 @@ def _add_dq(tile: KeyTile, d_q: gl.tensor, step: QueryStep, NUMBER: gl.constexpr
     slot = (first + step.block).to(gl.int64)
     start = tensors.dq_sums + slot * (MMA_ROWS * tiling.dim) + ((rows & 48) * 8 + (rows & 7) * 16)
     at = (
-        start[:, None] + ((columns & 6) * 2)[None, :] + (part_offset(tiling.dim, NUMBER) + (columns & -8) * 64)[None, :]
+        start[:, None]
+        + ((columns & 6) * 2)[None, :]
+        + (subtile_offset(tiling.dim, NUMBER) + (columns & -8) * 64)[None, :]
     )
-    if NUMBER < PARTS and step.block >= 0:
+    if NUMBER < SUBTILES and step.block >= 0:
         if tiling.counted:
             counter = tensors.counters + slot * COUNTERS + own_warp() % COUNTERS
             has_earlier = step.block < tile.neighbours.earlier_end
             if NUMBER % 2 == 0 and has_earlier:
                 wait_for_keys(counter, first_key)
         gl.inline_asm_elementwise(TEXT, "=r,=r,=r,=r,l,l,l,l,f,f,f,f", [at.to(gl.int64), d_q], gl.int32, False, 4)
-        if tiling.counted and (NUMBER % 2 == 1 or NUMBER == PARTS - 1):
+        if tiling.counted and (NUMBER % 2 == 1 or NUMBER == SUBTILES - 1):
             count_keys(counter, first_key, has_earlier, MMA_ROWS)
 
 
@@ -164,7 +166,7 @@ def _dv_step(
     tiling: BackwardTiling,
 ) -> gl.tuple:
     k, d_outs = tile.loads.k, tile.loads.d_out.in_step_with(q)
-    kq = start_dot_rows(runs_of(k.buffers, slot_in_loop(k, q), tiling.dim), q.wait_for_runs(tiling.dim))
+    kq = start_mma_nt(chunks_of(k.buffers, slot_in_loop(k, q), tiling.dim), q.wait_for_chunks(tiling.dim))
     d_q = _start_dq(tile, exchange, q, 0, tiling)
     shifted = is_shifted(tile.loads, q)
     scores, derivative = masked_scores(tile, warpgroup_mma_wait(1, deps=[kq]), shifted, q, now, 0)
@@ -173,12 +175,12 @@ def _dv_step(
     exchange.ready.arrive(P_READY)
     q.release()
 
-    p, d_out = kept_p(tile, p), d_outs.wait_for_runs(tiling.v_dim)
+    p, d_out = kept_p(tile, p), d_outs.wait_for_chunks(tiling.v_dim)
     d_q = warpgroup_mma_wait(0, deps=[d_q])
-    running = start_adding(d_v, p, d_out)
+    running = start_accumulate(d_v, p, d_out)
     next_d_q = _start_dq(tile, exchange, q, 1, tiling)
     _add_dq(tile, d_q, before, 0, tiling)
-    d_v = wait_for_sums(1, running)
+    d_v = wait_accumulate(1, running)
     d_outs.release()
     _add_dq(tile, warpgroup_mma_wait(0, deps=[next_d_q]), before, 1, tiling)
     return d_v
@@ -190,30 +192,30 @@ def _dk_step(
 ) -> gl.tuple:
     v, d_outs, parity = tile.loads.v, tile.loads.d_out.in_step_with(q), (q.count & 1).to(gl.int32)
     d_q = _start_dq(tile, exchange, q, 2, tiling)
-    d_p = start_dot_rows(runs_of(v.buffers, slot_in_loop(v, q), tiling.v_dim), d_outs.wait_for_runs(tiling.v_dim))
-    _add_dq(tile, warpgroup_mma_wait(run_count(tiling.v_dim), deps=[d_q]), before, 2, tiling)
+    d_p = start_mma_nt(chunks_of(v.buffers, slot_in_loop(v, q), tiling.v_dim), d_outs.wait_for_chunks(tiling.v_dim))
+    _add_dq(tile, warpgroup_mma_wait(chunk_count(tiling.v_dim), deps=[d_q]), before, 2, tiling)
     d_p = warpgroup_mma_wait(0, deps=[d_p])
     d_outs.release()
 
-    queries = q.wait_for_runs(tiling.dim)
+    queries = q.wait_for_chunks(tiling.dim)
     exchange.ready.wait(parity, P_READY)
     d_s = score_gradients(tile, exchange.p.load(d_p.type.layout), d_p, for_columns(tile.loads, q, DELTA))
     exchange.d_s.index(parity).store(d_s)
-    running = start_adding(d_k, d_s, queries)
+    running = start_accumulate(d_k, d_s, queries)
     d_q = _start_dq(tile, exchange, q, 3, tiling)
     fence_async_shared()
     exchange.ready.arrive(DS_READY)
-    d_k = wait_for_sums(1, running)
+    d_k = wait_accumulate(1, running)
     q.release()
     _add_dq(tile, warpgroup_mma_wait(0, deps=[d_q]), before, 3, tiling)
     return d_k
 
 
 @gluon.jit
-def _store(tile: KeyTile, target: Rows, runs: gl.tuple) -> None:
-    for run in gl.static_range(len(runs)):
-        rows, columns = indices(runs[run])
-        keys, columns = tile.first_key + rows, run * PANEL + columns
+def _store(tile: KeyTile, target: Rows, chunks: gl.tuple) -> None:
+    for chunk in gl.static_range(len(chunks)):
+        rows, columns = indices(chunks[chunk])
+        keys, columns = tile.first_key + rows, chunk * ATOM + columns
         at = address_in(target, tile.sequence.k, keys, tile.work.head)[:, None] + columns[None, :]
         valid = (keys < tile.sequence.key_end)[:, None] & (columns < target.dim)[None, :]
-        gl.store(at, runs[run].to(at.dtype.element_ty), valid)
+        gl.store(at, chunks[chunk].to(at.dtype.element_ty), valid)

@@ -19,8 +19,8 @@ class DecodeTiling(Tiling):
     stages: int
     width: int
     fp8: bool
-    transposed: bool
-    has_v_producer: bool  # the prefetching warp goes on to load V, since one is too slow for small pages
+    swap_ab: bool
+    has_v_producer: bool  # the prefetching warp goes on to load V, since one warp is too slow for small pages
     producer_registers: int
 
 
@@ -28,7 +28,7 @@ class DecodeSmem(NamedTuple):
     k: Pipeline
     v: Pipeline
     q: Smem
-    p: Smem  # only if transposed
+    p: Smem  # only under swap-AB
 
 
 class DecodeArguments(NamedTuple):

@@ -12,7 +12,7 @@ from ...common.gluon_base import Smem
 
 @gluon.jit
 def widen_pairs(buffer: Smem, AXIS: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
-    """The pairs lie along `AXIS`, which doubles."""
+    """Loads FP8 pairs as fp16. The pairs lie along `AXIS`, whose length doubles."""
     TEXT: gl.constexpr = (
         "{ .reg .b32 sorted; .reg .b16 even, odd; prmt.b32 sorted, $2, 0, 0x3120; mov.b32 {even, odd}, sorted;"
         " cvt.rn.f16x2.e4m3x2 $0, even; cvt.rn.f16x2.e4m3x2 $1, odd; }"
@@ -27,14 +27,14 @@ def widen_pairs(buffer: Smem, AXIS: gl.constexpr, LAYOUT: gl.constexpr) -> gl.te
 
 @gluon.jit
 def widened_columns(places: gl.tensor) -> gl.tensor:
-    """The column that each place of a widened tile holds."""
+    """Returns the original column of each position in a widened tile."""
     HALF: gl.constexpr = places.shape[0] // 2
     return places % HALF * 2 + places // HALF
 
 
 @gluon.jit
 def fit_to_fp16(q: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
-    """Each row scaled by a power of two into fp16's range, and the factor that undoes that. bf16 fits exactly."""
+    """Scales each row by a power of two into fp16's range, which is exact for bf16. Also returns the inverse factor."""
     q = q.to(gl.float32)
     exponent = gl.maximum(gl.max(gl.abs(q), 1).to(gl.int32, bitcast=True) >> 23, 20) - 14
     down, up = (exponent << 23).to(gl.float32, bitcast=True), (254 - exponent << 23).to(gl.float32, bitcast=True)

@@ -1,8 +1,8 @@
 """The Hopper decode kernel: a producer warp streams a split of the cache, and one consumer warp group attends.
 
-A WGMMA has 64 rows, and decoding mostly has only a few. So both are transposed: the scores are K Qᵀ, [keys, rows], and
-the output is Vᵀ P, [dim, rows]. upright.py is for more rows. The producer runs ahead across sequences, so memory stays
-busy while the consumer finishes one and starts the next. A third warp only prefetches.
+A WGMMA has 64 rows, and decoding mostly has only a few. So both WGMMAs swap their operands (swap-AB): the scores are K
+Qᵀ, [keys, rows], and the output is Vᵀ P, [dim, rows]. plain_layout.py is for more rows. The producer runs ahead across
+sequences, so memory stays busy while the consumer finishes one and starts the next. A third warp prefetches.
 """
 
 from triton.experimental import gluon
@@ -11,7 +11,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from ...common import split_kv
 from ...common.blocks import visible_keys
-from ...common.faults import OFFSETS, entries_of_a_step, hide_absent_pages
+from ...common.faults import OFFSETS, entries_per_step, hide_absent_pages
 from ...common.gluon_base import Smem, indices, sync_warps
 from ...common.kv_layout import descale, descale_scores
 from ...common.numerics import INF
@@ -29,8 +29,8 @@ from ..parts.warps import in_every_thread
 from ..parts.wgmma import mma_layout
 from .arguments import DecodeArguments, DecodeSmem, DecodeTiling
 from .fp8 import fit_to_fp16, widen_pairs, widened_columns
+from .plain_layout import attend_plain_layout
 from .prefetch import prefetch_split
-from .upright import attend_upright
 
 
 @gluon.jit
@@ -42,7 +42,7 @@ def decode_kernel(arguments: DecodeArguments, early_batch: Batch, tiling: Decode
     v = tma_pipeline(arguments.kv.v, tiling.block_k, COLUMNS, v_free)
     q = gl.allocate_shared_memory(DTYPE, [tiling.rows, tiling.width], gl.NVMMASharedLayout(128, 16))
     p = q
-    if tiling.transposed:
+    if tiling.swap_ab:
         p = gl.allocate_shared_memory(DTYPE, [tiling.rows, tiling.block_k], gl.NVMMASharedLayout(128, 16))
     smem = DecodeSmem(k, v, q, p)
     fence_async_shared()
@@ -78,7 +78,7 @@ def has_disordered_offsets(batch: Batch) -> gl.tensor:
 def next_checked_segment(arguments: DecodeArguments, split: Split, disordered: gl.tensor) -> tuple[Segment, Split]:
     splits, batch = arguments.splits, arguments.attention.batch
     segment, split = split_kv.next_segment(splits, batch, split)
-    places = _one_each(entries_of_a_step(arguments.kv.layout.page_size))
+    places = _one_each(entries_per_step(arguments.kv.layout.page_size))
     return split_kv.checked(splits, arguments.kv.layout, batch, segment, disordered, places), split
 
 
@@ -117,7 +117,7 @@ def _consume(arguments: DecodeArguments, smem: DecodeSmem, tiling: DecodeTiling)
     split, disordered, k = find_own_split(splits, batch), has_disordered_offsets(batch), smem.k
     while split_kv.has_work(batch, split):
         segment, split = next_checked_segment(arguments, split, disordered)
-        if tiling.transposed:
+        if tiling.swap_ab:
             factor = _load_queries(arguments, smem.q, segment, tiling)
             state = _empty_softmax(segment.sequence, tiling.rows, tiling.block_k, tiling.width)
             for n in range(segment.first, segment.end):
@@ -128,14 +128,14 @@ def _consume(arguments: DecodeArguments, smem: DecodeSmem, tiling: DecodeTiling)
             total = Softmax(state.row_max, gl.sum(state.row_sum, 0), state.out)
             _store_results(arguments, segment, total, rows, heads, tiling)
         else:
-            sync_warps()  # all are done with the last segment's Q
+            sync_warps()  # all warps must be done with the last segment's Q
             _load_queries(arguments, smem.q, segment, tiling)
-            k = attend_upright(arguments, smem, k, segment, tiling)
+            k = attend_plain_layout(arguments, smem, k, segment, tiling)
 
 
 @gluon.jit
 def _empty_softmax(sequence: Sequence, ROWS: gl.constexpr, BLOCK_K: gl.constexpr, WIDTH: gl.constexpr) -> Softmax:
-    """Its `row_sum` is [keys, rows], and is added up only at the end. That spares an exchange between warps."""
+    """Its `row_sum` is [keys, rows] and is reduced only at the end, which saves each step a reduction across warps."""
     LAYOUT: gl.constexpr = mma_layout(ROWS)
     row_max = gl.full([ROWS], -INF, gl.float32, gl.SliceLayout(0, LAYOUT))
     row_sum = initial_sums(sequence, gl.zeros([BLOCK_K, ROWS], gl.float32, LAYOUT))
@@ -171,7 +171,7 @@ def _load_queries(arguments: DecodeArguments, buffer: Smem, segment: Segment, ti
 
 @gluon.jit
 def _multiply(pipeline: Pipeline, b: Smem, total: gl.tensor, IS_V: gl.constexpr, tiling: DecodeTiling) -> gl.tensor:
-    """K Qᵀ, or `total` + Vᵀ P, with the pipeline's block, which is then released."""
+    """Computes K Qᵀ, or `total` + Vᵀ P, with the block in the pipeline's slot, and then releases the slot."""
     a = matrix(pipeline.wait())
     if IS_V:
         a = a.permute((1, 0))
@@ -194,7 +194,7 @@ def _attend(
     factor: gl.tensor,
     tiling: DecodeTiling,
 ) -> Softmax:
-    """One step of the online softmax. Every block counts as partial."""
+    """Does one step of the online softmax under swap-AB. Every block is masked as if it were partial."""
     attention = arguments.attention
     variant, kq = attention.variant, _multiply(k, smem.q, gl.zeros_like(state.row_sum), False, tiling)
     if tiling.fp8:  # an FMA, so that it is not fused with the subtraction of the maximum
@@ -225,7 +225,7 @@ def _store_results(
     heads: gl.tensor,
     tiling: DecodeTiling,
 ) -> None:
-    """The output if the segment is a whole sequence, and else a partial result for the combine kernel."""
+    """Stores the output if the segment is a whole sequence, and else a partial result for the combine kernel."""
     WIDTH: gl.constexpr = padded(arguments.out.dim)
     splits, attention, valid = arguments.splits, arguments.attention, (rows < segment.queries.length)[None, :]
     out = descale(arguments.kv.layout.v_descale, segment.sequence.number, split_kv.own_kv_head(splits), state.out)

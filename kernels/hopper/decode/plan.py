@@ -26,7 +26,7 @@ from .kernel import decode_kernel
 from .prefetch import early_batch
 
 MOST_STAGES = 8
-MOST_TRANSPOSED = 32  # rows
+MOST_SWAP_AB_ROWS = 32  # with more rows, the plain layout is faster
 
 
 @dataclass(frozen=True)
@@ -36,21 +36,21 @@ class Config:
     programs_per_sm: int  # sets the number of splits
 
 
-def is_upright(problem: Problem) -> bool:
-    """An FP8 cache is widened in registers, so it must be a WGMMA's first operand."""
-    return problem.queries * problem.group > MOST_TRANSPOSED and not problem.fp8_cache
+def has_plain_layout(problem: Problem) -> bool:
+    """An FP8 cache always needs swap-AB: it is widened in registers, and only a WGMMA's A operand can be there."""
+    return problem.queries * problem.group > MOST_SWAP_AB_ROWS and not problem.fp8_cache
 
 
 def _query_bytes(problem: Problem, keys: int) -> int:
-    """Of Q and P in shared memory."""
+    """Returns the bytes of Q and P in shared memory."""
     rows, width = tile_shape(problem)
-    return 2 * rows * (width + keys * (not is_upright(problem)))
+    return 2 * rows * (width + keys * (not has_plain_layout(problem)))
 
 
 def tile_shape(problem: Problem) -> tuple[int, int]:
-    """Rows and columns of a tile of queries. FP8 pairs must fill a panel."""
+    """Returns the rows and columns of a tile of queries. A row of FP8 pairs must fill the 128-byte swizzle."""
     width = padded_dim(problem.head_dim, least=128 if problem.fp8_cache else 64)
-    if is_upright(problem):
+    if has_plain_layout(problem):
         return MMA_ROWS.value, width
     return min(padded_dim(max(problem.queries * problem.group, 1), least=8), 32 if width > 128 else 64), width
 
@@ -75,8 +75,8 @@ class Decode(Kernel):
             room = device.shared_per_sm // per_sm - _query_bytes(problem, keys) - 4096
             stages = min(room // (2 * keys * width * problem.kv_item_bytes), MOST_STAGES)
             operands = keys * width // 2 * problem.fp8_cache
-            scores = keys * 3 // 2 if is_upright(problem) else 2 * keys
-            if stages >= 2 and rows * (width + scores) + operands <= (176 if is_upright(problem) else 160) * 128:
+            scores = keys * 3 // 2 if has_plain_layout(problem) else 2 * keys
+            if stages >= 2 and rows * (width + scores) + operands <= (176 if has_plain_layout(problem) else 160) * 128:
                 found += [Config(keys, n, per_sm) for n in sorted({stages, max(2, (stages + 1) // 2)})]
         return found
 
@@ -97,19 +97,19 @@ class Decode(Kernel):
         plan_blank_rows(plan, call, attention.batch, pdl=True)
         kv = tma_kv_argument(call, device, config.block_k, (width, width), pointers=True)
         paged = problem.page_size > 0
-        # Of the consumer's threads, and of the producers'.
+        # These are the registers of a consumer's thread, and those of a producer's.
         registers = (216, 88 if paged and config.programs_per_sm == 1 else 40)  # 40 leaves room for two programs
-        if is_upright(problem) and width > 128:  # ptxas holds the mean of the two against a WGMMA's operands
+        if has_plain_layout(problem) and width > 128:  # ptxas checks a WGMMA's needs against the mean of the two
             registers = 248, 88
         # If one more program fitted, those of the next call would start early and crowd onto some of the SMs.
         too_many = device.shared_per_sm // (config.programs_per_sm + 1) // 16 * 16
         sizes, is_read_once = (rows, config.block_k, config.stages, width), splits.row_tiles == 1
         plan.add(
             decode_kernel,
-            splits.count * splits.lanes,
+            splits.count * splits.programs_each,
             DecodeArguments(q, out, kv, statistics_argument(call), attention, splits),
             early_batch(attention.batch),
-            DecodeTiling(*sizes, problem.fp8_cache, not is_upright(problem), paged, registers[1]).argument(),
+            DecodeTiling(*sizes, problem.fp8_cache, not has_plain_layout(problem), paged, registers[1]).argument(),
             registers=sum(registers) // 2,
             spare_shared=max(SPARE_BYTES, too_many - self.footprint(problem, config).shared_bytes),
             rewrites=(evict_first,) if is_read_once and not is_gathered(call) else (),

@@ -12,17 +12,17 @@ from ...common.sequences import Batch, find_sequence
 from ...common.split_kv import Split, SplitKV, own_kv_head
 from ...common.tensors import Rows, address
 
-KEYS = gl.constexpr(128)  # more measure slower
+KEYS = gl.constexpr(128)  # keys that are prefetched; more were measured to be slower
 
 
 def early_batch(batch: Batch) -> Batch:
-    """The lengths as they may be read before the wait: past L1, which would keep a stale value."""
+    """Returns `batch` for reads before the PDL wait. Those must bypass L1, which would keep a stale length."""
     return batch._replace(bypass_l1=1, key_spans=None)
 
 
 @gluon.jit
 def prefetch_rows(tensor: Rows, starts: gl.tensor, wanted: gl.tensor) -> None:
-    """Line by line. A bulk prefetch would hold up the real loads in TMA's queue."""
+    """Prefetches rows into L2, one 128-byte line at a time. A bulk prefetch would delay real loads in TMA's queue."""
     TEXT: gl.constexpr = "{ .reg .pred p; setp.ne.b32 p, $2, 0; @p prefetch.global.L2 [$1]; }"
     for offset in gl.static_range(0, tensor.dim * starts.dtype.element_ty.primitive_bitwidth // 8, 128):
         operands = [starts.to(gl.int64) + offset, wanted.to(gl.int32)]

@@ -26,7 +26,7 @@ class Config:
 
 @dataclass(frozen=True, kw_only=True)
 class ForwardTiling(Config, Tiling):
-    packed_heads: int  # of one KV head, which share a warp group's rows
+    packed_heads: int  # query heads of one KV head that share a warp group's rows
     block_q: int  # queries of a work tile
     dim: int  # as `covered_dim` gives it
     v_dim: int
@@ -34,11 +34,11 @@ class ForwardTiling(Config, Tiling):
     first_is_partial: bool
     always_fallback: bool  # scores may well be huge, so a first try would often be lost
     descales: bool  # Q Kᵀ is of quantised values
-    folds_descale: bool  # into the exponential's own factor, in a fixed step
+    folds_descale: bool  # a fixed step multiplies the descale into the exponential's own factor
     has_v_producer: bool  # one warp is too slow to load both K and V from small pages
-    widens: bool  # FP8 pages, with a warp for K and one for V
+    widens: bool  # the pages are FP8, and two more warps widen K and V
     q_stages: int
-    out_through_q: bool  # there is no other room, so the output leaves through its buffer
+    out_through_q: bool  # there is no other room, so the output is staged in Q's buffer
 
 
 class ForwardSmem(NamedTuple):
@@ -46,7 +46,7 @@ class ForwardSmem(NamedTuple):
     q: Pipeline  # the warp groups take slots in turn
     k: Pipeline
     v: Pipeline
-    mask: Smem  # in step with K
+    mask: Smem  # it has no barriers of its own, and uses those of K
     out: Smem
     ones: Smem
     unsafe: Smem  # for each slot of `work` and each row: whether the first try left the safe range

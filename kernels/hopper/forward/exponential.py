@@ -15,7 +15,7 @@ ROUNDER = gl.constexpr(1.5 * 2**23)  # adding it leaves a whole number in the lo
 
 @gluon.jit
 def polynomial_exp2(scores: gl.tensor, factor: gl.tensor, offset: gl.tensor) -> gl.tensor:
-    """2^(scores * factor - offset), good to 1e-4. An overflow or a NaN gives 2^127, and so the fallback."""
+    """Returns 2^(scores * factor - offset) to within 1e-4. An overflow or NaN gives 2^127, and so the fallback."""
     operands = [scores, factor * (-1 / RANGE), (offset + HIGHEST) * (1 / RANGE)]
     depth = gl.inline_asm_elementwise("fma.rn.sat.f32 $0, $1, $2, $3;", "=f,f,f,f", operands, gl.float32, True, 1)
     rounded = (ROUNDER + HIGHEST) - depth * RANGE
@@ -26,7 +26,7 @@ def polynomial_exp2(scores: gl.tensor, factor: gl.tensor, offset: gl.tensor) -> 
 
 @gluon.jit
 def mixed_exp2(scores: gl.tensor, factor: gl.tensor, offset: gl.tensor, EVERY: gl.constexpr) -> gl.tensor:
-    """One in `EVERY` runs of eight columns takes the polynomial; with 0, none does."""
+    """Uses the polynomial for one in `EVERY` groups of eight columns, and the hardware for the rest. 0 means never."""
     p = gl.exp2(scores * factor - offset)
     if EVERY:
         columns = indices(scores)[1][None, :]

@@ -1,4 +1,4 @@
-"""Prefill over FP8 pages. A block lands in the first panels of its slot as 16-bit pairs, and a warp widens it there."""
+"""Prefill over FP8 pages. A block lands in the first half of its slot as 16-bit pairs, and a warp widens it there."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -10,17 +10,17 @@ from ...common.sequences import find_sequence
 from ..parts.compat import reinterpret
 from ..parts.pipeline import Pipeline
 from ..parts.scheduler import IDLE, STOP, read_work
-from ..parts.tiles import PANEL
+from ..parts.tiles import ATOM
 from .arguments import ForwardArguments, ForwardTiling
 from .producer import blocks_to_load
 
-WORDS = gl.constexpr(PANEL.value // 2)  # of a panel's row
+WORDS = gl.constexpr(ATOM.value // 2)  # 32-bit words in a row of a swizzle atom
 _BY_ROW = gl.constexpr(gl.BlockedLayout([1, 4], [8, 4], [1, 1], [0, 1]))  # free of bank conflicts under the swizzle
 
 
 @gluon.jit
 def widen_blocks(arguments: ForwardArguments, landed: Pipeline, wide: Pipeline, tiling: ForwardTiling) -> None:
-    """The role of one warp, for K or for V. The two pipelines differ only in their full barriers."""
+    """One warp runs this for K, and one for V. `landed` and `wide` share all but their full barriers."""
     attention, works = arguments.attention, arguments.smem.work
     work = read_work(works.wait())
     while work.kind != STOP:
@@ -48,20 +48,22 @@ def _four_at_a_time(dtype: gl.dtype) -> str:
 
 @gluon.jit
 def _widen_in_place(pipeline: Pipeline) -> None:
-    """A few rows at a time, all of which are read before any is written. Half a panel of FP8 fills a panel."""
-    PANELS: gl.constexpr = pipeline.buffers.shape[0] // pipeline.empty.count * pipeline.buffers.shape[5] // PANEL
-    ROWS: gl.constexpr = 16 if PANELS <= 2 else 8
-    PIECES: gl.constexpr = pipeline.buffers.shape[4] // ROWS
-    SHAPE: gl.constexpr = [pipeline.empty.count * PANELS * PIECES, ROWS, WORDS]
+    """Widens a few rows at a time, and reads them all before it writes any, since the result overwrites the input."""
+    ATOMS: gl.constexpr = pipeline.buffers.shape[0] // pipeline.empty.count * pipeline.buffers.shape[5] // ATOM
+    ROWS: gl.constexpr = 16 if ATOMS <= 2 else 8
+    ROW_GROUPS: gl.constexpr = pipeline.buffers.shape[4] // ROWS
+    SHAPE: gl.constexpr = [pipeline.empty.count * ATOMS * ROW_GROUPS, ROWS, WORDS]
     TEXT: gl.constexpr = _four_at_a_time(pipeline.buffers.dtype)
-    pieces = reinterpret(pipeline.buffers, gl.int32, SHAPE, gl.NVMMASharedLayout(128, 32))
-    first = pipeline.slot() * (PANELS * PIECES)
-    for piece in range(first, first + PIECES):
+    row_groups = reinterpret(pipeline.buffers, gl.int32, SHAPE, gl.NVMMASharedLayout(128, 32))
+    first = pipeline.slot() * (ATOMS * ROW_GROUPS)
+    for row_group in range(first, first + ROW_GROUPS):
         narrow = ()
-        for panel in gl.static_range(PANELS):
-            half = pieces.index(piece + panel // 2 * PIECES).slice(panel % 2 * (WORDS // 2), WORDS // 2, dim=1)
+        for atom in gl.static_range(ATOMS):
+            half = row_groups.index(row_group + atom // 2 * ROW_GROUPS).slice(
+                atom % 2 * (WORDS // 2), WORDS // 2, dim=1
+            )
             narrow += (half.load(_BY_ROW),)  # type: ignore[assignment]
         sync_warps()
-        for panel in gl.static_range(PANELS):
-            left, right = gl.inline_asm_elementwise(TEXT, "=r,=r,r", [narrow[panel]], (gl.int32, gl.int32), True, 1)
-            pieces.index(piece + panel * PIECES).store(gl.join(left, right).reshape([ROWS, WORDS]))
+        for atom in gl.static_range(ATOMS):
+            left, right = gl.inline_asm_elementwise(TEXT, "=r,=r,r", [narrow[atom]], (gl.int32, gl.int32), True, 1)
+            row_groups.index(row_group + atom * ROW_GROUPS).store(gl.join(left, right).reshape([ROWS, WORDS]))

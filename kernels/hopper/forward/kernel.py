@@ -23,7 +23,7 @@ from ..parts.mask_loader import TmaMask, mask_buffers
 from ..parts.mbarriers import allocate_barriers
 from ..parts.pipeline import Pipeline, open_pipeline, tma_pipeline
 from ..parts.scheduler import FALLBACK, IDLE, STOP, WORK_SLOTS, Work, read_work, work_pipeline
-from ..parts.tiles import PANEL, columns_of, in_panels, in_registers, start_dot_rows, tile_width
+from ..parts.tiles import ATOM, columns_of, in_atoms, in_registers, start_mma_nt, tile_width
 from ..parts.tma import TmaTensor, coordinates, tma_buffers, wait_until_stored
 from ..parts.warps import own_warp_group
 from ..parts.wgmma import MMA_ROWS, scale_rows
@@ -32,7 +32,7 @@ from .fp8_pages import widen_blocks
 from .mainloop import QueryTile, finish_pv, first_step, own_rows, start_pv, step
 from .producer import blocks_to_load, first_head, first_query, produce_kv, produce_v, schedule_work
 
-# What Triton is told of a thread's registers: the mean, and the producers'. `ReplicateConsumer` sets the real ones.
+# Triton is told these registers for a thread, on average and in a producer. `ReplicateConsumer` sets the real ones.
 COMPILED_REGISTERS, COMPILED_PRODUCER_REGISTERS = 168, gl.constexpr(88)
 
 
@@ -131,7 +131,7 @@ def _attend(
     v: Pipeline,
     tiling: ForwardTiling,
 ) -> Pipeline:
-    """One warp group's rows of one work tile. Returns `v`, moved past the tile's blocks."""
+    """Computes one warp group's rows of one work tile. Returns `v`, advanced past the tile's blocks."""
     smem = arguments.smem
     if tiling.skips_blocks:
         tile, skipped = _open_tile(arguments.attention, arguments.kv.layout, work, group, tiling)
@@ -141,11 +141,11 @@ def _attend(
             v.wait()
             v.release()
             v = v.advance()
-    q, k = queries.wait_for_runs(tiling.dim), smem.k.in_step_with(v)
+    q, k = queries.wait_for_chunks(tiling.dim), smem.k.in_step_with(v)
     if tiling.q_in_registers:
         q = in_registers(q, tiling.block_k)
-    qk = start_dot_rows(q, k.wait_for_runs(tiling.dim))
-    if not tiling.skips_blocks:  # this way round, the tensor cores already run
+    qk = start_mma_nt(q, k.wait_for_chunks(tiling.dim))
+    if not tiling.skips_blocks:  # done after the first WGMMA has started, so that the two overlap
         tile = _open_tile(arguments.attention, arguments.kv.layout, work, group, tiling)[0]
     state, count = first_step(arguments, tile, warpgroup_mma_wait(0, deps=[qk]), k, tiling), block_count(tile.blocks)
     for n in range(1, tile.online_steps):
@@ -170,7 +170,7 @@ def _attend(
 def _open_tile(
     attention: Attention, kv: KVLayout, work: Work, group: gl.tensor, tiling: ForwardTiling
 ) -> tuple[QueryTile, gl.tensor]:
-    """Also returns the number of key blocks that come before this warp group's first."""
+    """Returns a warp group's view of a work tile, and how many of the loaded key blocks it skips."""
     batch, head, first = attention.batch, first_head(work, tiling), first_query(work, group, tiling)
     sequence = find_sequence(batch, work.number)
     blocks = blocks_to_load(attention, sequence, work, tiling)
@@ -198,13 +198,13 @@ def _store_results(
     """Store the output and the statistics, and flag the rows that must be redone."""
     ROWS: gl.constexpr = state.row_max.type.layout
     ROOM: gl.constexpr = tiling.dim if tiling.out_through_q else tiling.v_dim
-    STRIP: gl.constexpr = arguments.smem.out.shape[5]
+    BOX_WIDTH: gl.constexpr = arguments.smem.out.shape[5]
     buffers, queries = arguments.smem.out, tile.sequence.q
     rows, heads = own_rows(arguments, tile, gl.arange(0, MMA_ROWS, ROWS))
     safe = in_safe_range(arguments.attention.variant, state.row_max, state.row_sum)
     if tiling.fixed_max and buffers.dtype == gl.bfloat16:  # products of finite fp16 values cannot overflow
-        for run in gl.static_range(len(state.out)):
-            safe &= gl.abs(gl.convert_layout(gl.sum(state.out[run], 1), ROWS)) < INF
+        for chunk in gl.static_range(len(state.out)):
+            safe &= gl.abs(gl.convert_layout(gl.sum(state.out[chunk], 1), ROWS)) < INF
     safe &= (state.row_max != -INF) | (tile.online_steps >= block_count(tile.blocks))  # fixed steps need a maximum
     failed = (rows < queries.length) & ~safe & ~tile.fallback
 
@@ -214,12 +214,14 @@ def _store_results(
     tma.store_wait(0)
     sync_warps()  # the last output has left its buffer, and all four warps are done with Q
     unsafe.store(failed.to(gl.int32))
-    runs = in_panels(state.out) if STRIP == PANEL else state.out
-    for run in gl.static_range(len(runs)):
-        target = columns_of(buffers, group, ROOM, run * PANEL, runs[run].shape[1])
-        target.store(scale_rows(runs[run], factor).to(buffers.dtype))
+    chunks = in_atoms(state.out) if BOX_WIDTH == ATOM else state.out
+    for chunk in gl.static_range(len(chunks)):
+        target = columns_of(buffers, group, ROOM, chunk * ATOM, chunks[chunk].shape[1])
+        target.store(scale_rows(chunks[chunk], factor).to(buffers.dtype))
     fence_async_shared()
     sync_warps()
-    for column in gl.static_range(0, tiling.v_dim, STRIP):
+    for column in gl.static_range(0, tiling.v_dim, BOX_WIDTH):
         at = coordinates(arguments.out, queries, tile.head, tile.first_query, column)
-        tma_store(arguments.out.descriptor, at, buffers.index(group * (tile_width(ROOM) // STRIP) + column // STRIP))
+        tma_store(
+            arguments.out.descriptor, at, buffers.index(group * (tile_width(ROOM) // BOX_WIDTH) + column // BOX_WIDTH)
+        )

@@ -19,14 +19,14 @@ from ...common.sequences import Sequence
 from ...common.softmax import exp_below, finite_max, initial_sums
 from ...common.variant import ScoreIndex, Variant, modify_scores, read_mask
 from ..parts import wgmma
-from ..parts.mask_loader import mask_part
+from ..parts.mask_loader import mask_subtile
 from ..parts.pipeline import Pipeline
-from ..parts.tiles import accumulators, run_count, start_adding, start_dot_rows
+from ..parts.tiles import accumulators, chunk_count, start_accumulate, start_mma_nt
 from ..parts.wgmma import MMA_ROWS, accumulator, as_operand, pin
 from .arguments import ForwardArguments, ForwardSmem, ForwardTiling
 from .exponential import mixed_exp2
 
-SLACK = gl.constexpr(8.0)  # in powers of two; such a P is far from overflowing fp16
+SLACK = gl.constexpr(8.0)  # the fallback's maximum may lag by this much, in log2; P ≤ 2^8 is safe in fp16
 
 
 class QueryTile(NamedTuple):
@@ -40,19 +40,19 @@ class QueryTile(NamedTuple):
     online_steps: gl.tensor  # they come first
     fallback: gl.tensor  # every step is online, since the first try left the safe range or every block is partial
     philox: Philox
-    descale: gl.tensor  # of Q Kᵀ
+    descale: gl.tensor  # the FP8 descale of Q Kᵀ
 
 
 class Accumulators(NamedTuple):
     """`p` is the last block's, packed. It is not yet part of `row_sum` and `out`.
 
-    `row_sum` is [64, 8]: eight equal sums from the tensor cores, or eight parts that need no exchange between threads.
+    `row_sum` is [64, 8]: eight equal sums from the tensor cores, or eight partial sums that need no warp shuffle.
     """
 
     row_max: gl.tensor
     p: gl.tensor
     row_sum: gl.tensor
-    out: gl.tuple  # in runs
+    out: gl.tuple  # in column chunks
 
 
 @gluon.jit
@@ -70,9 +70,9 @@ def own_rows(arguments: ForwardArguments, tile: QueryTile, rows: gl.tensor) -> t
 def _scores(
     arguments: ForwardArguments, tile: QueryTile, qk: gl.tensor, k: Pipeline, n: gl.tensor, ONLINE: gl.constexpr
 ) -> gl.tensor:
-    """Of the `n`th block, whose slot of `k` it releases. Only an online step can meet a partial block."""
+    """Returns the scores of the `n`th block, and releases its slot of `k`, which may also hold the mask."""
     IS_STAGED: gl.constexpr = ONLINE and arguments.mask is not None
-    qk = gl.convert_layout(qk, wgmma.mma_layout(qk.shape[1]), assert_trivial=True)  # from an FP8 WGMMA's
+    qk = gl.convert_layout(qk, wgmma.mma_layout(qk.shape[1]), assert_trivial=True)  # an FP8 WGMMA has another layout
     if not IS_STAGED:
         k.release()
     attention, first_key = arguments.attention, nth_block(tile.blocks, n, qk.shape[1])
@@ -87,7 +87,7 @@ def _scores(
         if arguments.kv.layout.block_table is not None:
             scores = hide_absent_pages(arguments.kv.layout, tile.sequence, scores, first_key, columns[None, :])
         if n < partial_count(tile.blocks):
-            staged = mask_part(arguments.smem.mask, k, tile.group) if IS_STAGED else None
+            staged = mask_subtile(arguments.smem.mask, k, tile.group) if IS_STAGED else None
             queries = own_rows(arguments, tile, rows)[0]
             scores = mask_partial_block(attention, tile.blocks, n, scores, at, queries, first_key, columns, staged)
     if IS_STAGED:
@@ -97,7 +97,7 @@ def _scores(
 
 @gluon.jit
 def _descaled(tile: QueryTile, qk: gl.tensor) -> gl.tensor:
-    """An FMA, so that it is not fused with the subtraction of the maximum."""
+    """Descales Q Kᵀ by an FMA. The compiler would fuse a plain multiply with the subtraction of the maximum."""
     return gl.fma(qk, gl.full_like(qk, tile.descale), gl.zeros_like(qk))
 
 
@@ -109,8 +109,8 @@ def _add_row_sums(row_sum: gl.tensor, p: gl.tensor, dtype: gl.constexpr, HALVING
     """
     for _ in gl.static_range(HALVINGS):
         p = wgmma.add_halves(p, dtype)
-    parts = gl.sum(wgmma.widen(p, dtype).reshape([MMA_ROWS, p.shape[1] // 8, 8]), 1)
-    return pin(row_sum + gl.convert_layout(parts, row_sum.type.layout, assert_trivial=True))
+    partial_sums = gl.sum(wgmma.widen(p, dtype).reshape([MMA_ROWS, p.shape[1] // 8, 8]), 1)
+    return pin(row_sum + gl.convert_layout(partial_sums, row_sum.type.layout, assert_trivial=True))
 
 
 @gluon.jit
@@ -126,12 +126,12 @@ def start_pv(
     """Start adding P of block `n` to the output and the row sums. The result's `p` is the operand that is in use."""
     DTYPE: gl.constexpr = v.buffers.dtype
     p, row_sum, drops = wgmma.unpack(state.p, DTYPE), state.row_sum, arguments.attention.dropout
-    if drops is not None:  # the sums come first, since later P would need registers beside the operand
+    if drops is not None:  # the sums come first, since later the undropped P would need registers of its own
         row_sum = _add_row_sums(row_sum, state.p, DTYPE)
         rows, columns = indices(p)
         first_key = nth_block(tile.blocks, n, tiling.block_k)
         p = wgmma.keep_where(p, kept(tile.philox, tile.first_query, rows[:, None], first_key, columns[None, :]))
-    adding = start_adding(state.out, p, v.wait_for_runs(tiling.v_dim))
+    adding = start_accumulate(state.out, p, v.wait_for_chunks(tiling.v_dim))
     out, p = adding[: len(state.out)], adding[len(state.out)]
     if tiling.row_sum_mma:
         row_sum = warpgroup_mma(as_operand(p, 8), arguments.smem.ones.permute((1, 0)), row_sum, is_async=True)
@@ -142,20 +142,20 @@ def start_pv(
 
 @gluon.jit
 def finish_pv(running: Accumulators, v: Pipeline, tiling: ForwardTiling) -> tuple[gl.tensor, gl.tuple]:
-    """The row sums and the output."""
-    RUNS: gl.constexpr = len(running.out)
+    """Waits for the WGMMAs that `start_pv` began, releases V, and returns the row sums and the output."""
+    CHUNKS: gl.constexpr = len(running.out)
     if tiling.row_sum_mma:
         done = warpgroup_mma_wait(0, deps=running.out + (running.row_sum, running.p))
-        row_sum = done[RUNS]
+        row_sum = done[CHUNKS]
     else:
         done, row_sum = warpgroup_mma_wait(0, deps=running.out + (running.p,)), running.row_sum
     v.release()
-    return row_sum, done[:RUNS]
+    return row_sum, done[:CHUNKS]
 
 
 @gluon.jit
 def _raised_max(variant: Variant, tile: QueryTile, row_max: gl.tensor, scores: gl.tensor) -> gl.tensor:
-    """The fallback lets the maximum lag a little, and so seldom rescales. A huge maximum is never behind."""
+    """Updates the row maximum. The fallback lets it lag by up to `SLACK`, and so seldom rescales, unless it is huge."""
     highest = gl.max(scores, 1)
     lags = tile.fallback & ((highest - row_max) * variant.to_log2 < SLACK) & ~is_huge(variant, highest)
     return gl.where(lags, row_max, gl.maximum(row_max, highest))
@@ -163,7 +163,7 @@ def _raised_max(variant: Variant, tile: QueryTile, row_max: gl.tensor, scores: g
 
 @gluon.jit
 def _online_p(variant: Variant, tile: QueryTile, scores: gl.tensor, row_max: gl.tensor) -> gl.tensor:
-    """The fallback subtracts first, as `exp_below` does."""
+    """Returns P of an online step. The fallback subtracts the maximum before it scales, as `exp_below` does."""
     row_max = finite_max(row_max)
     offset = row_max * variant.to_log2
     if tile.fallback:
@@ -210,12 +210,12 @@ def step(
     tiling: ForwardTiling,
     ONLINE: gl.constexpr,
 ) -> Accumulators:
-    """Q Kᵀ and P of block `n`, beside P V of block `n - 1`, at which `v` stands."""
+    """Computes Q Kᵀ and P of block `n` while P V of block `n - 1` runs. `v` stands at block `n - 1`."""
     smem, variant = arguments.smem, arguments.attention.variant
     k = smem.k.in_step_with(v).advance()
-    qk = start_dot_rows(q, k.wait_for_runs(tiling.dim))
+    qk = start_mma_nt(q, k.wait_for_chunks(tiling.dim))
     running = start_pv(arguments, tile, state, v, n - 1, tiling, 0 if ONLINE else 2)
-    qk = warpgroup_mma_wait(run_count(tiling.v_dim) + tiling.row_sum_mma, deps=[qk])
+    qk = warpgroup_mma_wait(chunk_count(tiling.v_dim) + tiling.row_sum_mma, deps=[qk])
 
     to_log2 = variant.to_log2
     if tiling.folds_descale and not ONLINE:
@@ -235,5 +235,5 @@ def step(
     row_sum, out = finish_pv(running, v, tiling)
     if ONLINE or not tiling.fixed_max:
         rescale = exp_below(variant, state.row_max, row_max)
-        out, row_sum = [wgmma.seldom_scale_rows(run, rescale) for run in out], wgmma.scale_rows(row_sum, rescale)
+        out, row_sum = [wgmma.conditional_rescale(chunk, rescale) for chunk in out], wgmma.scale_rows(row_sum, rescale)
     return Accumulators(row_max, wgmma.pack(p, v.buffers.dtype), row_sum, out)

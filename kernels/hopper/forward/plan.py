@@ -19,10 +19,10 @@ from ...common.softmax import statistics_argument
 from ...common.survey import plan_survey, with_listed_tiles
 from ...common.variant import fixed_max_options
 from ...portable.widening import plan_widening, widening_refusal
-from ..parts.kv_loader import aligned_to_pieces, as_16_bits, tma_kv_argument, tma_moves_pages
+from ..parts.kv_loader import aligned_to_pages, as_16_bits, tma_kv_argument, tma_moves_pages
 from ..parts.mask_loader import staged_bytes, tma_mask_argument
 from ..parts.mbarriers import SPARE_BYTES
-from ..parts.tiles import covered_dim, run_count, strip_width, tile_width
+from ..parts.tiles import box_width, chunk_count, covered_dim, tile_width
 from ..parts.tma import tma_argument, tma_refusal
 from ..parts.wgmma import MMA_ROWS
 from .arguments import Config, ForwardTiling
@@ -58,7 +58,7 @@ def suits_tall_tiles(problem: Problem, device: Device) -> bool:
 
 
 def multiplies_in_fp8(problem: Problem) -> bool:
-    """Of Q Kᵀ. P V stays in 16 bits: FP8 would need V transposed, and has too little range for a small P."""
+    """Whether Q Kᵀ runs in FP8. P V never does: FP8 would need V transposed, and has too little range for a small P."""
     is_plain = problem.mask != "dense" and not problem.page_size
     return problem.fp8_queries and problem.head_dim in (64, 128, 256) and is_plain
 
@@ -68,7 +68,7 @@ def has_fp8_pages(problem: Problem) -> bool:
 
 
 def _in_16_bits(plan: Plan, call: Call, device: Device) -> Call:
-    """With copies of the FP8 tensors that need one. Pages are widened in the kernel, and move as pairs."""
+    """Returns the call with 16-bit copies of the FP8 tensors that need one. Pages are widened in the kernel instead."""
     problem = call.problem
     if has_fp8_pages(problem):
         pairs = {name: as_16_bits(call.views[name], problem.dtype) for name in "kv"}
@@ -94,7 +94,7 @@ def packed_heads(problem: Problem) -> int:
 
 
 def tiling_of(problem: Problem, config: Config, biased: bool = False, mask_bytes: int = 0) -> ForwardTiling:
-    """`mask_bytes` are of an element of a mask in shared memory."""
+    """`mask_bytes` is the size of a mask's element in shared memory, or 0 if the mask does not go there."""
     block_q = config.warp_groups * MMA_ROWS.value // packed_heads(problem)
     return ForwardTiling(
         **asdict(config),
@@ -161,24 +161,24 @@ class Forward(Kernel):
         head_bytes = 4 * problem.keys * problem.head_dim * packed // problem.group
         schedule = schedule_argument(call, device, "q", tiling.block_q, problem.heads // packed, head_bytes)
         schedule = with_listed_tiles(plan, call, schedule)
-        attention = aligned_to_pieces(plan_survey(plan, call, device, schedule), call, config.block_k)
+        attention = aligned_to_pages(plan_survey(plan, call, device, schedule), call, config.block_k)
         plan.fills_idle_sms = schedule.listed is not None
         sweep = plan_block_lists(plan, call, attention, schedule, config.block_k, "by kind")
         rewrites = drop_syncs_before_waits, ReplicateConsumer(config.warp_groups, *REGISTERS[config.warp_groups])
-        strips = strip_width(tiling.dim), strip_width(tiling.v_dim)
+        box_widths = box_width(tiling.dim), box_width(tiling.v_dim)
         plan.add(
             forward_kernel,
             min(schedule.tiles, device.sms),
-            tma_argument(call.views["q"], rows, strips[0], problem.varlen, packed),
-            tma_argument(call.views["out"], rows, strips[0 if tiling.out_through_q else 1], problem.varlen, packed),
-            tma_kv_argument(call, device, config.block_k, strips),
+            tma_argument(call.views["q"], rows, box_widths[0], problem.varlen, packed),
+            tma_argument(call.views["out"], rows, box_widths[0 if tiling.out_through_q else 1], problem.varlen, packed),
+            tma_kv_argument(call, device, config.block_k, box_widths),
             tma_mask_argument(call, rows, config.block_k) if mask_bytes else None,
             statistics_argument(call),
             *sweep,
             Pointer(COUNTER),
             tiling.argument(),
             registers=COMPILED_REGISTERS,
-            rewrites=(*rewrites, share_operands) if config.row_sum_mma or run_count(tiling.v_dim) > 1 else rewrites,
+            rewrites=(*rewrites, share_operands) if config.row_sum_mma or chunk_count(tiling.v_dim) > 1 else rewrites,
             spare_shared=SPARE_BYTES,
             label=problem.label,
             pdl=True,

@@ -11,7 +11,7 @@ from ...common.pdl import start_beside_last_kernel, wait_for_earlier_kernels
 from ...common.scheduler import Schedule
 from ...common.sequences import Sequence, find_sequence, readable_keys
 from ..parts.kv_loader import load_kv_block
-from ..parts.mask_loader import PARTS, load_mask
+from ..parts.mask_loader import SUBTILES, load_mask
 from ..parts.pipeline import Pipeline
 from ..parts.scheduler import (
     FALLBACK,
@@ -28,7 +28,7 @@ from ..parts.scheduler import (
 from ..parts.wgmma import MMA_ROWS
 from .arguments import ForwardArguments, ForwardTiling
 
-# The next work tile is taken so many blocks before the end. Later would stall, and earlier evens the SMs out less well.
+# The next work tile is taken this many blocks before the end. Later would stall, and earlier balances the SMs worse.
 LEAD = gl.constexpr(4)
 
 
@@ -39,20 +39,20 @@ def first_head(work: Work, tiling: ForwardTiling) -> gl.tensor:
 
 @gluon.jit
 def first_query(work: Work, group: gl.tensor, tiling: ForwardTiling) -> gl.tensor:
-    """Of a warp group."""
+    """Returns the first query of warp group `group` in a work tile."""
     return work.start + group * (MMA_ROWS // tiling.packed_heads)
 
 
 @gluon.jit
 def blocks_to_load(attention: Attention, sequence: Sequence, work: Work, tiling: ForwardTiling) -> Blocks:
-    """Never none: queries that see no key visit the block past the last key, which TMA fills with zeros."""
+    """Returns at least one block: queries that see no key visit the one past the end, which TMA fills with zeros."""
     blocks = key_blocks(attention.batch, sequence, work.start, tiling.block_q, tiling.block_k, tiling.first_is_partial)
     return at_least_one(sequence, listed(attention.lists, sequence, work.head, work.start, blocks), tiling.block_k)
 
 
 @gluon.jit
 def _work_to_redo(pipeline: Pipeline, unsafe: Smem, tiling: ForwardTiling) -> Work:
-    """The work that last held the pipeline's slot: as FALLBACK if any of its rows left the safe range, else as IDLE."""
+    """Returns the work that last held this slot: as FALLBACK if any of its rows left the safe range, else as IDLE."""
     ROWS: gl.constexpr = gl.BlockedLayout([2], [32], [1], [0])
     work, flags = read_work(pipeline.buffer()), gl.zeros([MMA_ROWS], gl.int32, ROWS)
     for group in gl.static_range(tiling.warp_groups):
@@ -63,7 +63,7 @@ def _work_to_redo(pipeline: Pipeline, unsafe: Smem, tiling: ForwardTiling) -> Wo
 
 @gluon.jit
 def schedule_work(arguments: ForwardArguments, schedule: Schedule, counter: gl.tensor, tiling: ForwardTiling) -> None:
-    """It stops once no tile is left, and every slot has come back with nothing to redo."""
+    """This is the scheduler warp. It stops once no tile is left, and every slot has come back with nothing to redo."""
     smem, batch = arguments.smem, arguments.attention.batch
     works, q = smem.work, smem.q
     index, used_up, idle_slots = gl.program_id(0), 0, 0
@@ -96,14 +96,14 @@ def schedule_work(arguments: ForwardArguments, schedule: Schedule, counter: gl.t
 def _load_v(
     arguments: ForwardArguments, v: Pipeline, sequence: Sequence, head: gl.tensor, key: gl.tensor, tiling: ForwardTiling
 ) -> None:
-    """The scores of keys before a window are masked, but 0 × NaN is NaN."""
+    """Loads V with zeros before the window. The scores of those keys are masked, but 0 × NaN would be NaN."""
     begin = None if arguments.attention.batch.window_left is None else sequence.key_begin
     load_kv_block(v, arguments.kv.v, arguments.kv.layout, readable_keys(sequence), head, key, begin, tiling.widens)
 
 
 @gluon.jit
 def produce_kv(arguments: ForwardArguments, tiling: ForwardTiling) -> None:
-    """K runs one block ahead of V, as the consumers need them. It leaves V alone if that has a warp of its own."""
+    """This warp loads K one block ahead of V, as the consumers need them. It skips V if that has a warp of its own."""
     smem, batch, kv, mask = arguments.smem, arguments.attention.batch, arguments.kv, arguments.mask
     works, k = smem.work, smem.k
     work = read_work(works.wait())
@@ -121,7 +121,7 @@ def produce_kv(arguments: ForwardArguments, tiling: ForwardTiling) -> None:
                 first_key = nth_block(blocks, n, tiling.block_k)
                 if n < count:
                     if mask is not None and (nth_entry(blocks, n) & MASKED) != 0:
-                        k.advance(n).load(kv.k, keys, head, first_key, PARTS * mask.descriptor.block_type.nbytes)
+                        k.advance(n).load(kv.k, keys, head, first_key, SUBTILES * mask.descriptor.block_type.nbytes)
                         load_mask(mask, smem.mask, k.advance(n), (work.number, work.head, work.start, first_key), False)
                     else:
                         load_kv_block(k.advance(n), kv.k, kv.layout, keys, head, first_key, None, tiling.widens)

@@ -3,8 +3,8 @@
 An output of 512 columns fills two groups' registers. So the third computes the scores and P, and hands P to them
 through shared memory. It works on one block while they add P V of the block before.
 
-Shared memory holds Q and two blocks, and no more. So that a slot does not lie idle, a block moves in three *parts*: the
-columns that only K has, and V's halves. Q Kᵀ starts on the first to arrive, and each is freed by its last reader.
+Shared memory holds Q and two blocks, and no more. So that no slot lies idle, a block moves as three *column ranges*:
+the 64 that only K has, and V's halves. Q Kᵀ starts on the first to arrive, and each is freed by its last reader.
 """
 
 from typing import NamedTuple
@@ -25,18 +25,18 @@ from ...common.split_kv import Segment, SplitKV
 from ...common.tensors import address_in
 from ..decode.arguments import DecodeArguments
 from ..decode.kernel import find_own_split, has_disordered_offsets, next_checked_segment
-from ..decode.upright import add_values, empty_rows, finish_rows, softmax_step, store_columns
+from ..decode.plain_layout import add_values, empty_rows, finish_rows, softmax_step, store_columns
 from ..parts.kv_loader import load_kv_block
 from ..parts.mbarriers import Barriers, allocate_barriers
 from ..parts.pipeline import Pipeline, tma_pipeline
-from ..parts.tiles import PANEL, matrix
+from ..parts.tiles import ATOM, matrix
 from ..parts.wgmma import MMA_ROWS, accumulator, mma_layout, start_mma
 
 DIM, V_DIM = (gl.constexpr(dim) for dim in LATENT_DIMS)
 BLOCK_K, STAGES = gl.constexpr(64), gl.constexpr(2)
 HALF = gl.constexpr(V_DIM.value // 2)
-RUN = gl.constexpr(HALF.value // 2)  # ptxas takes no wider WGMMA where threads start with 128 registers
-FIRST_COLUMNS = gl.constexpr((V_DIM.value, 0, HALF.value))  # of the parts
+CHUNK = gl.constexpr(HALF.value // 2)  # ptxas takes no wider WGMMA where threads start with 128 registers
+FIRST_COLUMNS = gl.constexpr((V_DIM.value, 0, HALF.value))  # where the three column ranges begin
 _OPERAND = gl.constexpr(gl.NVMMASharedLayout(128, 16))
 _SCORES = gl.constexpr(mma_layout(BLOCK_K.value))
 _ROWS = gl.constexpr(gl.SliceLayout(1, _SCORES.value))
@@ -53,21 +53,21 @@ class Exchange(NamedTuple):
 
 @gluon.jit
 def mla_kernel(arguments: DecodeArguments, tensors: gl.tuple) -> None:
-    """`tensors` has a `TmaTensor` for each part."""
+    """`tensors` has a `TmaTensor` for each column range."""
     DTYPE: gl.constexpr = tensors[0].descriptor.dtype
     barriers = allocate_barriers(((STAGES, 4), (STAGES, 4), (STAGES, 4), (1, 4), (1, 8)))
-    parts = [tma_pipeline(tensors[n], BLOCK_K, HALF if n else PANEL, barriers[n]) for n in (0, 1, 2)]
-    q = [gl.allocate_shared_memory(DTYPE, [MMA_ROWS, HALF if n else PANEL], _OPERAND) for n in (0, 1, 2)]
+    ranges = [tma_pipeline(tensors[n], BLOCK_K, HALF if n else ATOM, barriers[n]) for n in (0, 1, 2)]
+    q = [gl.allocate_shared_memory(DTYPE, [MMA_ROWS, HALF if n else ATOM], _OPERAND) for n in (0, 1, 2)]
     p = gl.allocate_shared_memory(DTYPE, [MMA_ROWS, BLOCK_K], _OPERAND)
     factors = gl.allocate_shared_memory(gl.float32, [MMA_ROWS], gl.SwizzledSharedLayout(1, 1, 1, [0]))
     exchange = Exchange(p, factors, barriers[3], barriers[4])
     fence_async_shared()
     gl.warp_specialize(
         [
-            (_score, (arguments, q, parts, exchange)),
-            (_add_half, (arguments, parts[1], exchange, 0)),
-            (_add_half, (arguments, parts[2], exchange, HALF)),
-            (_produce, (tensors, arguments.kv.layout, arguments.splits, arguments.attention.batch, parts)),
+            (_score, (arguments, q, ranges, exchange)),
+            (_add_half, (arguments, ranges[1], exchange, 0)),
+            (_add_half, (arguments, ranges[2], exchange, HALF)),
+            (_produce, (tensors, arguments.kv.layout, arguments.splits, arguments.attention.batch, ranges)),
         ],
         [4, 4, 1],
         [176, 176, 56],
@@ -75,8 +75,8 @@ def mla_kernel(arguments: DecodeArguments, tensors: gl.tuple) -> None:
 
 
 @gluon.jit
-def _produce(tensors: gl.tuple, layout: KVLayout, splits: SplitKV, batch: Batch, parts: gl.tuple) -> None:
-    kv_head, k = split_kv.own_kv_head(splits), parts[0]
+def _produce(tensors: gl.tuple, layout: KVLayout, splits: SplitKV, batch: Batch, ranges: gl.tuple) -> None:
+    kv_head, k = split_kv.own_kv_head(splits), ranges[0]
     wait_for_earlier_kernels()
     split = find_own_split(splits, batch)
     while split_kv.has_work(batch, split):
@@ -84,14 +84,14 @@ def _produce(tensors: gl.tuple, layout: KVLayout, splits: SplitKV, batch: Batch,
         keys = readable_keys(segment.sequence)
         for n in range(segment.first, segment.end):
             first_key = segment.sequence.key_begin + n * BLOCK_K
-            for part in gl.static_range(len(parts)):
-                load_kv_block(parts[part].in_step_with(k), tensors[part], layout, keys, kv_head, first_key)
+            for index in gl.static_range(len(ranges)):
+                load_kv_block(ranges[index].in_step_with(k), tensors[index], layout, keys, kv_head, first_key)
             k = k.advance()
 
 
 @gluon.jit
-def _score(arguments: DecodeArguments, q: gl.tuple, parts: gl.tuple, exchange: Exchange) -> None:
-    splits, batch, k = arguments.splits, arguments.attention.batch, parts[0]
+def _score(arguments: DecodeArguments, q: gl.tuple, ranges: gl.tuple, exchange: Exchange) -> None:
+    splits, batch, k = arguments.splits, arguments.attention.batch, ranges[0]
     wait_for_earlier_kernels()
     split, disordered, sent = find_own_split(splits, batch), has_disordered_offsets(batch), 0
     while split_kv.has_work(batch, split):
@@ -100,9 +100,9 @@ def _score(arguments: DecodeArguments, q: gl.tuple, parts: gl.tuple, exchange: E
         state = empty_rows(segment, BLOCK_K)
         for n in range(segment.first, segment.end):
             qk = start_mma(q[0], matrix(k.wait()).permute((1, 0)))
-            for part in gl.static_range(1, len(parts)):
-                keys = matrix(parts[part].in_step_with(k).wait())
-                qk = warpgroup_mma(q[part], keys.permute((1, 0)), qk, is_async=True)
+            for index in gl.static_range(1, len(ranges)):
+                keys = matrix(ranges[index].in_step_with(k).wait())
+                qk = warpgroup_mma(q[index], keys.permute((1, 0)), qk, is_async=True)
             qk = warpgroup_mma_wait(0, deps=[qk])
             k.release()
             state, rescale, p = softmax_step(arguments, segment, state, qk, n)
@@ -119,10 +119,10 @@ def _add_half(arguments: DecodeArguments, v: Pipeline, exchange: Exchange, FIRST
     split, received = find_own_split(splits, batch), 0
     while split_kv.has_work(batch, split):
         segment, split = split_kv.next_segment(splits, batch, split)
-        out = accumulator(RUN), accumulator(RUN)
+        out = accumulator(CHUNK), accumulator(CHUNK)
         for _ in range(segment.first, segment.end):
             half = matrix(v.wait())
-            values = half.slice(0, RUN, dim=1), half.slice(RUN, RUN, dim=1)
+            values = half.slice(0, CHUNK, dim=1), half.slice(CHUNK, CHUNK, dim=1)
             exchange.ready.wait(received & 1)
             rescale, p = exchange.factors.load(_ROWS), exchange.p.load(_SCORES)
             exchange.free.arrive()
@@ -147,15 +147,15 @@ def _send(exchange: Exchange, sent: gl.tensor, factors: gl.tensor, p: gl.tensor 
 
 @gluon.jit
 def _load_queries(arguments: DecodeArguments, q: gl.tuple, segment: Segment) -> None:
-    """Into shared memory, in the same parts as K."""
+    """Copies Q into shared memory, in the same three column ranges as K."""
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
     places = gl.arange(0, MMA_ROWS, gl.SliceLayout(1, LAYOUT))
     rows, heads = split_kv.own_rows(arguments.splits, arguments.attention.batch, places)
     at = address_in(arguments.q, segment.queries, rows, heads)[:, None]
-    sync_warps()  # all are done with the last segment's
-    for part in gl.static_range(len(q)):
-        columns = FIRST_COLUMNS[part] + gl.arange(0, q[part].shape[1], gl.SliceLayout(0, LAYOUT))[None, :]
-        start_copy(q[part], at + columns, (rows < segment.queries.length)[:, None])
+    sync_warps()  # all warps must be done with the last segment's Q
+    for index in gl.static_range(len(q)):
+        columns = FIRST_COLUMNS[index] + gl.arange(0, q[index].shape[1], gl.SliceLayout(0, LAYOUT))[None, :]
+        start_copy(q[index], at + columns, (rows < segment.queries.length)[:, None])
     async_copy.commit_group()
     async_copy.wait_group(0)
     fence_async_shared()

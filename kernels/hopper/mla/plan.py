@@ -21,7 +21,7 @@ from ..parts.tma import tma_refusal
 from ..parts.wgmma import MMA_ROWS
 from .kernel import BLOCK_K, DIM, FIRST_COLUMNS, HALF, STAGES, mla_kernel
 
-_IDLE_SHARE = 0.05  # of the SMs; a split costs about that much in partial results
+_IDLE_SHARE = 0.05  # the share of SMs that may idle, since a split's partial results cost about as much
 
 
 def refusal(call: Call) -> str | None:
@@ -38,7 +38,7 @@ def footprint() -> Footprint:
 
 
 def _programs(problem: Problem, device: Device) -> int:
-    """The same number for each sequence, if few SMs then idle. Sequences of one length are then cut least."""
+    """Gives each sequence the same number of programs if few SMs then idle, so that equal sequences are cut least."""
     one_each = problem.batch * problem.kv_heads * ceil_div(problem.queries * problem.group, MMA_ROWS.value)
     even = device.sms // one_each * one_each
     return even if even >= (1 - _IDLE_SHARE) * device.sms else device.sms
@@ -50,10 +50,10 @@ def plan(call: Call, device: Device) -> Plan:
     attention, (q, out) = attention_argument(call, found), rows_arguments(call, "q", "out")
     plan_blank_rows(found, call, attention.batch, pdl=True)
     kv = TmaKV(None, None, kv_argument(call, device)._replace(k=None, v=None))  # type: ignore[arg-type]
-    parts = (call.views["k"].columns(first, min(first + HALF.value, DIM.value)) for first in FIRST_COLUMNS.value)
-    tensors = tuple(block_tma_argument(call, part, BLOCK_K.value, part.shape[-1]) for part in parts)
+    ranges = (call.views["k"].columns(first, min(first + HALF.value, DIM.value)) for first in FIRST_COLUMNS.value)
+    tensors = tuple(block_tma_argument(call, index, BLOCK_K.value, index.shape[-1]) for index in ranges)
     arguments = DecodeArguments(q, out, kv, statistics_argument(call), attention, splits)
     options = {"registers": 128, "spare_shared": SPARE_BYTES, "rewrites": (share_operands,), "pdl": True}
-    found.add(mla_kernel, splits.count * splits.lanes, arguments, tensors, label=call.problem.label, **options)
+    found.add(mla_kernel, splits.count * splits.programs_each, arguments, tensors, label=call.problem.label, **options)
     plan_combine(found, call, attention, splits, pdl=True)
     return found

@@ -16,10 +16,10 @@ from ...common.tensors import Span
 from .compat import reinterpret, tma_load
 from .gather import gather_block, gathered_argument
 from .pipeline import Pipeline
-from .tiles import PANEL
+from .tiles import ATOM
 from .tma import TmaTensor, coordinates, coordinates_from, key_tma_argument
 
-LONGEST_PIECE = 128  # the rows of the longest block
+LONGEST_BOX = 128  # the rows of the longest block
 
 
 class TmaKV(NamedTuple):
@@ -29,21 +29,21 @@ class TmaKV(NamedTuple):
 
 
 def tma_moves_pages(size: int) -> bool:
-    return size % LONGEST_PIECE == 0 or size in (16, 32, 64)
+    return size % LONGEST_BOX == 0 or size in (16, 32, 64)
 
 
 def is_gathered(call: Call) -> bool:
-    """TMA takes blocks that start on a page, in pieces of 16 rows or more. Other pages go row by row.
+    """Whether pages go row by row. TMA takes only blocks that start on a page, in boxes of 16 rows or more.
 
-    Under a window the forward pass starts on a piece. TMA cuts that at one end only, so the window must be longer.
+    Under a window the forward pass starts on a box. TMA can cut a box at one end only, so the window must be longer.
     """
     size, left = call.problem.page_size, call.problem.window[0]
-    is_aligned = left < 0 or (call.problem.pass_ == "forward" and left >= min(size, LONGEST_PIECE))
+    is_aligned = left < 0 or (call.problem.pass_ == "forward" and left >= min(size, LONGEST_BOX))
     starts_anywhere = not is_aligned or "cache_leftpad" in call.views
     return size > 0 and (starts_anywhere or not tma_moves_pages(size))
 
 
-def aligned_to_pieces(attention: Attention, call: Call, block: int) -> Attention:
+def aligned_to_pages(attention: Attention, call: Call, block: int) -> Attention:
     if call.problem.page_size and call.problem.window[0] >= 0 and not is_gathered(call):
         batch = attention.batch._replace(key_alignment=Constant(min(call.problem.page_size, block)))
         return attention._replace(batch=batch)
@@ -57,16 +57,16 @@ def as_16_bits(view: View, dtype: str = "float16") -> View:
 
 
 def block_tma_argument(call: Call, view: View, block: int, width: int) -> TmaTensor:
-    """For `load_kv_block`, into buffers of `width` columns."""
+    """Returns the descriptor with which `load_kv_block` fills buffers of `width` columns."""
     if is_gathered(call):
-        return key_tma_argument(call, view, block, PANEL.value)._replace(rows=gathered_argument(view))
+        return key_tma_argument(call, view, block, ATOM.value)._replace(rows=gathered_argument(view))
     page = call.problem.page_size
-    box = (min(page, block), PANEL.value) if page else (block, width * call.problem.kv_item_bytes // 2)
+    box = (min(page, block), ATOM.value) if page else (block, width * call.problem.kv_item_bytes // 2)
     return key_tma_argument(call, view, *box)
 
 
 def tma_kv_argument(call: Call, device: Device, block: int, widths: tuple[int, int], pointers: bool = False) -> TmaKV:
-    """`widths` are of a buffer of K and of V. With `pointers` the layout has their plain addresses too."""
+    """`widths` are the columns of a buffer of K and of V. With `pointers`, the layout keeps their addresses."""
     layout = kv_argument(call, device)
     views = (as_16_bits(call.views[name]) if call.problem.fp8_cache else call.views[name] for name in "kv")
     k, v = (block_tma_argument(call, view, block, width) for view, width in zip(views, widths, strict=True))
@@ -84,9 +84,9 @@ def load_kv_block(
     key_begin: gl.tensor | None = None,
     NARROW: gl.constexpr = False,
 ) -> None:
-    """Rows past the span's end become zeros, as do pages that do not exist, and a page's rows before `key_begin`.
+    """Loads a block, with zeros past the span's end, in pages that do not exist, and in a page before `key_begin`.
 
-    `NARROW` pages fill only the first half of the panels.
+    `NARROW` pages are FP8, and fill only the first half of the slot's columns.
     """
     if layout.block_table is None:
         pipeline.load(tensor, span, head, first_key)
@@ -95,10 +95,10 @@ def load_kv_block(
     else:
         ROWS: gl.constexpr = tensor.descriptor.block_shape[3]
         PAGES: gl.constexpr = pipeline.buffers.shape[4] // ROWS
-        PANELS: gl.constexpr = pipeline.buffers.shape[0] // pipeline.empty.count * pipeline.buffers.shape[5] // PANEL
-        FILLED: gl.constexpr = (PANELS + 1) // 2 if NARROW else PANELS
-        SHAPE: gl.constexpr = [pipeline.empty.count * PANELS * PAGES, 1, 1, 1, ROWS, PANEL]
-        pieces = reinterpret(pipeline.buffers, tensor.descriptor.dtype, SHAPE, tensor.descriptor.layout)
+        ATOMS: gl.constexpr = pipeline.buffers.shape[0] // pipeline.empty.count * pipeline.buffers.shape[5] // ATOM
+        FILLED: gl.constexpr = (ATOMS + 1) // 2 if NARROW else ATOMS
+        SHAPE: gl.constexpr = [pipeline.empty.count * ATOMS * PAGES, 1, 1, 1, ROWS, ATOM]
+        row_groups = reinterpret(pipeline.buffers, tensor.descriptor.dtype, SHAPE, tensor.descriptor.layout)
         # Each lane looks up one page, before the wait, so the table's latency is paid once and early.
         # All 32 lanes take part, since a reduction over a whole warp is one instruction.
         lanes = gl.arange(0, 32 if PAGES > 1 else 1, gl.BlockedLayout([1], [32], [1], [0]))
@@ -107,15 +107,15 @@ def load_kv_block(
         pages = gl.where(is_stored, pages, -1)
         pipeline.acquire()
         mbarrier.expect(pipeline.full_barrier(), tensor.descriptor.block_type.nbytes * PAGES * FILLED)
-        for piece in range(PAGES):
-            key = first_key + piece * ROWS
+        for row_group in range(PAGES):
+            key = first_key + row_group * ROWS
             page, row = gl.max(gl.where(keys == key, pages, -1), 0), key % layout.page_size
             length = gl.where(page < 0, 0, gl.minimum(span.length - (key - row), layout.page_size))
             filled = Span(gl.maximum(page, 0), 0, length)
-            for panel in gl.static_range(FILLED):
-                at = coordinates(tensor, filled, head, row, panel * PANEL)
+            for atom in gl.static_range(FILLED):
+                at = coordinates(tensor, filled, head, row, atom * ATOM)
                 if key_begin is not None:
-                    cut = coordinates_from(tensor, page, row + key_begin - key, head, row, panel * PANEL)
+                    cut = coordinates_from(tensor, page, row + key_begin - key, head, row, atom * ATOM)
                     at = [gl.where((key < key_begin) & (page >= 0), cut[axis], at[axis]) for axis in (0, 1, 2, 3, 4)]
-                target = pieces.index((pipeline.slot() * PANELS + panel) * PAGES + piece)
+                target = row_groups.index((pipeline.slot() * ATOMS + atom) * PAGES + row_group)
                 tma_load(tensor.descriptor, at, pipeline.full_barrier(), target)

@@ -1,4 +1,4 @@
-"""Moves the blocks of a dense mask into shared memory by TMA, a part for each consumer warp group.
+"""Moves the blocks of a dense mask into shared memory by TMA, a subtile for each consumer warp group.
 
 They have no pipeline of their own: a block arrives and leaves with its keys in the forward pass, and with its queries
 in the backward pass. A mask that TMA cannot move is read from global memory by the consumers instead.
@@ -19,7 +19,7 @@ from .pipeline import Pipeline
 from .tiles import matrix
 from .wgmma import MMA_ROWS
 
-PARTS = gl.constexpr(2)
+SUBTILES = gl.constexpr(2)
 
 
 class TmaMask(NamedTuple):
@@ -29,7 +29,7 @@ class TmaMask(NamedTuple):
 
 
 def staged_bytes(call: Call) -> int:
-    """Of an element of the call's dense mask, or 0 if it does not go through shared memory."""
+    """Returns the size of an element of the call's dense mask, or 0 if the mask does not go through shared memory."""
     if call.problem.mask != "dense" or call.problem.page_size:
         return 0
     view = call.views["mask"]
@@ -38,7 +38,7 @@ def staged_bytes(call: Call) -> int:
 
 
 def tma_mask_argument(call: Call, queries: int, keys: int) -> TmaMask:
-    """For parts of that size."""
+    """Returns the descriptor of the call's mask, for subtiles of `queries` by `keys`."""
     view = call.views["mask"]
     (batch, rows, heads, columns), (batch_step, row_step, head_step, _) = view.shape, view.strides
     shape = 1, batch if batch_step else 1, heads if head_step else 1, rows, columns
@@ -54,22 +54,24 @@ def mask_buffers(mask: TmaMask | None, STAGES: gl.constexpr, otherwise: Smem) ->
         buffers = otherwise
     else:
         SHAPE: gl.constexpr = mask.descriptor.block_shape
-        BUFFERS: gl.constexpr = [STAGES * PARTS, 1, 1, 1, SHAPE[3], SHAPE[4]]
+        BUFFERS: gl.constexpr = [STAGES * SUBTILES, 1, 1, 1, SHAPE[3], SHAPE[4]]
         buffers = gl.allocate_shared_memory(mask.descriptor.dtype, BUFFERS, mask.descriptor.layout)
     return buffers
 
 
 @gluon.jit
 def load_mask(mask: TmaMask, buffers: Smem, pipeline: Pipeline, at: gl.tuple, OF_KEYS: gl.constexpr) -> None:
-    """`at` is (sequence, head, query, key). The pipeline's slot must expect the bytes of all `PARTS`."""
+    """Loads the block `at` (sequence, head, query, key). The slot's barrier must expect the bytes of all `SUBTILES`."""
     number, head, query, key = at
-    for part in gl.static_range(PARTS):
-        rows, columns = query + part * MMA_ROWS * (1 - OF_KEYS), key + part * MMA_ROWS * OF_KEYS
+    for subtile in gl.static_range(SUBTILES):
+        rows, columns = query + subtile * MMA_ROWS * (1 - OF_KEYS), key + subtile * MMA_ROWS * OF_KEYS
         coordinates = [0, number * mask.by_batch, head * mask.by_head, rows, columns]
-        tma_load(mask.descriptor, coordinates, pipeline.full_barrier(), buffers.index(pipeline.slot() * PARTS + part))
+        tma_load(
+            mask.descriptor, coordinates, pipeline.full_barrier(), buffers.index(pipeline.slot() * SUBTILES + subtile)
+        )
 
 
 @gluon.jit
-def mask_part(buffers: Smem, pipeline: Pipeline, group: gl.tensor) -> Smem:
-    """As [queries, keys]."""
-    return matrix(buffers.index(pipeline.slot() * PARTS + group))
+def mask_subtile(buffers: Smem, pipeline: Pipeline, group: gl.tensor) -> Smem:
+    """Returns a warp group's subtile of the mask, as [queries, keys]."""
+    return matrix(buffers.index(pipeline.slot() * SUBTILES + group))

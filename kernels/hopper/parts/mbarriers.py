@@ -19,7 +19,7 @@ _WAIT = gl.constexpr("again: mbarrier.try_wait.parity.shared.b64 p, [at+{}], $3;
 
 @gluon.constexpr_function
 def _block(text: str, offset: int) -> str:
-    """The offset is an immediate. As an operand it would be hoisted out of loops, at a register for each barrier."""
+    """Wraps PTX, with the offset as an immediate. An operand would be hoisted out of loops, at a register each."""
     return f"{{ .reg .pred p; .reg .b32 at, id; mad.lo.s32 at, $2, 8, $1; {text.format(offset)} mov.u32 $0, 0; }}"
 
 
@@ -42,12 +42,12 @@ class Barriers:
 
     @gluon.jit
     def arrive_if(self, condition: gl.tensor, index: gl.tensor = 0) -> None:
-        """With no branch, which would cut a main loop in two."""
+        """Arrives under a predicate. A branch would cut the main loop into two basic blocks."""
         self.run(_ARRIVE_IF, index, condition.to(gl.int32))
 
     @gluon.jit
     def wait(self, phase: gl.tensor, index: gl.tensor = 0) -> None:
-        """Until the phase of that parity is over. On a new barrier a wait for parity 1 passes at once."""
+        """Waits until the phase of that parity is over. On a new barrier a wait for parity 1 passes at once."""
         self.run(_WAIT, index, phase)
 
 
@@ -61,7 +61,7 @@ def _offset(wanted: tuple[tuple[int, int], ...], request: int) -> int:
 
 @gluon.jit
 def allocate_barriers(wanted: gl.tuple) -> tuple[Barriers, ...]:
-    """`Barriers` for each (count, warps that arrive in a phase). A kernel calls this once, before its roles split."""
+    """Returns `Barriers` for each (count, warps that arrive). A kernel calls this once, before its roles split."""
     TEXT: gl.constexpr = (
         "{ .reg .b32 size; mov.u32 size, %dynamic_smem_size; mov.u32 $0, global_smem; add.u32 $0, $0, size; }"
     )

@@ -8,13 +8,13 @@ from ...common.gluon_base import Smem
 from ...common.tensors import Span
 from .compat import aggregate, tma_load
 from .mbarriers import Barriers
-from .tiles import PANEL, runs_of
+from .tiles import ATOM, chunks_of
 from .tma import TmaTensor, coordinates, tma_buffers
 
 
 @aggregate
 class Pipeline:
-    """Each role works on a copy of its own, whose count of the items that have passed gives its slot and its phase."""
+    """Each role has its own copy. That counts the items that have passed, which gives the role its slot and phase."""
 
     buffers: Smem
     full: Smem  # Triton's own mbarriers, since TMA signals them
@@ -54,12 +54,12 @@ class Pipeline:
     @gluon.jit
     def load(self, tensor: TmaTensor, span: Span, head: gl.tensor, row: gl.tensor, MORE: gl.constexpr = 0) -> None:
         """The producer fills the slot by TMA. The caller loads `MORE` bytes on the same barrier."""
-        STRIPS: gl.constexpr = self.buffers.shape[0] // self.empty.count
+        BOXES: gl.constexpr = self.buffers.shape[0] // self.empty.count
         self.acquire()
-        mbarrier.expect(self.full_barrier(), tensor.descriptor.block_type.nbytes * STRIPS + MORE)
-        for strip in gl.static_range(STRIPS):
-            at = coordinates(tensor, span, head, row, strip * PANEL)
-            tma_load(tensor.descriptor, at, self.full_barrier(), self.buffers.index(self.slot() * STRIPS + strip))
+        mbarrier.expect(self.full_barrier(), tensor.descriptor.block_type.nbytes * BOXES + MORE)
+        for box in gl.static_range(BOXES):
+            at = coordinates(tensor, span, head, row, box * ATOM)
+            tma_load(tensor.descriptor, at, self.full_barrier(), self.buffers.index(self.slot() * BOXES + box))
 
     @gluon.jit
     def wait(self) -> Smem:
@@ -68,14 +68,14 @@ class Pipeline:
         return self.buffer()
 
     @gluon.jit
-    def runs(self, DIM: gl.constexpr) -> gl.tuple:
-        """Of the tile in the slot."""
-        return runs_of(self.buffers, self.slot(), DIM)
+    def chunks(self, DIM: gl.constexpr) -> gl.tuple:
+        """Returns the tile in the slot, as column chunks."""
+        return chunks_of(self.buffers, self.slot(), DIM)
 
     @gluon.jit
-    def wait_for_runs(self, DIM: gl.constexpr) -> gl.tuple:
+    def wait_for_chunks(self, DIM: gl.constexpr) -> gl.tuple:
         self.wait()
-        return self.runs(DIM)
+        return self.chunks(DIM)
 
     @gluon.jit
     def release(self) -> None:
@@ -94,5 +94,5 @@ def open_pipeline(buffers: Smem, empty: Barriers) -> Pipeline:
 
 @gluon.jit
 def tma_pipeline(tensor: TmaTensor, ROWS: gl.constexpr, DIM: gl.constexpr, empty: Barriers) -> Pipeline:
-    """It has a tile of [ROWS, DIM] for each barrier."""
+    """Allocates a pipeline with one [ROWS, DIM] tile for each barrier in `empty`."""
     return open_pipeline(tma_buffers(tensor, empty.count, ROWS, DIM), empty)

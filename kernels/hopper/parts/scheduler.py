@@ -41,11 +41,11 @@ def work_pipeline(empty: Barriers) -> Pipeline:
 
 @gluon.jit
 def next_index(counter: gl.tensor, schedule: Schedule) -> gl.tensor:
-    """A program takes one more tile index for each that it uses up. The last to be taken wraps the counter back to 0.
+    """Takes the next tile's index from the global counter. The last index that is taken wraps the counter back to 0.
 
-    Its first tile of queries is its own number. Its first tile of keys comes from the counter too, because those wait
-    for earlier ones, which must therefore belong to programs that are running. So does its first in a serving step,
-    where it may start late.
+    A program's first tile of queries is its own number. Its first tile of keys comes from the counter, because those
+    wait for earlier tiles, which must therefore belong to programs that are running. So does its first tile in a
+    serving step, where the program may start late.
     """
     TEXT: gl.constexpr = (
         "{ .reg .pred first; .reg .b32 lane; elect.sync lane|first, -1; mov.u32 $0, 0;"
@@ -60,7 +60,7 @@ def next_index(counter: gl.tensor, schedule: Schedule) -> gl.tensor:
 def find_work(
     index: gl.tensor, counter: gl.tensor, schedule: Schedule, batch: Batch, lists: BlockLists | None = None
 ) -> tuple[Work, gl.tensor]:
-    """The first tile from `index` on that holds any queries, or any keys that are seen, or else IDLE; and its index."""
+    """Returns the first tile from `index` on that has queries, or keys that are seen, and its index; or else IDLE."""
     work = Work(index * 0 + IDLE, index * 0, index * 0, index * 0)
     while (work.kind == IDLE) & (index < tile_count(schedule)):
         tile, sequence = find_tile(schedule, batch, index)
@@ -79,7 +79,7 @@ def find_work(
 
 @gluon.jit
 def publish(pipeline: Pipeline, kind: gl.tensor, work: Work) -> None:
-    """The slot must have been acquired."""
+    """Writes a work item for the other roles. The caller must have acquired the pipeline's slot."""
     field = gl.arange(0, 4, in_every_thread(4, 1))
     first_half, second_half = gl.where(field == 0, kind, work.number), gl.where(field == 2, work.head, work.start)
     pipeline.buffer().store(gl.where(field < 2, first_half, second_half))

@@ -19,7 +19,7 @@ from flashtune.core.sizes import gcd
 
 from ...common.gluon_base import Smem
 from ...common.tensors import Rows, Span
-from .tiles import strip_width, tile_width
+from .tiles import box_width, tile_width
 
 FAR = gl.constexpr(2**30)
 
@@ -27,14 +27,14 @@ FAR = gl.constexpr(2**30)
 class TmaTensor(NamedTuple):
     """The steps are along the `end` axis. They are None if the tensor's own edge is every sequence's end."""
 
-    descriptor: tma.tensor_descriptor  # of (wrap, end, head, row, column); unbounded, of (1, batch, head, row, column)
+    descriptor: tma.tensor_descriptor  # axes (wrap, end, head, row, column); unbounded, (1, batch, head, row, column)
     entry_step: gl.tensor | None
     row_step: gl.tensor | None
     rows: Rows | None = None  # for pages that TMA cannot move: see gather.py
 
 
 def steps_of(view: View) -> tuple[int, int, int, int]:
-    """The batch, row and head strides, and the `end` axis's. An axis of size 1 gets a stride that TMA accepts."""
+    """Returns the strides of batch, row, head and the `end` axis. An axis of size 1 gets a stride that TMA accepts."""
     batch, row, head = view.without_idle_strides().strides[:3]
     unit = gcd(batch, row) or 16
     return batch or unit, row or unit, head or unit, unit
@@ -61,7 +61,7 @@ def tma_argument(view: View, rows: int, columns: int, bounded: bool, packed_head
 
 
 def key_tma_argument(call: Call, view: View, rows: int, columns: int) -> TmaTensor:
-    """For K, V or their gradients, which end at each sequence's `key_end`."""
+    """Returns the descriptor of K, V or one of their gradients, which end at each sequence's `key_end`."""
     problem, (batch, keys, *rest) = call.problem, view.shape
     if not problem.varlen and not problem.page_size:
         keys = problem.keys  # a cache may have room for more
@@ -87,7 +87,7 @@ def tma_refusal(call: Call, *names: str) -> str | None:
 
 @gluon.jit
 def coordinates(tensor: TmaTensor, span: Span, head: gl.tensor, row: gl.tensor, column: gl.tensor = 0) -> gl.tuple:
-    """Of the tile that begins at `row` of `span`."""
+    """Returns the TMA coordinates of the tile that begins at `row` of `span`."""
     if tensor.row_step is None:
         found = [0, span.batch, head, row, column]
     else:
@@ -100,19 +100,19 @@ def coordinates(tensor: TmaTensor, span: Span, head: gl.tensor, row: gl.tensor, 
 def coordinates_from(
     tensor: TmaTensor, entry: gl.tensor, start: gl.tensor, head: gl.tensor, row: gl.tensor, column: gl.tensor
 ) -> gl.tuple:
-    """The same with a bound at the other side: the rows of `entry` before `start` are outside."""
+    """Returns coordinates whose bound is at the front instead: the rows of `entry` before `start` read as zeros."""
     return [0, entry * tensor.entry_step + start * tensor.row_step, head, row - start, column]
 
 
 @gluon.jit
 def tma_buffers(tensor: TmaTensor, COUNT: gl.constexpr, ROWS: gl.constexpr, DIM: gl.constexpr) -> Smem:
-    """For `COUNT` tiles."""
+    """Allocates shared memory for `COUNT` tiles of [ROWS, DIM], as one buffer for each TMA box."""
     HEADS: gl.constexpr = tensor.descriptor.block_shape[2]
-    SHAPE: gl.constexpr = [COUNT * tile_width(DIM) // strip_width(DIM), 1, 1, HEADS, ROWS // HEADS, strip_width(DIM)]
+    SHAPE: gl.constexpr = [COUNT * tile_width(DIM) // box_width(DIM), 1, 1, HEADS, ROWS // HEADS, box_width(DIM)]
     return gl.allocate_shared_memory(tensor.descriptor.dtype, SHAPE, tensor.descriptor.layout)
 
 
 @gluon.jit
 def wait_until_stored() -> None:
-    """Until this thread's TMA stores have reached memory. `tma.store_wait` only waits until their buffers are free."""
+    """Waits until this thread's TMA stores have reached memory. `tma.store_wait` waits only for their buffers."""
     gl.inline_asm_elementwise("cp.async.bulk.wait_group 0; mov.u32 $0, 0;", "=r", [], gl.int32, is_pure=False, pack=1)

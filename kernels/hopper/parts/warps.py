@@ -18,14 +18,14 @@ def uniform(value: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def own_warp_group() -> gl.tensor:
-    """Also where `ReplicateConsumer` lets several run the same code."""
+    """Reads the warp group from the thread's index, so it is right also in code that `ReplicateConsumer` shares."""
     TEXT: gl.constexpr = "{ .reg .b32 id; mov.u32 id, %tid.x; shr.u32 $0, id, 7; }"
     return uniform(gl.inline_asm_elementwise(TEXT, "=r", [], gl.int32, is_pure=True, pack=1))
 
 
 @gluon.jit
 def sync_warp_group(GROUP: gl.constexpr) -> None:
-    """On a named barrier that Triton does not use, and that `drop_group_syncs` leaves alone."""
+    """Syncs a warp group on a named barrier that Triton does not use, and that `drop_group_syncs` leaves alone."""
     TEXT: gl.constexpr = "barrier.cta.sync.aligned $1, 128; mov.u32 $0, 0;"
     gl.inline_asm_elementwise(TEXT, "=r,r,~{memory}", [gl.to_tensor(15 - GROUP)], gl.int32, is_pure=False, pack=1)
 

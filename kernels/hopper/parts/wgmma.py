@@ -6,7 +6,7 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
 
 from ...common.gluon_base import Smem, indices
 
-MMA_ROWS = gl.constexpr(64)  # of one warp group's accumulator
+MMA_ROWS = gl.constexpr(64)  # rows of a WGMMA, and so of one warp group's accumulator
 
 
 @gluon.constexpr_function
@@ -41,7 +41,7 @@ def diagonals(x: gl.tensor, offset: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def as_operand(x: gl.tensor, COLUMNS: gl.constexpr) -> gl.tensor:
-    """`x` as the A operand of a WGMMA with `COLUMNS` columns. No data moves."""
+    """Reinterprets `x` as the A operand of a WGMMA with `COLUMNS` columns. No data moves."""
     return gl.convert_layout(x, gl.DotOperandLayout(0, mma_layout(COLUMNS), 2))
 
 
@@ -67,7 +67,7 @@ def unpack(packed: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def widen(packed: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
-    """Packed values as fp32, here and not earlier."""
+    """Unpacks to fp32. The assembly is impure, so the compiler cannot do it earlier and hold twice the registers."""
     BF16: gl.constexpr = "shl.b32 $0, $2, 16; and.b32 $1, $2, 0xffff0000;"
     FP16: gl.constexpr = "{ .reg .b16 a, b; mov.b32 {a, b}, $2; cvt.f32.f16 $0, a; cvt.f32.f16 $1, b; }"
     TEXT: gl.constexpr = BF16 if dtype == gl.bfloat16 else FP16
@@ -76,7 +76,7 @@ def widen(packed: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def add_halves(packed: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
-    """The left half of the columns plus the right half, in 16 bits and still packed."""
+    """Adds the right half of the columns to the left half, in 16 bits and still packed."""
     HALF: gl.constexpr = packed.shape[1] // 2
     left, right = gl.split(packed.reshape([MMA_ROWS, 2, HALF]).permute((0, 2, 1)))
     left = gl.convert_layout(left, mma_layout(HALF), assert_trivial=True)
@@ -109,7 +109,7 @@ def scale_rows(x: gl.tensor, factor: gl.tensor) -> gl.tensor:
 
 @gluon.constexpr_function
 def _scale_unless_ones(count: int) -> str:
-    """For `count` results, values and factors. A thread's values 0 and 2 lie in its two rows."""
+    """Returns PTX for `count` results, values and factors. Factors 0 and 2 are those of a thread's two rows."""
     products = " ".join(f"mul.f32 ${n}, ${n}, ${2 * count + n};" for n in range(count))
     return (
         f"{{ .reg .pred p; setp.neu.f32 p, ${2 * count}, 1.0; setp.neu.or.f32 p, ${2 * count + 2}, 1.0, p;"
@@ -119,13 +119,13 @@ def _scale_unless_ones(count: int) -> str:
 
 @gluon.constexpr_function
 def _float_operands(count: int) -> str:
-    """Results are tied to values. Else LLVM may copy an accumulator between two WGMMAs, and ptxas serialises all."""
+    """Ties each result to its value. Else LLVM may copy an accumulator between two WGMMAs, and ptxas serialises all."""
     return ",".join(["=&f"] * count + [str(n) for n in range(count)] + ["f"] * count)
 
 
 @gluon.jit
-def seldom_scale_rows(x: gl.tensor, factor: gl.tensor) -> gl.tensor:
-    """`scale_rows`, but a warp whose factors are all 1 skips it."""
+def conditional_rescale(x: gl.tensor, factor: gl.tensor) -> gl.tensor:
+    """Does what `scale_rows` does, but a warp whose factors are all 1 branches past the multiplications."""
     COUNT: gl.constexpr = x.shape[1] // 2
     operands = [x, gl.convert_layout(factor, gl.SliceLayout(1, x.type.layout))[:, None]]
     return gl.inline_asm_elementwise(_scale_unless_ones(COUNT), _float_operands(COUNT), operands, x.dtype, False, COUNT)

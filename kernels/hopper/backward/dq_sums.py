@@ -1,7 +1,7 @@
 """How the tiles of keys sum dQ of a block of queries.
 
-The sums are fp32, in *parts* of 64 queries and up to 64 columns. A part lies in memory as it does in a warp group's
-registers, so it is moved without a swizzle.
+The sums are fp32, in *subtiles* of 64 queries and up to 64 columns. A subtile lies in memory as it does in a warp
+group's registers, so it is moved without a swizzle.
 
 In a *counted* sum each tile adds its keys to a counter once its share has landed. So the first tile can store its
 share, with nothing cleared beforehand, and the last can round the total. Those between wait for the first alone; or,
@@ -19,15 +19,15 @@ import triton.language as tl
 from ...common.blocks import block_count, query_blocks
 from ...common.sequences import Batch, Sequence
 
-PART = tl.constexpr(64)
-COUNTERS = tl.constexpr(8)  # for each block of queries, of which each warp that adds has its own
+SUBTILE = tl.constexpr(64)
+COUNTERS = tl.constexpr(8)  # for each block of queries: one for each warp that adds to it
 
 
 class Neighbours(NamedTuple):
     """The blocks of queries that a tile of keys shares with the tiles beside it."""
 
-    earlier_end: tl.tensor  # the tile before adds to the blocks before this
-    later_first: tl.tensor  # the tile after adds to those from this on
+    earlier_end: tl.tensor  # the previous tile of keys adds to the blocks before this one
+    later_first: tl.tensor  # the next tile of keys adds to the blocks from this one on
 
 
 @triton.jit
@@ -41,48 +41,48 @@ def find_neighbours(
 
 
 @triton.constexpr_function
-def part_count(block_q: int, dim: int) -> int:
-    return block_q // PART.value * -(-dim // PART.value)
+def subtile_count(block_q: int, dim: int) -> int:
+    return block_q // SUBTILE.value * -(-dim // SUBTILE.value)
 
 
 @triton.constexpr_function
-def part_row(block_q: int, part: int) -> int:
-    """A block of 128 queries has one panel, and so two parts."""
-    return part * (block_q - PART.value)
+def subtile_row(block_q: int, subtile: int) -> int:
+    """Returns a subtile's first query. A block of 128 queries is cut by rows, and one of 64 queries by columns."""
+    return subtile * (block_q - SUBTILE.value)
 
 
 @triton.constexpr_function
-def part_column(block_q: int, part: int) -> int:
-    return part * (2 * PART.value - block_q)
+def subtile_column(block_q: int, subtile: int) -> int:
+    return subtile * (2 * SUBTILE.value - block_q)
 
 
 @triton.constexpr_function
-def part_width(block_q: int, dim: int, part: int) -> int:
-    return min(dim - part_column(block_q, part), PART.value)
+def subtile_width(block_q: int, dim: int, subtile: int) -> int:
+    return min(dim - subtile_column(block_q, subtile), SUBTILE.value)
 
 
 @triton.constexpr_function
-def part_offset(dim: int, part: int) -> int:
-    """In elements, from the start of its block's sums."""
-    return part * PART.value * min(dim, PART.value)
+def subtile_offset(dim: int, subtile: int) -> int:
+    """Returns where a subtile begins, in elements from the start of its block's sums."""
+    return subtile * SUBTILE.value * min(dim, SUBTILE.value)
 
 
 @triton.jit
-def in_register_order(part: tl.tensor) -> tl.tensor:
-    """Flat, with each thread's four values of eight columns together, and the threads one after another."""
-    WIDTH: tl.constexpr = part.shape[1]
-    return part.reshape(4, 2, 8, WIDTH // 8, 4, 2).permute(3, 0, 2, 4, 1, 5).reshape(PART * WIDTH)
+def in_register_order(subtile: tl.tensor) -> tl.tensor:
+    """Flattens an accumulator so that the four values that a thread holds of each 8 columns are one 16-byte store."""
+    WIDTH: tl.constexpr = subtile.shape[1]
+    return subtile.reshape(4, 2, 8, WIDTH // 8, 4, 2).permute(3, 0, 2, 4, 1, 5).reshape(SUBTILE * WIDTH)
 
 
 @triton.jit
 def from_register_order(flat: tl.tensor) -> tl.tensor:
-    WIDTH: tl.constexpr = flat.shape[0] // PART
-    return flat.reshape(WIDTH // 8, 4, 8, 4, 2, 2).permute(1, 4, 2, 0, 3, 5).reshape(PART, WIDTH)
+    WIDTH: tl.constexpr = flat.shape[0] // SUBTILE
+    return flat.reshape(WIDTH // 8, 4, 8, 4, 2, 2).permute(1, 4, 2, 0, 3, 5).reshape(SUBTILE, WIDTH)
 
 
 @triton.jit
 def wait_for_keys(counter: tl.tensor, keys: tl.tensor) -> None:
-    """Until so many keys have been added. What follows sees their sum, by TMA too."""
+    """Spins until the shares of `keys` keys have been added. Later reads see their sum, those by TMA included."""
     TEXT: tl.constexpr = (
         "{ .reg .pred p; again: ld.acquire.gpu.global.u32 $0, [$1]; setp.lo.u32 p, $0, $2; @p bra again;"
         " fence.proxy.async.global; }"
@@ -92,7 +92,7 @@ def wait_for_keys(counter: tl.tensor, keys: tl.tensor) -> None:
 
 @triton.jit
 def count_keys(counter: tl.tensor, first_key: tl.tensor, has_earlier: tl.tensor, BLOCK_K: tl.constexpr) -> None:
-    """Once this warp's additions have landed. The first tile also counts the keys before it, which are out of sight."""
+    """Adds this tile's keys to the counter once its stores have landed. The first tile adds the keys before it too."""
     TEXT: tl.constexpr = (
         "{ .reg .pred p; cp.async.bulk.wait_group 0; bar.warp.sync -1; elect.sync $0|p, -1;"
         " @p red.release.gpu.global.add.u32 [$1], $2; }"

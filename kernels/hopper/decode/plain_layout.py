@@ -14,22 +14,22 @@ from ...common.split_kv import Segment
 from ...common.tensors import address_in, padded
 from ...common.variant import ScoreIndex, modify_scores, read_draft, read_mask
 from ..parts.pipeline import Pipeline
-from ..parts.tiles import start_adding, start_dot_rows, wait_for_sums
-from ..parts.wgmma import MMA_ROWS, accumulator, mma_layout, scale_rows, seldom_scale_rows
+from ..parts.tiles import start_accumulate, start_mma_nt, wait_accumulate
+from ..parts.wgmma import MMA_ROWS, accumulator, conditional_rescale, mma_layout, scale_rows
 from .arguments import DecodeArguments, DecodeSmem, DecodeTiling
 
 
 @gluon.jit
-def attend_upright(
+def attend_plain_layout(
     arguments: DecodeArguments, smem: DecodeSmem, k: Pipeline, segment: Segment, tiling: DecodeTiling
 ) -> Pipeline:
-    """A whole segment, whose Q is in shared memory. Returns `k`, moved past its blocks."""
+    """Attends to a whole segment, whose Q is in shared memory. Returns `k`, advanced past the segment's blocks."""
     state, out = empty_rows(segment, tiling.block_k), (accumulator(tiling.width),)
     for n in range(segment.first, segment.end):
-        qk = warpgroup_mma_wait(0, deps=[start_dot_rows((smem.q,), k.wait_for_runs(tiling.width))])
+        qk = warpgroup_mma_wait(0, deps=[start_mma_nt((smem.q,), k.wait_for_chunks(tiling.width))])
         k.release()
         state, rescale, p = softmax_step(arguments, segment, state, qk, n)
-        out = add_values(out, rescale, p.to(smem.q.dtype), smem.v.in_step_with(k).wait_for_runs(tiling.width))
+        out = add_values(out, rescale, p.to(smem.q.dtype), smem.v.in_step_with(k).wait_for_chunks(tiling.width))
         smem.v.in_step_with(k).release()
         k = k.advance()
     store_columns(arguments, segment, out, finish_rows(arguments, segment, state, tiling.block_k), 0)
@@ -38,14 +38,14 @@ def attend_upright(
 
 @gluon.jit
 def empty_rows(segment: Segment, BLOCK_K: gl.constexpr) -> Softmax:
-    """It has no output. `row_sum` is in eight parts, which need no exchange between threads."""
+    """Returns a softmax state with a dummy output. `row_sum` holds eight partial sums, which need no warp shuffle."""
     row_max = gl.full([MMA_ROWS], -INF, gl.float32, gl.SliceLayout(1, mma_layout(BLOCK_K)))
     return Softmax(row_max, initial_sums(segment.sequence, accumulator(8)), row_max)
 
 
 @gluon.jit
 def _own_rows(arguments: DecodeArguments, COLUMNS: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
-    """Of an accumulator."""
+    """Returns the query and the head in each row of an accumulator that has `COLUMNS` columns."""
     LAYOUT: gl.constexpr = gl.SliceLayout(1, mma_layout(COLUMNS))
     return split_kv.own_rows(arguments.splits, arguments.attention.batch, gl.arange(0, MMA_ROWS, LAYOUT))
 
@@ -74,7 +74,7 @@ def _scores(
 def softmax_step(
     arguments: DecodeArguments, segment: Segment, state: Softmax, qk: gl.tensor, n: gl.tensor
 ) -> tuple[Softmax, gl.tensor, gl.tensor]:
-    """Of block `n`. Also returns the output's rescale factors, and P."""
+    """Folds block `n` into the row maxima and sums. Returns the new state, the output's rescale factors, and P."""
     attention, first_key = arguments.attention, segment.sequence.key_begin + n * qk.shape[1]
     rows, heads = _own_rows(arguments, qk.shape[1])
     scores = _scores(arguments, segment, qk, rows, heads, first_key)
@@ -83,14 +83,14 @@ def softmax_step(
         exp_below(attention.variant, state.row_max, row_max),
         exp_below(attention.variant, scores, row_max[:, None]),
     )
-    parts = gl.sum(p.reshape([MMA_ROWS, qk.shape[1] // 8, 8]), 1)
-    row_sum = scale_rows(state.row_sum, rescale) + gl.convert_layout(parts, mma_layout(8), assert_trivial=True)
+    partial_sums = gl.sum(p.reshape([MMA_ROWS, qk.shape[1] // 8, 8]), 1)
+    row_sum = scale_rows(state.row_sum, rescale) + gl.convert_layout(partial_sums, mma_layout(8), assert_trivial=True)
     return Softmax(row_max, row_sum, state.out), rescale, p
 
 
 @gluon.jit
 def add_values(out: gl.tuple, rescale: gl.tensor, p: gl.tensor, values: gl.tuple) -> gl.tuple:
-    return wait_for_sums(0, start_adding([seldom_scale_rows(run, rescale) for run in out], p, values))
+    return wait_accumulate(0, start_accumulate([conditional_rescale(chunk, rescale) for chunk in out], p, values))
 
 
 @gluon.jit
@@ -111,18 +111,18 @@ def finish_rows(arguments: DecodeArguments, segment: Segment, state: Softmax, BL
 def store_columns(
     arguments: DecodeArguments, segment: Segment, out: gl.tuple, factor: gl.tensor, FIRST: gl.constexpr
 ) -> None:
-    """The output if the segment is a whole sequence, and else a partial result for the combine kernel."""
+    """Stores the output if the segment is a whole sequence, and else a partial result for the combine kernel."""
     WIDTH: gl.constexpr = padded(arguments.out.dim)
-    RUN: gl.constexpr = out[0].shape[1]
-    rows, heads = _own_rows(arguments, RUN)
+    CHUNK: gl.constexpr = out[0].shape[1]
+    rows, heads = _own_rows(arguments, CHUNK)
     valid, columns = (rows < segment.queries.length)[:, None], FIRST + indices(out[0])[1][None, :]
     if segment.whole:
         at = address_in(arguments.out, segment.queries, rows, heads)[:, None] + columns
-        for run in gl.static_range(len(out)):
-            wanted = valid & (columns < arguments.out.dim - run * RUN)
-            gl.store(at + run * RUN, scale_rows(out[run], factor).to(at.dtype.element_ty), wanted)
+        for chunk in gl.static_range(len(out)):
+            wanted = valid & (columns < arguments.out.dim - chunk * CHUNK)
+            gl.store(at + chunk * CHUNK, scale_rows(out[chunk], factor).to(at.dtype.element_ty), wanted)
     else:
         index = split_kv.own_partial_index(arguments.splits, arguments.attention.batch, segment, rows, heads)
         partial = arguments.splits.outs + index[:, None] * WIDTH + columns
-        for run in gl.static_range(len(out)):
-            gl.store(partial + run * RUN, out[run], valid & (columns < WIDTH - run * RUN))
+        for chunk in gl.static_range(len(out)):
+            gl.store(partial + chunk * CHUNK, out[chunk], valid & (columns < WIDTH - chunk * CHUNK))
