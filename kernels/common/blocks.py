@@ -5,7 +5,7 @@ Causal masks, windows, padding and sequence ends all have a closed form here. Un
 of blocks (block_lists.py). Main loops know neither.
 """
 
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import triton
 import triton.language as tl
@@ -64,7 +64,14 @@ class ListStep(NamedTuple):
 
 
 Blocks: TypeAlias = tl.tuple  # a BlockRange or a BlockList. Triton refuses a union in an annotation.
-LIST = tl.constexpr(len(BlockList._fields))  # in jitted code a tuple has no class, so its length tells them apart
+
+
+def _is_list(blocks: Any) -> tl.constexpr:
+    """Runs at compile time. In jitted code a tuple has lost its class, but it keeps the names of its fields."""
+    return tl.constexpr("entries" in (blocks.type.fields if isinstance(blocks, tl.tuple) else blocks._fields))
+
+
+_is_list.__triton_builtin__ = True  # type: ignore[attr-defined]
 
 
 @triton.jit
@@ -83,18 +90,18 @@ def listed(
 
 @triton.jit
 def block_count(blocks: Blocks) -> tl.tensor:
-    return blocks.count if len(blocks) == LIST else blocks.end - blocks.first
+    return blocks.count if _is_list(blocks) else blocks.end - blocks.first
 
 
 @triton.jit
 def partial_count(blocks: Blocks) -> tl.tensor:
-    return blocks.partial if len(blocks) == LIST else block_count(blocks) - (blocks.full_end - blocks.full_first)
+    return blocks.partial if _is_list(blocks) else block_count(blocks) - (blocks.full_end - blocks.full_first)
 
 
 @triton.jit
 def leading_count(blocks: Blocks) -> tl.tensor:
     """After this many blocks, every query that sees any key has met one. It may exceed `block_count` by one."""
-    return blocks.partial + 1 if len(blocks) == LIST else tl.maximum(partial_count(blocks), 1)
+    return blocks.partial + 1 if _is_list(blocks) else tl.maximum(partial_count(blocks), 1)
 
 
 @triton.jit
@@ -105,13 +112,13 @@ def is_partial(blocks: BlockRange, block: tl.tensor) -> tl.tensor:
 @triton.jit
 def nth_entry(blocks: Blocks, n: tl.tensor) -> tl.tensor:
     """Returns the `n`th entry of a block list. A closed form has no entries, so it gives a placeholder."""
-    return tl.load(blocks.entries + tl.minimum(n, blocks.count)) if len(blocks) == LIST else n
+    return tl.load(blocks.entries + tl.minimum(n, blocks.count)) if _is_list(blocks) else n
 
 
 @triton.jit
 def nth_block(blocks: Blocks, n: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
     """Returns the first row of the `n`th block. Partial blocks come first: those on the right edge, then the left."""
-    if len(blocks) == LIST:
+    if _is_list(blocks):
         row = (nth_entry(blocks, n) >> 2) * BLOCK
     else:
         right, partial = blocks.end - blocks.full_end, partial_count(blocks)
@@ -123,7 +130,7 @@ def nth_block(blocks: Blocks, n: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
 @triton.jit
 def nth_full_block(blocks: Blocks, n: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
     """Does what `nth_block` does in fewer instructions, for an `n` that is past the partial blocks."""
-    if len(blocks) == LIST:
+    if _is_list(blocks):
         row = nth_block(blocks, n, BLOCK)
     else:
         row = blocks.origin + (blocks.full_end - 1 + partial_count(blocks) - n) * BLOCK
@@ -136,7 +143,7 @@ def count_of_kind(blocks: Blocks, PARTIAL: tl.constexpr) -> tl.tensor:
     if PARTIAL:
         count = partial_count(blocks)
     else:
-        count = blocks.count - blocks.partial if len(blocks) == LIST else blocks.full_end - blocks.full_first
+        count = blocks.count - blocks.partial if _is_list(blocks) else blocks.full_end - blocks.full_first
     return count
 
 
@@ -144,7 +151,7 @@ def count_of_kind(blocks: Blocks, PARTIAL: tl.constexpr) -> tl.tensor:
 def nth_of_kind(blocks: Blocks, n: tl.tensor, BLOCK: tl.constexpr, PARTIAL: tl.constexpr) -> tl.tensor:
     if PARTIAL:
         row = nth_block(blocks, n, BLOCK)
-    elif len(blocks) == LIST:
+    elif _is_list(blocks):
         row = nth_block(blocks, blocks.partial + n, BLOCK)
     else:
         row = blocks.origin + (blocks.full_first + n) * BLOCK
@@ -242,7 +249,7 @@ def key_blocks(
 @triton.jit
 def at_least_one(sequence: Sequence, blocks: Blocks, BLOCK_K: tl.constexpr) -> Blocks:
     """Returns `blocks`, or if there are none, the partial block past the last key, which is a list's spare entry."""
-    if len(blocks) == LIST:
+    if _is_list(blocks):
         found = BlockList(blocks.entries, tl.maximum(blocks.count, 1), tl.where(blocks.count == 0, 1, blocks.partial))
     else:
         none, past = blocks.end == blocks.first, (sequence.key_end - blocks.origin + BLOCK_K - 1) // BLOCK_K
@@ -296,7 +303,7 @@ def first_query_step(
 
     Under a window each program has another last block. So they start on multiples of the window's length, and wrap.
     """
-    if len(blocks) == LIST:
+    if _is_list(blocks):
         step = _list_step(blocks, first_head * 0, first_head)
     else:
         block = blocks.end - 1
@@ -314,7 +321,7 @@ def next_query_step(
 ) -> QueryStep:
     """Moves on to the next head, and after the last head to the next block."""
     wraps = step.head + 1 == first_head + heads
-    if len(blocks) == LIST:
+    if _is_list(blocks):
         following = _list_step(blocks, step.place + wraps, tl.where(wraps, first_head, step.head + 1))  # type: ignore[attr-defined]
     else:
         block = step.block - wraps

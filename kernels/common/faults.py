@@ -81,7 +81,7 @@ def hide_absent_pages(
     It goes page by page, which is slow but takes no registers from a main loop. `_before` in blocks.py says why the
     bits of a column are taken apart.
     """
-    if sequence.holes != 0:
+    if kv.block_table is not None and sequence.holes != 0:
         first_key, entry = _opaque(first_key), _opaque(sequence.k.batch)
         end = tl.minimum(first_key + columns.shape[0] * columns.shape[1], sequence.key_end)
         for page in range(first_key // kv.page_size, (end + kv.page_size - 1) // kv.page_size):

@@ -12,7 +12,7 @@ from flashtune.core.problem import FP8
 
 from .e4m3 import from_e4m3
 from .numerics import clamp, round_to
-from .tensors import Rows, Span, Table, address, load_tile, look_up, rows_argument, table_argument
+from .tensors import Rows, Span, Table, look_up, rows_argument, table_argument
 
 
 class KVLayout(NamedTuple):
@@ -63,14 +63,6 @@ def locate(
         entry, row = clamp(page, 0, kv.entries - 1), keys % kv.page_size
         is_stored = entry == page
     return entry, row, is_stored
-
-
-@triton.jit
-def load_block(
-    tensor: Rows, place: tl.tuple, head: tl.tensor, valid: tl.tensor | None, dtype: tl.constexpr
-) -> tl.tensor:
-    """Loads the rows of K or V that `locate` found, and converts them to `dtype`."""
-    return widen(load_tile(tensor, address(tensor, place[0], place[1], head), valid), dtype)
 
 
 @triton.jit

@@ -22,6 +22,12 @@ def largest(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def split_columns(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Returns the left and the right half of a tile's columns."""
+    return x.reshape([x.shape[0], 2, x.shape[1] // 2]).permute((0, 2, 1)).split()
+
+
+@triton.jit
 def nan_if(condition: tl.tensor, x: tl.tensor) -> tl.tensor:
     return tl.where(condition, float("nan"), x)
 

@@ -1,7 +1,7 @@
 """The score variant: all that turns q·k into a score, its derivative, and the tensors that it reads.
 
-Main loops call `modify_scores` and `read_mask`, and know no term by name. A new built-in term is a field of `Variant`,
-its value in `variant_argument`, and its formula in `modify_scores`.
+Main loops reach it through scores.py, and know no term by name. A new built-in term is a field of `Variant`, its
+value in `variant_argument`, and its formula in `modify_scores`.
 
 A score is kept in whatever unit saves a multiplication, and `to_log2` (always positive) turns it into a base-2 logit.
 With no bias, the score is q·k itself, or the plain tanh under softcap. Row maxima are stored in that unit, so
@@ -39,7 +39,7 @@ class Variant(NamedTuple):
     mask: Rows | None  # (batch, queries, heads, keys). It has no `row` if all queries share one.
     key_mask: Rows | None  # a mask that all queries and heads share, in place of `mask`
     score_mod: UserFunction | None  # gives the score, and its derivative if that is `nonlinear`
-    mask_mod: UserFunction | None  # see masks.py
+    mask_mod: UserFunction | None  # see scores.py
     draft: Rows | None  # (batch, queries, 1, the last keys); only the decode pass reads it
     depths: Table | None  # the depth of each of the draft's tokens
 
@@ -173,12 +173,6 @@ def read_draft(draft: Rows, batch: Batch, scores: tl.tensor, at: ScoreIndex) -> 
 
 
 @triton.jit
-def hide_absent_queries(variant: Variant, scores: tl.tensor, at: ScoreIndex) -> tl.tensor:
-    """Past a sequence's end an LSE of +inf makes P 0, unless a `score_mod` has made the score infinite or NaN."""
-    return scores if variant.score_mod is None else tl.where(at.query < at.sequence.q.length, scores, -INF)
-
-
-@triton.jit
 def visible_derivative(variant: Variant, scores: tl.tensor, derivative: tl.tensor) -> tl.tensor:
     """A `score_mod` may have no finite derivative where the score is hidden."""
     if variant.score_mod is not None and variant.nonlinear is not None:
@@ -188,10 +182,5 @@ def visible_derivative(variant: Variant, scores: tl.tensor, derivative: tl.tenso
 
 @triton.jit
 def key_bias_of(variant: Variant, sequence: Sequence, keys: tl.tensor, zeros: tl.tensor) -> tl.tensor:
+    """Loads the key mask as a bias, once, for a program whose keys never change."""
     return zeros if variant.key_mask is None else read_mask(variant, zeros, ScoreIndex(sequence, 0, keys, keys))
-
-
-@triton.jit
-def add_key_bias(variant: Variant, scores: tl.tensor, bias: tl.tensor) -> tl.tensor:
-    """Adds the key mask, which a program whose keys never change has loaded once with `key_bias_of`."""
-    return scores if variant.key_mask is None else scores + bias

@@ -13,6 +13,6 @@ def supports(device: Device) -> bool:
 def kernels() -> list[Kernel]:
     from .backward import Backward
     from .decode import Decode
-    from .forward import Forward
+    from .forward_plan import Forward
 
     return [Forward(), Backward(), Decode()]

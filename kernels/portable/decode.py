@@ -21,7 +21,9 @@ from ..common.pdl import has_pdl, wait_for_earlier_kernels
 from ..common.softmax import Statistics, finish_softmax, statistics_argument
 from ..common.tensors import Rows, load_rows, rows_argument, store_rows
 from .budget import fits, mask_bytes, row_widths, spills
-from .forward import Queries, attend, empty_state
+from .forward import attend
+from .operands import Queries
+from .row_sums import empty_state
 
 
 @triton.jit
@@ -57,10 +59,10 @@ def decode_kernel(
         if attention.variant.draft is not None:
             end = clamp((sequence.shift - begin) // splits.block, segment.first, end)
         for n in range(segment.first, end):
-            state = attend(state, queries, kv, attention, begin + n * splits.block, splits.block, True)
+            state = attend(state, queries, kv, attention, begin + n * splits.block, None, splits.block, True, False)
         if attention.variant.draft is not None or kv.block_table is not None:
             for n in tl.range(end, segment.end, num_stages=1):
-                state = attend(state, queries, kv, attention, begin + n * splits.block, splits.block, True, None, True)
+                state = attend(state, queries, kv, attention, begin + n * splits.block, None, splits.block, True, True)
         result = descale(kv.v_descale, sequence.number, kv_head, state.softmax.out)
 
         if segment.whole:
@@ -101,7 +103,7 @@ def tile_rows(problem: Problem) -> int:
 
 
 def _tensors(call: Call, device: Device) -> tuple[Rows, Rows, KVLayout, Rows | None]:
-    """A tile's width is a power of two, so MLA's Q and K are cut in two. K's first part is then V too."""
+    """A tile's width is a power of two, so MLA's Q and K are cut in two. K's first 512 columns are also V."""
     views, out, kv = call.views, rows_argument(call.views["out"]), kv_argument(call, device)
     if not call.problem.is_latent:
         return quantised_argument(views["q"], device), out, kv, None

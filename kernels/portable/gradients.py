@@ -9,14 +9,13 @@ from flashtune.core.call import Call
 from flashtune.core.plan import Pointer
 
 from ..common.attention import Attention
-from ..common.blocks import mask_block, mask_transposed_block
 from ..common.dropout import kept, seed_philox, with_gain
-from ..common.masks import apply_mask_mod
 from ..common.matmul import MmaMode, matmul
 from ..common.numerics import INF, dot
+from ..common.scores import ScoreBlock, portable_scores
 from ..common.sequences import Batch, Sequence, key_exists, lse_index
 from ..common.tensors import Rows, address_in, load_tile, rows_arguments
-from ..common.variant import ScoreIndex, hide_absent_queries, modify_scores, read_mask, visible_derivative
+from ..common.variant import ScoreIndex, visible_derivative
 
 # Four tiles of wider fp32 rows do not fit 99 KiB of shared memory, so those are multiplied a chunk at a time.
 WIDEST_FP32, CHUNK = tl.constexpr(256), tl.constexpr(128)
@@ -156,14 +155,8 @@ def score_gradients(
         d_p = _matmul_nt(queries.d_out, saved.d_out, keys.v, saved.v, attention.mma, False)
 
     at = ScoreIndex(sequence, queries.head, queries.first + query, keys.first + key)
-    scores, derivative = modify_scores(variant, qk, at)
-    scores = read_mask(variant, scores, at, PARTIAL) if bias is None else scores + bias
-    if PARTIAL:
-        scores = hide_absent_queries(variant, apply_mask_mod(attention, scores, at, entry), at)
-    if PARTIAL and TRANSPOSED:
-        scores = mask_transposed_block(batch, sequence, scores, keys.first + columns, queries.first, rows)
-    elif PARTIAL:
-        scores = mask_block(batch, sequence, scores, queries.first + rows, keys.first, columns)
+    block = ScoreBlock(at, queries.first, rows, keys.first, columns)
+    scores, derivative = portable_scores(attention, qk, block, entry, PARTIAL, True, TRANSPOSED, bias)
     row_max, log_sum = tl.expand_dims(statistics.row_max, KEY_AXIS), tl.expand_dims(statistics.log_sum, KEY_AXIS)
     # P stays at most 1 even if a huge score is rounded otherwise than in the forward pass.
     p = tl.exp2(tl.minimum((scores - row_max) * variant.to_log2 - log_sum, 0.0))

@@ -17,25 +17,20 @@ from ...common.blocks import (
     block_count,
     first_query_step,
     listed,
-    mask_transposed_block,
     next_query_step,
     query_blocks,
 )
 from ...common.dropout import kept, seed_philox, with_gain
 from ...common.gluon_base import Smem, Tiling, indices, start_copy, sync_warps
 from ...common.kv_layout import KVLayout
-from ...common.masks import mask_step
-from ...common.prepare import DELTA, LSE, SHIFT, SHIFTED, STATISTICS, Scratch
+from ...common.prepare import DELTA, LSE, SHIFTED, STATISTICS, Scratch
 from ...common.scheduler import Schedule, find_tile, first_slot
+from ...common.scores import ScoreBlock, backward_scores
 from ...common.sequences import Sequence
 from ...common.tensors import Rows
 from ...common.variant import (
     ScoreIndex,
-    add_key_bias,
-    hide_absent_queries,
     key_bias_of,
-    modify_scores,
-    visible_derivative,
 )
 from ..parts.mma import (
     accumulate,
@@ -198,7 +193,7 @@ def _fetch(
 
 
 @gluon.jit
-def _for_columns(statistics: Smem, WHICH: gl.constexpr, scores: gl.tensor) -> gl.tensor:
+def _for_columns(statistics: Smem, scores: gl.tensor, WHICH: gl.constexpr) -> gl.tensor:
     return statistics.slice(WHICH, 1).load(scores.type.layout)
 
 
@@ -211,18 +206,12 @@ def _probabilities(
     rows, columns = indices(kq)
     keys = tile.first_key + rows
     at = ScoreIndex(tile.sequence, now.head, (first_query + columns)[None, :], keys[:, None])
-    scores, derivative = modify_scores(attention.variant, kq, at)
-    scores = add_key_bias(attention.variant, scores, tile.key_bias)
-    shifted = gl.max(_for_columns(statistics.slice(0, 1, dim=1), SHIFTED, kq)) != 0
-    scores, at_edge = mask_step(attention, tile.blocks, now, scores, at, None)
-    if shifted | at_edge:
-        scores = hide_absent_queries(attention.variant, scores, at)
-        scores = mask_transposed_block(attention.batch, tile.sequence, scores, keys, first_query, columns)
-        if shifted:
-            shift = _for_columns(statistics, SHIFT, kq)
-            scores = gl.where(shift != 0, gl.minimum(scores - shift, 0.0), scores)
-    p = gl.exp2(scores * attention.variant.to_log2 - _for_columns(statistics, LSE, kq))
-    return p, visible_derivative(attention.variant, scores, derivative)
+    shifted = gl.max(_for_columns(statistics.slice(0, 1, dim=1), kq, SHIFTED)) != 0
+    block, source = ScoreBlock(at, first_query, columns, 0, keys), (statistics, kq)
+    scores, derivative = backward_scores(
+        attention, kq, block, tile.blocks, now, tile.key_bias, shifted, _for_columns, source
+    )
+    return gl.exp2(scores * attention.variant.to_log2 - _for_columns(statistics, kq, LSE)), derivative
 
 
 @gluon.jit
@@ -255,7 +244,7 @@ def _add_to_dk_dv(
     d_p = mma_nt(tile.v_operand, d_out, tiling.key_warps)
     if attention.dropout is not None:
         d_p = gl.where(keep, with_gain(attention.dropout, d_p), 0.0)
-    d_s = round_pairs(p * derivative * (d_p - _for_columns(statistics, DELTA, p)), DTYPE)
+    d_s = round_pairs(p * derivative * (d_p - _for_columns(statistics, p, DELTA)), DTYPE)
     buffers.d_s.store(d_s)
     if WHOLE_ROWS:
         d_k = accumulate_chunks(d_k, as_operand(d_s), q)

@@ -19,20 +19,18 @@ from ...common.blocks import (
     listed,
     nth_block,
     nth_full_block,
-    partial_count,
 )
 from ...common.dropout import Philox, kept, seed_philox
-from ...common.faults import hide_absent_pages
 from ...common.fixed_max import in_safe_range
 from ...common.gluon_base import Tiling, indices
 from ...common.kv_layout import KVLayout
-from ...common.masks import mask_partial_block
 from ...common.numerics import INF
 from ...common.scheduler import Schedule, find_tile
+from ...common.scores import ScoreBlock, forward_scores
 from ...common.sequences import Sequence
 from ...common.softmax import Softmax, Statistics, exp_below, finish_softmax, finite_max, initial_sums
 from ...common.tensors import Rows
-from ...common.variant import ScoreIndex, modify_scores, read_mask
+from ...common.variant import ScoreIndex
 from ..parts.mma import accumulate_chunks, accumulator, accumulators, as_operand, in_registers, mma_nt, round_pairs
 from ..parts.tiles import allocate_tiles, commit_copies, fetch_keys, fetch_queries, stage, store_chunks, wait_for_copies
 from .row_sums import add_row_sums, whole_row_sums
@@ -180,16 +178,9 @@ def _step(
     first_key = nth_block(tile.blocks, n, BLOCK) if ONLINE else nth_full_block(tile.blocks, n, BLOCK)
     rows, columns = indices(qk)
     at = ScoreIndex(tile.sequence, tile.head, (tile.first_query + rows)[:, None], (first_key + columns)[None, :])
-    scores = modify_scores(variant, qk, at)[0]
+    block = ScoreBlock(at, tile.first_query, rows, first_key, columns)
+    scores = forward_scores(attention, kv, qk, block, tile.blocks, n, ONLINE)
     if ONLINE:
-        if variant.key_mask is not None and tile.sequence.holes != 0:
-            scores = read_mask(variant, scores, at)
-        if kv.block_table is not None:
-            scores = hide_absent_pages(kv, tile.sequence, scores, first_key, columns[None, :])
-        if n < partial_count(tile.blocks):
-            scores = mask_partial_block(
-                attention, tile.blocks, n, scores, at, tile.first_query + rows, first_key, columns
-            )
         row_max = gl.maximum(row_max, gl.max(scores, 1))
         rescale = exp_below(variant, state.row_max, row_max)[:, None]
         p, row_sum, out = (

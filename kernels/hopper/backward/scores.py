@@ -6,19 +6,15 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ...common.attention import Attention
-from ...common.blocks import Blocks, QueryStep, mask_transposed_block
+from ...common.blocks import Blocks, QueryStep
 from ...common.dropout import kept, seed_philox, with_gain
 from ...common.gluon_base import Smem, indices
-from ...common.masks import mask_step
-from ...common.prepare import SHIFT, SHIFTED, STATISTICS
+from ...common.prepare import SHIFTED, STATISTICS
+from ...common.scores import ScoreBlock, backward_scores
 from ...common.sequences import Sequence, find_sequence
 from ...common.variant import (
     ScoreIndex,
-    add_key_bias,
-    hide_absent_queries,
     key_bias_of,
-    modify_scores,
-    visible_derivative,
 )
 from ..parts.compat import reinterpret
 from ..parts.mask_loader import mask_subtile
@@ -99,17 +95,11 @@ def masked_scores(
     keys = tile.first_key + rows
     at = ScoreIndex(tile.sequence, now.head, (first_query + columns)[None, :], keys[:, None])
     distance = None if attention.variant.score_mod is None else -diagonals(kq, tile.first_key - first_query)
-    scores, derivative = modify_scores(attention.variant, kq, at, distance)
-    scores = add_key_bias(attention.variant, scores, tile.key_bias)
     staged = None if tile.tensors.mask is None else mask_subtile(tile.loads.mask, q, GROUP).permute((1, 0))
-    scores, at_edge = mask_step(attention, tile.blocks, now, scores, at, staged)
-    if shifted | at_edge:
-        scores = hide_absent_queries(attention.variant, scores, at)
-        scores = mask_transposed_block(attention.batch, tile.sequence, scores, keys, first_query, columns)
-        if shifted:
-            shift = for_columns(tile.loads, q, SHIFT)
-            scores = gl.where(shift != 0, gl.minimum(scores - shift, 0.0), scores)
-    return scores, visible_derivative(attention.variant, scores, derivative)
+    block = ScoreBlock(at, first_query, columns, 0, keys)
+    return backward_scores(
+        attention, kq, block, tile.blocks, now, tile.key_bias, shifted, for_columns, (tile.loads, q), distance, staged
+    )
 
 
 @gluon.jit

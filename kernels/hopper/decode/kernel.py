@@ -10,17 +10,17 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
 
 from ...common import split_kv
-from ...common.blocks import visible_keys
-from ...common.faults import OFFSETS, entries_per_step, hide_absent_pages
+from ...common.faults import OFFSETS, entries_per_step
 from ...common.gluon_base import Smem, indices, sync_warps
 from ...common.kv_layout import descale, descale_scores
 from ...common.numerics import INF
 from ...common.pdl import wait_for_earlier_kernels
+from ...common.scores import ScoreBlock, decode_scores
 from ...common.sequences import Batch, Sequence, readable_keys
 from ...common.softmax import Softmax, exp_below, finish_softmax, initial_sums
 from ...common.split_kv import Segment, Split, SplitKV
 from ...common.tensors import address_in, padded
-from ...common.variant import ScoreIndex, modify_scores, read_draft, read_mask
+from ...common.variant import ScoreIndex
 from ..parts.kv_loader import TmaKV, load_kv_block
 from ..parts.mbarriers import allocate_barriers
 from ..parts.pipeline import Pipeline, tma_pipeline
@@ -122,9 +122,11 @@ def _consume(arguments: DecodeArguments, smem: DecodeSmem, tiling: DecodeTiling)
             state = _empty_softmax(segment.sequence, tiling.rows, tiling.block_k, tiling.width)
             for n in range(segment.first, segment.end):
                 first_key = segment.sequence.key_begin + n * tiling.block_k
-                keys = first_key + indices(state.row_sum)[0][:, None]
+                places = indices(state.row_sum)[0]
+                keys = first_key + places[:, None]
                 at = ScoreIndex(segment.sequence, heads[None, :], rows[None, :], keys)
-                state, k = _attend(arguments, smem, state, k, at, first_key, factor, tiling), k.advance()
+                block = ScoreBlock(at, 0, rows, first_key, places)
+                state, k = _attend(arguments, smem, state, k, block, factor, tiling), k.advance()
             total = Softmax(state.row_max, gl.sum(state.row_sum, 0), state.out)
             _store_results(arguments, segment, total, rows, heads, tiling)
         else:
@@ -189,24 +191,16 @@ def _attend(
     smem: DecodeSmem,
     state: Softmax,
     k: Pipeline,
-    at: ScoreIndex,
-    first_key: gl.tensor,
+    block: ScoreBlock,
     factor: gl.tensor,
     tiling: DecodeTiling,
 ) -> Softmax:
-    """Does one step of the online softmax under swap-AB. Every block is masked as if it were partial."""
+    """Does one step of the online softmax under swap-AB."""
     attention = arguments.attention
     variant, kq = attention.variant, _multiply(k, smem.q, gl.zeros_like(state.row_sum), False, tiling)
     if tiling.fp8:  # an FMA, so that it is not fused with the subtraction of the maximum
         kq = gl.fma(kq, factor[None, :], gl.zeros_like(kq))
-    scores = read_mask(variant, modify_scores(variant, kq, at)[0], at)
-    if variant.draft is not None and first_key + tiling.block_k > at.sequence.shift:
-        scores = read_draft(variant.draft, attention.batch, scores, at)
-    if arguments.kv.layout.block_table is not None:
-        scores = hide_absent_pages(arguments.kv.layout, at.sequence, scores, first_key, indices(scores)[0][:, None])
-    begin, end = visible_keys(attention.batch, at.sequence, at.query)
-    scores = gl.where((at.key >= begin) & (at.key < end), scores, -INF)
-
+    scores = decode_scores(attention, arguments.kv.layout, kq, block, SWAP_AB=True)
     row_max = gl.maximum(state.row_max, gl.max(scores, 0))
     rescale, p = exp_below(variant, state.row_max, row_max)[None, :], exp_below(variant, scores, row_max[None, :])
     smem.p.permute((1, 0)).store(p.to(smem.p.dtype))

@@ -5,14 +5,13 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait
 
 from ...common import split_kv
-from ...common.blocks import mask_block
-from ...common.faults import hide_absent_pages
 from ...common.gluon_base import indices
 from ...common.numerics import INF
+from ...common.scores import ScoreBlock, decode_scores
 from ...common.softmax import Softmax, exp_below, finish_softmax, initial_sums
 from ...common.split_kv import Segment
 from ...common.tensors import address_in, padded
-from ...common.variant import ScoreIndex, modify_scores, read_draft, read_mask
+from ...common.variant import ScoreIndex
 from ..parts.pipeline import Pipeline
 from ..parts.tiles import start_accumulate, start_mma_nt, wait_accumulate
 from ..parts.wgmma import MMA_ROWS, accumulator, conditional_rescale, mma_layout, scale_rows
@@ -51,33 +50,16 @@ def _own_rows(arguments: DecodeArguments, COLUMNS: gl.constexpr) -> tuple[gl.ten
 
 
 @gluon.jit
-def _scores(
-    arguments: DecodeArguments, segment: Segment, qk: gl.tensor, rows: gl.tensor, heads: gl.tensor, first_key: gl.tensor
-) -> gl.tensor:
-    """With no window, every query sees all of a block that ends before the first query's place."""
-    attention, sequence, columns = arguments.attention, segment.sequence, indices(qk)[1]
-    at = ScoreIndex(sequence, heads[:, None], rows[:, None], (first_key + columns)[None, :])
-    scores = read_mask(attention.variant, modify_scores(attention.variant, qk, at)[0], at)
-    is_partial = first_key + qk.shape[1] > gl.minimum(sequence.shift, sequence.key_end)
-    if attention.batch.window_left is not None:
-        is_partial = gl.to_tensor(True)
-    if is_partial:
-        if attention.variant.draft is not None:
-            scores = read_draft(attention.variant.draft, attention.batch, scores, at)
-        scores = mask_block(attention.batch, sequence, scores, rows, first_key, columns)
-    if arguments.kv.layout.block_table is not None:
-        scores = hide_absent_pages(arguments.kv.layout, sequence, scores, first_key, columns[None, :])
-    return scores
-
-
-@gluon.jit
 def softmax_step(
     arguments: DecodeArguments, segment: Segment, state: Softmax, qk: gl.tensor, n: gl.tensor
 ) -> tuple[Softmax, gl.tensor, gl.tensor]:
     """Folds block `n` into the row maxima and sums. Returns the new state, the output's rescale factors, and P."""
     attention, first_key = arguments.attention, segment.sequence.key_begin + n * qk.shape[1]
     rows, heads = _own_rows(arguments, qk.shape[1])
-    scores = _scores(arguments, segment, qk, rows, heads, first_key)
+    columns = indices(qk)[1]
+    at = ScoreIndex(segment.sequence, heads[:, None], rows[:, None], (first_key + columns)[None, :])
+    block = ScoreBlock(at, 0, rows, first_key, columns)
+    scores = decode_scores(attention, arguments.kv.layout, qk, block, SWAP_AB=False)
     row_max = gl.maximum(state.row_max, gl.max(scores, 1))
     rescale, p = (
         exp_below(attention.variant, state.row_max, row_max),

@@ -9,15 +9,14 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
-from ...common.blocks import Blocks, nth_block, partial_count
+from ...common.blocks import Blocks, nth_block
 from ...common.dropout import Philox, kept
-from ...common.faults import hide_absent_pages
 from ...common.fixed_max import is_huge
 from ...common.gluon_base import indices
-from ...common.masks import mask_partial_block
+from ...common.scores import ScoreBlock, forward_scores
 from ...common.sequences import Sequence
 from ...common.softmax import exp_below, finite_max, initial_sums
-from ...common.variant import ScoreIndex, Variant, modify_scores, read_mask
+from ...common.variant import ScoreIndex, Variant
 from ..parts import wgmma
 from ..parts.mask_loader import mask_subtile
 from ..parts.pipeline import Pipeline
@@ -71,6 +70,7 @@ def _scores(
     arguments: ForwardArguments, tile: QueryTile, qk: gl.tensor, k: Pipeline, n: gl.tensor, ONLINE: gl.constexpr
 ) -> gl.tensor:
     """Returns the scores of the `n`th block, and releases its slot of `k`, which may also hold the mask."""
+    QUERIES: gl.constexpr = arguments.q.descriptor.block_shape[3]
     IS_STAGED: gl.constexpr = ONLINE and arguments.mask is not None
     qk = gl.convert_layout(qk, wgmma.mma_layout(qk.shape[1]), assert_trivial=True)  # an FP8 WGMMA has another layout
     if not IS_STAGED:
@@ -80,16 +80,9 @@ def _scores(
     query, head = own_rows(arguments, tile, rows[:, None])
     at = ScoreIndex(tile.sequence, head, query, (first_key + columns)[None, :])
     distance = None if attention.variant.score_mod is None else wgmma.diagonals(qk, tile.first_query - first_key)
-    scores = modify_scores(attention.variant, qk, at, distance)[0]
-    if ONLINE:
-        if attention.variant.key_mask is not None and tile.sequence.holes != 0:
-            scores = read_mask(attention.variant, scores, at)
-        if arguments.kv.layout.block_table is not None:
-            scores = hide_absent_pages(arguments.kv.layout, tile.sequence, scores, first_key, columns[None, :])
-        if n < partial_count(tile.blocks):
-            staged = mask_subtile(arguments.smem.mask, k, tile.group) if IS_STAGED else None
-            queries = own_rows(arguments, tile, rows)[0]
-            scores = mask_partial_block(attention, tile.blocks, n, scores, at, queries, first_key, columns, staged)
+    staged = mask_subtile(arguments.smem.mask, k, tile.group) if IS_STAGED else None
+    block = ScoreBlock(at, tile.first_query, rows if QUERIES == MMA_ROWS else rows % QUERIES, first_key, columns)
+    scores = forward_scores(attention, arguments.kv.layout, qk, block, tile.blocks, n, ONLINE, distance, staged)
     if IS_STAGED:
         k.release()
     return scores
