@@ -49,9 +49,8 @@ def plan_block_lists(
     constants = map(Constant, (block, of_keys, order != "backwards", EDGE.value + MASKED.value * (order != "by edge")))
     plan.add(list_kernel, grid.batch * grid.heads * grid.rows, lists, block_map, grid, attention.batch, *constants)
     ranking = plan.scratch("int32", *grid[:3])
-    plan.add(
-        rank_kernel, grid.batch * grid.heads * ceil_div(grid.rows, RANKED.value), Pointer(ranking), lists, grid.rows
-    )
+    programs = grid.batch * grid.heads * ceil_div(grid.rows, RANKED.value)
+    plan.add(rank_kernel, programs, Pointer(ranking), lists, grid.rows)
     ranked = Table(Pointer(ranking), steps[0], steps[1] * (problem.heads // schedule.heads))
     return attention._replace(lists=lists), schedule._replace(ranking=ranked)
 
@@ -131,7 +130,6 @@ def rank_kernel(ranking: tl.tensor, lists: BlockLists, tiles: tl.tensor) -> None
     for start in range(0, tiles, CHUNK):
         other = start + tl.arange(0, CHUNK)
         count = tl.load(lists.rows + (first + other) * lists.length, other < tiles, 2**30)[None, :]
-        ranks += tl.sum(
-            ((count < own_count) | ((count == own_count) & (other[None, :] < own[:, None]))).to(tl.int32), 1
-        )
+        is_before = (count < own_count) | ((count == own_count) & (other[None, :] < own[:, None]))
+        ranks += tl.sum(is_before.to(tl.int32), 1)
     tl.store(ranking + first + ranks, own, own < tiles)

@@ -14,7 +14,7 @@ from flashtune.formulas.graph import arguments_of
 from flashtune.formulas.text import parse
 
 from .numerics import INF, clamp
-from .tensors import Rows, mask_argument
+from .tensors import Rows, address, mask_argument
 from .user_functions import UserFunction, run_function
 from .variant import Variant
 
@@ -112,24 +112,16 @@ def unravel(grid: Grid, index: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tens
 
 
 @triton.jit
-def _row_of(tensor: Rows, number: tl.tensor, head: tl.tensor, row: tl.tensor) -> tl.tensor:
-    offset = number.to(tl.int64) * tensor.batch + head.to(tl.int64) * tensor.head
-    return tensor.base + offset if tensor.row is None else tensor.base + offset + row.to(tl.int64) * tensor.row
-
-
-@triton.jit
 def _scatter(block_map: BlockMap, grid: Grid, listed: Listed, STATE: tl.constexpr) -> None:
     number, head, row = unravel(grid, tl.program_id(0))
-    count = clamp(tl.load(_row_of(listed.counts, number, head, row)), 0, listed.room)
+    count = clamp(tl.load(address(listed.counts, number, row, head)), 0, listed.room)
     tl.debug_barrier()  # other threads have just written these cells, and this store must land after theirs
     for first in range(0, count, CHUNK):
         n = first + tl.arange(0, CHUNK)
-        column = tl.load(
-            _row_of(listed.indices, number, head, row) + n.to(tl.int64) * listed.indices.column, n < count, -1
-        )
-        tl.store(
-            cell_address(block_map, number, head, row, column), STATE, (column >= 0) & (column < block_map.columns)
-        )
+        at = address(listed.indices, number, row, head) + n.to(tl.int64) * listed.indices.column
+        column = tl.load(at, n < count, -1)
+        cell = cell_address(block_map, number, head, row, column)
+        tl.store(cell, STATE, (column >= 0) & (column < block_map.columns))
 
 
 @triton.jit
@@ -153,7 +145,7 @@ def _state(shows: tl.tensor, masked: tl.tensor, exists: tl.tensor) -> tl.tensor:
 def _dense_state(
     mask: Rows, grid: Grid, number: tl.tensor, head: tl.tensor, query: tl.tensor, key: tl.tensor
 ) -> tl.tensor:
-    at = _row_of(mask, number, head, tl.minimum(query, grid.queries - 1)) + key.to(tl.int64) * mask.column
+    at = address(mask, number, tl.minimum(query, grid.queries - 1), head) + key.to(tl.int64) * mask.column
     if tl.max(key) < grid.keys:  # a load with no predicate can be vectorised
         value = tl.load(at)
     else:

@@ -77,9 +77,10 @@ def combine_kernel(
     batch, variant = attention.batch, attention.variant
     programs = tl.cdiv(splits.queries * batch.heads, ROWS)
     slot, first_row = tl.program_id(0) // programs, tl.program_id(0) % programs * ROWS
-    sequence, first, last = (
-        _splits_of(splits, batch, slot) if splits.fixed_splits is None else _fixed_splits_of(splits, batch, slot)
-    )
+    if splits.fixed_splits is None:
+        sequence, first, last = _splits_of(splits, batch, slot)
+    else:
+        sequence, first, last = _fixed_splits_of(splits, batch, slot)
     queries = Span(sequence.q.batch, sequence.q.start, tl.minimum(sequence.q.length, splits.queries))
     needed = (first < last) & (first_row // batch.heads < queries.length)
     if needed | (tl.program_id(0) == 0):  # this kernel must not end before the decode kernel

@@ -42,10 +42,8 @@ def plan_finite_keys(plan: Plan, call: Call, tile: int) -> Call:
 @triton.jit
 def _is_listed(block_map: BlockMap, rows: tl.tensor, first_key: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
     """Whether any row of the map shows a key of the tile."""
-    last, states = (
-        tl.minimum((first_key + TILE - 1) // block_map.cell_k, block_map.columns - 1),
-        tl.zeros([CHUNK], tl.int32),
-    )
+    last = tl.minimum((first_key + TILE - 1) // block_map.cell_k, block_map.columns - 1)
+    states = tl.zeros([CHUNK], tl.int32)
     for column in range(first_key // block_map.cell_k, last + 1):
         for first in range(0, rows, CHUNK):
             row = first + tl.arange(0, CHUNK).to(tl.int64)
@@ -74,11 +72,8 @@ def finite_keys_kernel(
 ) -> None:
     """A program copies one head's tile. With a `block_map`, it passes over a tile that will not be read."""
     program, tiles = tl.program_id(0), tl.cdiv(keys, TILE)
-    span, head, first_key = (
-        Span(program // tiles // heads, program * 0, keys),
-        program // tiles % heads,
-        program % tiles * TILE,
-    )
+    span = Span(program // tiles // heads, program * 0, keys)
+    head, first_key = program // tiles % heads, program % tiles * TILE
     if block_map is not None:
         if not _is_listed(block_map, map_rows, first_key, TILE):
             return
@@ -86,7 +81,6 @@ def finite_keys_kernel(
         rows = first_key + first + tl.arange(0, ROWS)
         k_rows, v_rows = load_rows(k, span, rows, head), load_rows(v, span, rows, head)
         is_finite = _is_finite(k_rows) & _is_finite(v_rows)
-        store_rows(
-            k_copy, span, rows, head, tl.where(is_finite, k_rows.to(tl.float32), float("nan") if FORWARD else 0.0)
-        )
+        k_finite = tl.where(is_finite, k_rows.to(tl.float32), float("nan") if FORWARD else 0.0)
+        store_rows(k_copy, span, rows, head, k_finite)
         store_rows(v_copy, span, rows, head, tl.where(is_finite, v_rows.to(tl.float32), 0.0))

@@ -18,6 +18,17 @@ LARGEST_PLAIN_LOGIT = tl.constexpr(1024.0)
 LARGEST_SUM = tl.constexpr(2.0**100)
 
 
+def fixed_max_options(problem: Problem) -> tuple[bool, ...]:
+    """The values of a config's `fixed_max` that are worth trying, best guess first.
+
+    The blocks that come first must give a fair guess of a row's maximum. Under ALiBi they must lie near the query,
+    which takes the order of a causal mask or a window. A `score_mod` can put the maximum anywhere.
+    """
+    if problem.score_mod:
+        return False, True
+    return (not problem.alibi or (problem.window_size[1] >= 0 and not problem.has_block_lists),)
+
+
 def first_is_partial(problem: Problem) -> bool:
     """Whether the first key block counts as partial, so that its scores enter the maximum before that is fixed.
 

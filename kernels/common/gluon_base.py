@@ -1,11 +1,13 @@
 """What the families that are written in Gluon share."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
+from flashtune.core.call import Call, View
 from flashtune.core.plan import Constant
 from flashtune.core.problem import Problem
 
@@ -40,4 +42,17 @@ def common_refusal(problem: Problem, largest_dim: int = 256) -> str | None:
         return "it takes only float16 and bfloat16"
     if max(problem.head_dim, problem.v_dim) > largest_dim:
         return f"it takes head dims up to {largest_dim}"
+    return None
+
+
+def rows_refusal(call: Call, names: tuple[str, ...], engine: str, takes_strides: Callable[[View], bool]) -> str | None:
+    """Says why a copy `engine`, which moves 16 bytes at a time, cannot move these tensors, if so."""
+    for name in names:
+        view = call.views[name]
+        if 0 in view.shape or not call.problem.keys:
+            return "there is nothing to read"
+        if not view.rows_aligned or view.shape[-1] * view.item_bytes % 16:
+            return f"{engine} needs the rows of {name} to be contiguous, and to start and end on 16-byte boundaries"
+        if not takes_strides(view):
+            return f"{engine} cannot follow the strides of {name}, {view.strides}"
     return None

@@ -87,9 +87,8 @@ def _tile_in_bands(schedule: Schedule, batch: Batch, index: tl.tensor) -> WorkTi
     if batch.cu_queries is None:
         number, head = head // schedule.heads, head % schedule.heads
         if schedule.ranking is not None:
-            slot = tl.load(
-                schedule.ranking.base + (number * schedule.ranking.row + head * schedule.ranking.column + slot)
-            )
+            ranking = schedule.ranking
+            slot = tl.load(ranking.base + (number * ranking.row + head * ranking.column + slot))
     elif schedule.of_keys is None:
         number, slot = _search(batch, batch.cu_queries, batch.queries, slot, schedule.block)
     else:

@@ -13,25 +13,16 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from . import blocks as iterator
 from .attention import Attention
 from .block_map import MASKED, SHOWS, cell_address
-from .blocks import (
-    EDGE,
-    Blocks,
-    QueryStep,
-    is_partial,
-    mask_block,
-    mask_transposed_block,
-    nth_entry,
-    partial_count,
-    visible_keys,
-)
+from .blocks import EDGE, Blocks, QueryStep, mask_block, mask_transposed_block, visible_keys
 from .faults import hide_absent_pages
 from .kv_layout import KVLayout
 from .numerics import INF
-from .prepare import SHIFT
+from .prepare import SHIFT, SHIFTED
 from .user_functions import run_function
-from .variant import ScoreIndex, modify_scores, read_draft, read_mask, visible_derivative, with_mask
+from .variant import ScoreIndex, modify_scores, read_draft, read_mask, with_mask
 
 
 class ScoreBlock(NamedTuple):
@@ -86,17 +77,22 @@ def forward_scores(
     n: tl.tensor,
     ONLINE: tl.constexpr,
     distance: tl.tensor | None = None,
-    staged: tl.tensor | None = None,
+    FIND_STAGED: tl.constexpr = None,
+    source: tl.tuple | None = None,
 ) -> tl.tensor:
-    """Returns the scores of the `n`th block of a Gluon forward kernel. Only an online step can meet a partial block."""
+    """Returns the scores of the `n`th block of a Gluon forward kernel. Only an online step can meet a partial block.
+
+    If there is a `source`, `FIND_STAGED(*source)` is the block of a dense mask in shared memory.
+    """
     at = block.at
     scores = modify_scores(attention.variant, qk, at, distance)[0]
     if ONLINE:
         if attention.variant.key_mask is not None and at.sequence.holes != 0:
             scores = read_mask(attention.variant, scores, at)
         scores = hide_absent_pages(kv, at.sequence, scores, block.first_key, block.keys[None, :])
-        if n < partial_count(blocks):
-            queries, entry = block.first_query + block.queries, nth_entry(blocks, n)
+        if n < iterator.partial_count(blocks):
+            staged = None if source is None else FIND_STAGED(*source)
+            queries, entry = block.first_query + block.queries, iterator.nth_entry(blocks, n)
             if attention.lists is not None and entry & MASKED:
                 if staged is None and attention.variant.mask is not None and (entry & EDGE) == 0:
                     scores = read_mask(attention.variant, scores, at, False)
@@ -115,22 +111,24 @@ def backward_scores(
     blocks: Blocks,
     step: QueryStep,
     key_bias: tl.tensor,
-    shifted: tl.tensor,
     LOAD_STATISTIC: tl.constexpr,
     source: tl.tuple,
+    shifted: tl.tensor | None = None,
     distance: tl.tensor | None = None,
     staged: tl.tensor | None = None,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Returns the [keys, queries] scores of a Gluon backward kernel, and their derivative.
 
-    Huge scores are `shifted` (see prepare.py) by `LOAD_STATISTIC(*source, SHIFT)`. That shares the edge's branch, so
-    that a usual block pays for only one.
+    `LOAD_STATISTIC(*source, WHICH)` reads the block's statistics (prepare.py); the caller may read `shifted` ahead.
+    The shift of huge scores shares the edge's branch, so that a usual block pays for only one.
     """
     scores, derivative = modify_scores(attention.variant, kq, block.at, distance)
     if attention.variant.key_mask is not None:
         scores += key_bias
+    if shifted is None:
+        shifted = LOAD_STATISTIC(*source, SHIFTED)
     if attention.lists is None:
-        at_edge = is_partial(blocks, step.block)
+        at_edge = iterator.is_partial(blocks, step.block)
     else:
         entry = step.entry  # type: ignore[attr-defined]
         at_edge = (entry & EDGE) != 0
@@ -141,7 +139,7 @@ def backward_scores(
         if shifted:
             shift = LOAD_STATISTIC(*source, SHIFT)
             scores = tl.where(shift != 0, tl.minimum(scores - shift, 0.0), scores)
-    return scores, visible_derivative(attention.variant, scores, derivative)
+    return scores, derivative
 
 
 @triton.jit
@@ -158,9 +156,8 @@ def decode_scores(
         begin, end = visible_keys(batch, sequence, at.query)
         scores = tl.where((at.key >= begin) & (at.key < end), scores, -INF)
     else:  # with no window, every query sees all of a block that ends before the first query's position
-        if batch.window_left is not None or block.first_key + qk.shape[1] > tl.minimum(
-            sequence.shift, sequence.key_end
-        ):
+        at_edge = block.first_key + qk.shape[1] > tl.minimum(sequence.shift, sequence.key_end)
+        if batch.window_left is not None or at_edge:
             if variant.draft is not None:
                 scores = read_draft(variant.draft, batch, scores, at)
             scores = mask_block(batch, sequence, scores, block.first_query + block.queries, block.first_key, block.keys)

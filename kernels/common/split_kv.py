@@ -85,10 +85,8 @@ def plan_splits(plan: Plan, call: Call, rows: int, block: int, programs: int) ->
         statistics = outs = call.views["out"]._replace(dtype="float32")  # never touched
     else:
         if call.invariant:
-            fixed_splits, least_blocks = (
-                min(call.splits or INVARIANT_SPLITS, blocks),
-                1 if call.splits else SHORT // block,
-            )
+            fixed_splits = min(call.splits or INVARIANT_SPLITS, blocks)
+            least_blocks = 1 if call.splits else SHORT // block
         count = max(1, min(programs // programs_each, problem.batch * (fixed_splits or blocks)))
         shape = problem.batch * fixed_splits if fixed_splits else 2 * count, problem.queries, problem.heads
         statistics, outs = (plan.scratch("float32", *shape, width) for width in (2, padded_dim(problem.v_dim)))

@@ -17,7 +17,7 @@ from .attention import Attention, attention_argument
 from .faults import OFFSETS, check_order, check_pages, entries_per_step
 from .kv_layout import KVLayout, kv_argument
 from .pdl import has_pdl, wait_for_earlier_kernels
-from .scheduler import Schedule
+from .scheduler import Schedule, schedule_argument
 from .sequences import Batch, element, find_sequence
 from .tensors import Vector, vector_argument
 
@@ -50,6 +50,14 @@ def plan_survey(plan: Plan, call: Call, device: Device, schedule: Schedule | Non
     arguments = given, ordered, kv, states, listing, problem.decoded_queries, orderers, Constant(pdl)
     plan.add(survey_kernel, orderers + (problem.batch if states else 0), *arguments, pdl=pdl)
     return attention._replace(batch=ordered._replace(page_states=states))
+
+
+def plan_query_tiles(plan: Plan, call: Call, device: Device, block_q: int) -> tuple[Attention, Schedule]:
+    """Schedules a forward pass that has one program for each tile of `block_q` queries of each head."""
+    problem = call.problem
+    head_bytes = problem.keys * (problem.head_dim + problem.v_dim) * problem.kv_item_bytes // problem.group
+    schedule = with_listed_tiles(plan, call, schedule_argument(call, device, "q", block_q, problem.heads, head_bytes))
+    return plan_survey(plan, call, device, schedule), schedule
 
 
 @triton.jit

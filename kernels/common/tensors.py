@@ -86,9 +86,9 @@ def look_up(table: Table, row: tl.tensor, column: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def address(tensor: Rows, batch: tl.tensor, row: tl.tensor, head: tl.tensor) -> tl.tensor:
-    """Returns the address of each row's first element. Offsets are 64-bit."""
+    """Returns the address of each row's first element. Offsets are 64-bit. A mask may have no `row` stride."""
     offset = batch.to(tl.int64) * tensor.batch + head.to(tl.int64) * tensor.head
-    return tensor.base + offset + row.to(tl.int64) * tensor.row
+    return tensor.base + offset if tensor.row is None else tensor.base + offset + row.to(tl.int64) * tensor.row
 
 
 @triton.jit

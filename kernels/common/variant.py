@@ -15,7 +15,6 @@ import triton.language as tl
 
 from flashtune.core.call import Call, View
 from flashtune.core.plan import Constant
-from flashtune.core.problem import Problem
 from flashtune.formulas.derivative import ONE, by_score
 from flashtune.formulas.graph import apply
 from flashtune.formulas.text import parse
@@ -95,17 +94,6 @@ def _score_mod_argument(call: Call) -> tuple[UserFunction, bool]:
     if formula.op not in ("add", "sub", "where"):  # a final multiply would fuse with the max's subtraction
         formula = apply("add", formula, 0.0)
     return function_argument(call, "score_mod", [formula] if slope is ONE else [formula, slope]), slope is not ONE
-
-
-def fixed_max_options(problem: Problem) -> tuple[bool, ...]:
-    """The values of a config's `fixed_max` that are worth trying, best guess first.
-
-    The blocks that come first must give a fair guess of a row's maximum. Under ALiBi they must lie near the query,
-    which takes the order of a causal mask or a window. A `score_mod` can put the maximum anywhere.
-    """
-    if problem.score_mod:
-        return False, True
-    return (not problem.alibi or (problem.window_size[1] >= 0 and not problem.has_block_lists),)
 
 
 @triton.jit

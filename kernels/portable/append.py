@@ -10,26 +10,14 @@ from flashtune.core.device import Device
 from flashtune.core.plan import Constant, Plan, ceil_div
 from flashtune.core.problem import MAX_HEAD_DIM
 
+from ..common import tensors
 from ..common.drafts import count_ancestors, draft_argument
 from ..common.e4m3 import to_e4m3
 from ..common.kv_layout import KVLayout, kv_argument, page_of
 from ..common.numerics import clamp, nan_if
 from ..common.pdl import has_pdl, wait_for_earlier_kernels
 from ..common.sequences import element
-from ..common.tensors import (
-    Rows,
-    Table,
-    Vector,
-    address,
-    load_tile,
-    look_up,
-    padded,
-    rows_argument,
-    rows_arguments,
-    store_tile,
-    table_argument,
-    vector_argument,
-)
+from ..common.tensors import Rows, Table, Vector, address, load_tile, look_up, padded, store_tile
 
 HEADS = tl.constexpr(8)  # heads of one token that a program takes
 MAX_DIM = tl.constexpr(MAX_HEAD_DIM)
@@ -63,20 +51,20 @@ class NewTokens(NamedTuple):
 def plan_append(call: Call, device: Device, length: int, interleaved: bool) -> Plan:
     """`call` has the views new_k and new_v; for a rotary embedding also rotary_cos, rotary_sin and rotated_q."""
     problem, views, plan, pdl = call.problem, call.views, Plan(), has_pdl(device)
-    cos, sin = table_argument(views.get("rotary_cos")), table_argument(views.get("rotary_sin"))
+    cos, sin = tensors.table_argument(views.get("rotary_cos")), tensors.table_argument(views.get("rotary_sin"))
     rotary = None
     if cos and sin:
         positions, pairs = views["rotary_cos"].shape
-        advance, rotated_q = int(problem.window_size != (-1, -1)), rows_argument(views["rotated_q"])
+        advance, rotated_q = int(problem.window_size != (-1, -1)), tensors.rows_argument(views["rotated_q"])
         pairing = Constant(pairs), Constant(interleaved)
         rotary = Rotary(cos, sin, rotated_q, positions, advance, draft_argument(call), *pairing)
     keys, queries = views["new_k"].shape[1], problem.queries if rotary else 0
     capacity = views["block_table"].shape[1] * problem.page_size if problem.page_size else views["k"].shape[1]
-    lengths, cache_rows = (vector_argument(views.get(name)) for name in ("cache_seqlens", "cache_batch_idx"))
+    lengths, cache_rows = (tensors.vector_argument(views.get(name)) for name in ("cache_seqlens", "cache_batch_idx"))
     new = NewTokens(keys, problem.kv_heads, queries, problem.heads, lengths, length, cache_rows, capacity)
     each = keys * ceil_div(problem.kv_heads, HEADS.value) + queries * ceil_div(problem.heads, HEADS.value)
-    tensors = *rows_arguments(call, "new_k", "new_v", "q"), kv_argument(call, device)
-    plan.add(append_kernel, problem.batch * each, *tensors, new, rotary, Constant(pdl), pdl=pdl)
+    inputs = *tensors.rows_arguments(call, "new_k", "new_v", "q"), kv_argument(call, device)
+    plan.add(append_kernel, problem.batch * each, *inputs, new, rotary, Constant(pdl), pdl=pdl)
     return plan
 
 

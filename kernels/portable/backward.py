@@ -5,7 +5,7 @@ so the result is the same on every run.
 """
 
 from dataclasses import astuple, dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -77,9 +77,8 @@ def dq_kernel(d_q: Rows, saved: Saved, copy: PaddedStatistics, attention: Attent
         for block in range(count_of_kind(blocks, PARTIAL)):
             first = nth_of_kind(blocks, block, BLOCK_K, PARTIAL)
             keys = load_keys(saved, sequence, first, work.head // batch.group, BLOCK_K, PARTIAL)
-            d_qk = score_gradients(
-                saved, attention, sequence, queries, keys, PARTIAL, False, nth_entry(blocks, block)
-            ).d_qk
+            entry = nth_entry(blocks, block)
+            d_qk = score_gradients(saved, attention, sequence, queries, keys, PARTIAL, False, entry).d_qk
             total = matmul(attention.mma, round_to(d_qk, keys.k.tile.dtype), keys.k.tile, total)
     store_rows(d_q, sequence.q, rows, work.head, total * attention.variant.scale)
 
@@ -97,6 +96,7 @@ def dk_dv_kernel(
 ) -> None:
     """A program sums over `heads` query heads: its KV head's whole group, or a split of it."""
     BLOCK_K: tl.constexpr = schedule.block
+    DTYPE: tl.constexpr = saved.k.base.dtype.element_ty
     batch = attention.batch
     work, sequence = find_tile(schedule, batch, tl.program_id(0))
     if work.start >= sequence.k.length:
@@ -117,13 +117,9 @@ def dk_dv_kernel(
                 entry = nth_entry(blocks, block)
                 gradients = score_gradients(saved, attention, sequence, queries, keys, PARTIAL, True, entry)
                 if d_v is not None:
-                    v_total = matmul(
-                        attention.mma, round_to(gradients.p, keys.k.tile.dtype), queries.d_out.tile, v_total
-                    )
+                    v_total = matmul(attention.mma, round_to(gradients.p, DTYPE), queries.d_out.tile, v_total)
                 if d_k is not None:
-                    k_total = matmul(
-                        attention.mma, round_to(gradients.d_qk, keys.k.tile.dtype), queries.q.tile, k_total
-                    )
+                    k_total = matmul(attention.mma, round_to(gradients.d_qk, DTYPE), queries.q.tile, k_total)
     rows = work.start + tl.arange(0, BLOCK_K)
     if d_k is not None:
         store_rows(d_k, sequence.k, rows, work.head, k_total * attention.variant.scale)
@@ -221,34 +217,36 @@ class Backward(Kernel):
         return Footprint(outer, inner, warps, stages, shared, 0.5 if config.one_sweep else 0.37 if separate else 0.42)
 
     def plan(self, call: Call, config: Config, device: Device) -> Plan:
-        problem, plan, outer, inner = call.problem, Plan(), config.block_outer, Constant(config.block_inner)
+        problem, plan, outer = call.problem, Plan(), config.block_outer
         call = plan_finite_keys(plan, call, max(outer, config.block_inner))
-        attention, saved = plan_survey(plan, call, device), saved_argument(call)
+        attention = plan_survey(plan, call, device)
         options = {"warps": config.warps, "stages": config.stages, "label": problem.label}
-        row_bytes = (problem.head_dim + problem.v_dim) * problem.item_bytes
         if config.one_sweep:
             plan_one_sweep(plan, call, device, attention, outer, config.block_inner, **options)
-            plan_mask_gradient(plan, call, attention, device)
-            plan_captured_gradients(plan, call, attention, device)
-            return plan
-
-        schedule = schedule_argument(call, device, "q", safe_block(problem, problem.v_dim), problem.heads)
-        plan.add(delta_kernel, schedule.tiles, delta_argument(call), attention.batch, schedule)
-
-        schedule = schedule_argument(call, device, "q", outer, problem.heads, problem.keys * row_bytes // problem.group)
-        scratch = plan.scratch("float32", 3, schedule.tiles * outer)
-        sweep, schedule = plan_block_lists(plan, call, attention, schedule, config.block_inner, list_order(problem))
-        copy = PaddedStatistics(Pointer(scratch, aligned=True), Stride(scratch.shape[1], 16), schedule)
-        plan.add(dq_kernel, schedule.tiles, rows_argument(call.views["d_q"]), saved, copy, sweep, inner, **options)
-
-        splits = wanted_splits(problem, device, outer) if config.split_heads else 1
-        split, heads = plan_head_splits(plan, call, splits, "float32"), problem.group // splits
-        d_k, d_v, swept = rows_argument(split.d_k), rows_argument(split.d_v), problem.queries * row_bytes * heads
-        schedule = schedule_argument(call, device, "k", outer, problem.heads // heads, swept)
-        sweep, schedule = plan_block_lists(plan, call, attention, schedule, config.block_inner, list_order(problem))
-        for outputs in [(d_k, None), (None, d_v)] if config.separate_dk_dv else [(d_k, d_v)]:
-            plan.add(dk_dv_kernel, schedule.tiles, *outputs, saved, copy, sweep, schedule, heads, inner, **options)
-        plan_head_sums(plan, call, split, pdl=False)
+        else:
+            _plan_sweeps(plan, call, device, attention, config, **options)
         plan_mask_gradient(plan, call, attention, device)
         plan_captured_gradients(plan, call, attention, device)
         return plan
+
+
+def _plan_sweeps(plan: Plan, call: Call, device: Device, attention: Attention, config: Config, **options: Any) -> None:
+    problem, saved, outer, inner = call.problem, saved_argument(call), config.block_outer, Constant(config.block_inner)
+    row_bytes = (problem.head_dim + problem.v_dim) * problem.item_bytes
+    schedule = schedule_argument(call, device, "q", safe_block(problem, problem.v_dim), problem.heads)
+    plan.add(delta_kernel, schedule.tiles, delta_argument(call), attention.batch, schedule)
+
+    schedule = schedule_argument(call, device, "q", outer, problem.heads, problem.keys * row_bytes // problem.group)
+    scratch = plan.scratch("float32", 3, schedule.tiles * outer)
+    sweep, schedule = plan_block_lists(plan, call, attention, schedule, config.block_inner, list_order(problem))
+    copy = PaddedStatistics(Pointer(scratch, aligned=True), Stride(scratch.shape[1], 16), schedule)
+    plan.add(dq_kernel, schedule.tiles, rows_argument(call.views["d_q"]), saved, copy, sweep, inner, **options)
+
+    splits = wanted_splits(problem, device, outer) if config.split_heads else 1
+    split, heads = plan_head_splits(plan, call, splits, "float32"), problem.group // splits
+    d_k, d_v, swept = rows_argument(split.d_k), rows_argument(split.d_v), problem.queries * row_bytes * heads
+    schedule = schedule_argument(call, device, "k", outer, problem.heads // heads, swept)
+    sweep, schedule = plan_block_lists(plan, call, attention, schedule, config.block_inner, list_order(problem))
+    for outputs in [(d_k, None), (None, d_v)] if config.separate_dk_dv else [(d_k, d_v)]:
+        plan.add(dk_dv_kernel, schedule.tiles, *outputs, saved, copy, sweep, schedule, heads, inner, **options)
+    plan_head_sums(plan, call, split, pdl=False)

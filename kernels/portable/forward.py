@@ -63,7 +63,7 @@ def attend(
     p = exp_below(variant, scores, row_max[:, None])  # P = exp(S - m)
     row_sum, carry = add_row_sums(state, rescale, p, q.tile.dtype)  # l = rescale l + rowsum(P)
     if attention.dropout is not None:
-        p = tl.where(kept(q.philox, q.first, q.rows[:, None], first_key, keys.scores.keys[None, :]), p, 0.0)
+        p = tl.where(kept(q.philox, q.first, q.rows[:, None], first_key, keys.block.keys[None, :]), p, 0.0)
 
     v = k if kv.v is None else load_block(kv.v, keys, q.kv_head, q.tile.dtype, PARTIAL)
     out = matmul(attention.mma, round_to(p, v.dtype), v, old.out * rescale[:, None], NEAREST=True)  # rescale O + P V

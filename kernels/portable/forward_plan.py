@@ -10,14 +10,10 @@ from flashtune.core.problem import Problem
 
 from ..common.block_lists import list_order, plan_block_lists
 from ..common.finite_keys import plan_finite_keys
-from ..common.kv_layout import (
-    kv_argument,
-    quantised_argument,
-)
+from ..common.kv_layout import kv_argument, quantised_argument
 from ..common.matmul import uses_limbs
-from ..common.scheduler import schedule_argument
 from ..common.softmax import statistics_argument
-from ..common.survey import plan_survey, with_listed_tiles
+from ..common.survey import plan_query_tiles
 from ..common.tensors import rows_argument
 from .budget import fits, fp32_configs, limb_bytes, mask_bytes, row_widths
 from .forward import forward_kernel
@@ -94,12 +90,9 @@ class Forward(Kernel):
     def plan(self, call: Call, config: Config, device: Device) -> Plan:
         problem, plan = call.problem, Plan()
         call = plan_finite_keys(plan, call, config.block_k)
-        head_bytes = problem.keys * (problem.head_dim + problem.v_dim) * problem.kv_item_bytes // problem.group
-        schedule = schedule_argument(call, device, "q", config.block_q, problem.heads, head_bytes)
         q, out = quantised_argument(call.views["q"], device), rows_argument(call.views["out"])
         tensors = q, out, kv_argument(call, device), statistics_argument(call)
-        schedule = with_listed_tiles(plan, call, schedule)
-        attention = plan_survey(plan, call, device, schedule)
+        attention, schedule = plan_query_tiles(plan, call, device, config.block_q)
         sweep = plan_block_lists(plan, call, attention, schedule, config.block_k, list_order(problem))
         arguments = *tensors, *sweep, Constant(config.block_k)
         options = {"warps": config.warps, "stages": config.stages, "label": call.problem.label}

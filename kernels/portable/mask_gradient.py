@@ -103,9 +103,8 @@ def _add_steps(
     rows, columns = at.queries + tl.arange(0, total.shape[0]), tl.arange(0, total.shape[1])
     sequence = find_sequence(batch, at.batch)
     index = ScoreIndex(sequence, at.heads, rows[:, None], (at.keys + columns)[None, :])
-    bias = mask_block(
-        batch, sequence, read_mask(attention.variant, tl.zeros_like(total), index), rows, at.keys, columns
-    )
+    bias = read_mask(attention.variant, tl.zeros_like(total), index)
+    bias = mask_block(batch, sequence, bias, rows, at.keys, columns)
     end = tl.where(tl.max((bias != -INF).to(tl.int32)) > 0, steps.end, first)
     number, head = first // heads, first % heads
     for _ in tl.range(first, end, num_stages=STAGES):
@@ -140,9 +139,8 @@ def mask_gradient_kernel(
     total = tl.zeros([BLOCK_Q, BLOCK_K], tl.float32)
     for n in range(summed.queries * summed.keys if ONE_ROW or ONE_COLUMN else 1):
         first_query, first_key = (own.queries + n // summed.keys) * BLOCK_Q, (own.keys + n % summed.keys) * BLOCK_K
-        total = _add_steps(
-            total, saved, attention, Extents(own.batch, first_query, own.heads, first_key), steps, STAGES
-        )
+        corner = Extents(own.batch, first_query, own.heads, first_key)
+        total = _add_steps(total, saved, attention, corner, steps, STAGES)
 
     query = own.queries * BLOCK_Q + tl.arange(0, BLOCK_Q)[:, None]
     key = own.keys * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]

@@ -40,7 +40,7 @@ class Keys(NamedTuple):
     entry: tl.tensor
     row: tl.tensor
     exists: tl.tensor
-    scores: ScoreBlock
+    block: ScoreBlock
 
 
 @triton.jit
@@ -92,7 +92,7 @@ def block_scores(
         qk = matmul(attention.mma, q.tail, tl.trans(k_tail), qk)
     qk = descale_scores(kv, q.sequence.number, q.kv_head, qk)
     is_stored = keys.exists if IRREGULAR and kv.block_table is not None else None
-    return portable_scores(attention, qk, keys.scores, entry, PARTIAL, is_stored=is_stored, DRAFT=IRREGULAR)[0]
+    return portable_scores(attention, qk, keys.block, entry, PARTIAL, is_stored=is_stored, DRAFT=IRREGULAR)[0]
 
 
 @triton.jit

@@ -31,10 +31,8 @@ def plan_widening(plan: Plan, call: Call, device: Device, names: str) -> Call:
         batch, rows, heads, dim = views[name].shape
         if name != "q" and not problem.varlen:
             batch, rows = problem.batch, problem.keys
-        source, views[name] = (
-            quantised_argument(views[name], device),
-            plan.scratch(problem.dtype, batch, rows, heads, dim),
-        )
+        source = quantised_argument(views[name], device)
+        views[name] = plan.scratch(problem.dtype, batch, rows, heads, dim)
         block, target = ELEMENTS // padded_dim(dim), rows_argument(views[name])
         sizes = rows, heads, Constant(block), Constant(pdl)
         plan.add(widen_kernel, batch * ceil_div(rows * heads, block), target, source, *sizes, pdl=pdl)

@@ -11,15 +11,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ...common.attention import Attention
-from ...common.blocks import (
-    Blocks,
-    QueryStep,
-    block_count,
-    first_query_step,
-    listed,
-    next_query_step,
-    query_blocks,
-)
+from ...common.blocks import Blocks, QueryStep, block_count, first_query_step, listed, next_query_step, query_blocks
 from ...common.dropout import kept, seed_philox, with_gain
 from ...common.gluon_base import Smem, Tiling, indices, start_copy, sync_warps
 from ...common.kv_layout import KVLayout
@@ -28,32 +20,10 @@ from ...common.scheduler import Schedule, find_tile, first_slot
 from ...common.scores import ScoreBlock, backward_scores
 from ...common.sequences import Sequence
 from ...common.tensors import Rows
-from ...common.variant import (
-    ScoreIndex,
-    key_bias_of,
-)
-from ..parts.mma import (
-    accumulate,
-    accumulate_chunks,
-    accumulator,
-    accumulators,
-    as_operand,
-    in_registers,
-    load_operand,
-    mma_nt,
-    round_pairs,
-    squarest,
-)
-from ..parts.tiles import (
-    allocate,
-    allocate_tiles,
-    commit_copies,
-    fetch_keys,
-    fetch_queries,
-    stage,
-    store_chunks,
-    wait_for_copies,
-)
+from ...common.variant import ScoreIndex, key_bias_of, visible_derivative
+from ..parts import mma, tiles
+from ..parts.mma import mma_nt
+from ..parts.tiles import stage
 from .dq_sums import add_to_sums
 
 
@@ -117,30 +87,30 @@ def backward_kernel(tensors: BackwardTensors, attention: Attention, schedule: Sc
     blocks = query_blocks(batch, sequence, work.start, tiling.block_k, tiling.block_q)
     blocks = listed(attention.lists, sequence, work.head * tensors.heads, work.start, blocks)
     first_head, steps = work.head * tensors.heads, block_count(blocks) * tensors.heads
-    k = stage(allocate_tiles(tensors.kv.k, 1, tiling.block_k, tiling.dim), 0)
-    v = stage(allocate_tiles(tensors.kv.v, 1, tiling.block_k, tiling.v_dim), 0)
-    fetch_keys(k, tensors.kv, tensors.kv.k, sequence, first_head // batch.group, work.start, steps > 0, True)
-    fetch_keys(v, tensors.kv, tensors.kv.v, sequence, first_head // batch.group, work.start, steps > 0, True)
-    commit_copies()
+    k = stage(tiles.allocate_tiles(tensors.kv.k, 1, tiling.block_k, tiling.dim), 0)
+    v = stage(tiles.allocate_tiles(tensors.kv.v, 1, tiling.block_k, tiling.v_dim), 0)
+    tiles.fetch_keys(k, tensors.kv, tensors.kv.k, sequence, first_head // batch.group, work.start, steps > 0, True)
+    tiles.fetch_keys(v, tensors.kv, tensors.kv.v, sequence, first_head // batch.group, work.start, steps > 0, True)
+    tiles.commit_copies()
     if tiling.k_in_registers or tiling.v_in_registers:
-        wait_for_copies(0)
+        tiles.wait_for_copies(0)
     if tiling.v_in_registers:
-        v = in_registers(v, tiling.key_warps)
+        v = mma.in_registers(v, tiling.key_warps)
         sync_warps()
 
-    keys = work.start + indices(accumulator(tiling.block_k, tiling.block_q, tiling.key_warps))[0][:, None]
+    keys = work.start + indices(mma.accumulator(tiling.block_k, tiling.block_q, tiling.key_warps))[0][:, None]
     key_bias = key_bias_of(attention.variant, sequence, keys, gl.zeros_like(keys, dtype=gl.float32))
     slot = first_slot(tensors.by_queries, batch, sequence, work.number, 0)
-    k_operand = in_registers(k, tiling.key_warps) if tiling.k_in_registers else k
+    k_operand = mma.in_registers(k, tiling.key_warps) if tiling.k_in_registers else k
     tile, buffers = KeyTile(sequence, work.start, blocks, key_bias, slot, k, k_operand, v), _allocate(tensors, tiling)
 
-    d_k = accumulators(tiling.block_k, tiling.dim, tiling.sum_warps)
-    d_v = accumulators(tiling.block_k, tiling.v_dim, tiling.sum_warps)
+    d_k = mma.accumulators(tiling.block_k, tiling.dim, tiling.sum_warps)
+    d_v = mma.accumulators(tiling.block_k, tiling.v_dim, tiling.sum_warps)
     now = first_query_step(batch, blocks, first_head, tiling.block_k, tiling.block_q)
     _fetch(tensors, tile, buffers, now, steps * 0, steps)
     for n in range(steps):
         following = next_query_step(batch, blocks, now, first_head, tensors.heads)
-        wait_for_copies(0)
+        tiles.wait_for_copies(0)
         if tiling.stages == 2:
             _fetch(tensors, tile, buffers, following, n + 1, steps)
         d_k, d_v = _add_to_dk_dv(d_k, d_v, attention, tile, buffers, now, n, tiling)
@@ -148,21 +118,23 @@ def backward_kernel(tensors: BackwardTensors, attention: Attention, schedule: Sc
             _fetch(tensors, tile, buffers, following, n + 1, steps)
         _add_to_dq(tensors, tile, buffers.d_s, now, tiling)
         now = following
-    wait_for_copies(0)
+    tiles.wait_for_copies(0)
 
-    store_chunks(tensors.d_k, sequence.k, work.head, work.start, [chunk * attention.variant.scale for chunk in d_k])
-    store_chunks(tensors.d_v, sequence.k, work.head, work.start, [with_gain(attention.dropout, chunk) for chunk in d_v])
+    d_k = [chunk * attention.variant.scale for chunk in d_k]
+    tiles.store_chunks(tensors.d_k, sequence.k, work.head, work.start, d_k)
+    d_v = [with_gain(attention.dropout, chunk) for chunk in d_v]
+    tiles.store_chunks(tensors.d_v, sequence.k, work.head, work.start, d_v)
 
 
 @gluon.jit
 def _allocate(tensors: BackwardTensors, tiling: BackwardTiling) -> Buffers:
     SCORES: gl.constexpr = [tiling.block_k, tiling.block_q]
     SLOTS: gl.constexpr = [tiling.stages, STATISTICS, tiling.block_q]
-    q = allocate_tiles(tensors.q, tiling.stages, tiling.block_q, tiling.dim)
-    d_out = allocate_tiles(tensors.d_out, tiling.stages, tiling.block_q, tiling.v_dim)
+    q = tiles.allocate_tiles(tensors.q, tiling.stages, tiling.block_q, tiling.dim)
+    d_out = tiles.allocate_tiles(tensors.d_out, tiling.stages, tiling.block_q, tiling.v_dim)
     statistics = gl.allocate_shared_memory(gl.float32, SLOTS, gl.SwizzledSharedLayout(4, 1, 1, [1, 0]))
-    d_s = allocate(q[0].dtype, SCORES)
-    p = d_s if tiling.key_warps == tiling.warps else allocate(d_s.dtype, SCORES)
+    d_s = tiles.allocate(q[0].dtype, SCORES)
+    p = d_s if tiling.key_warps == tiling.warps else tiles.allocate(d_s.dtype, SCORES)
     return Buffers(q, d_out, statistics, p, d_s)
 
 
@@ -182,19 +154,25 @@ def _fetch(
 ) -> None:
     """Start copying what the `n`th step needs, or zeros past the last."""
     BLOCK: gl.constexpr = tensors.by_queries.block
-    fetch_queries(stage(buffers.q, n), tensors.q, tile.sequence.q, step.head, step.block * BLOCK, n < steps)
-    fetch_queries(stage(buffers.d_out, n), tensors.d_out, tile.sequence.q, step.head, step.block * BLOCK, n < steps)
-    rows, columns = indices(
-        gl.zeros([STATISTICS, BLOCK], gl.int32, gl.BlockedLayout([1, 4], [2, 16], [gl.num_warps(), 1], [1, 0]))
+    tiles.fetch_queries(stage(buffers.q, n), tensors.q, tile.sequence.q, step.head, step.block * BLOCK, n < steps)
+    tiles.fetch_queries(
+        stage(buffers.d_out, n), tensors.d_out, tile.sequence.q, step.head, step.block * BLOCK, n < steps
     )
+    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 4], [2, 16], [gl.num_warps(), 1], [1, 0])
+    rows, columns = indices(gl.zeros([STATISTICS, BLOCK], gl.int32, LAYOUT))
     at = tensors.scratch.statistics + _slot(tensors, tile, step) * (STATISTICS * BLOCK)
     start_copy(_statistics(buffers, n), at + (rows[:, None] * BLOCK + columns[None, :]), n < steps)
-    commit_copies()
+    tiles.commit_copies()
 
 
 @gluon.jit
 def _for_columns(statistics: Smem, scores: gl.tensor, WHICH: gl.constexpr) -> gl.tensor:
-    return statistics.slice(WHICH, 1).load(scores.type.layout)
+    """Loads one statistic of the block's queries, as a row. SHIFTED is a single flag for the whole block."""
+    if WHICH == SHIFTED:
+        found = gl.max(statistics.slice(0, 1, dim=1).slice(WHICH, 1).load(scores.type.layout)) != 0
+    else:
+        found = statistics.slice(WHICH, 1).load(scores.type.layout)
+    return found
 
 
 @gluon.jit
@@ -206,12 +184,10 @@ def _probabilities(
     rows, columns = indices(kq)
     keys = tile.first_key + rows
     at = ScoreIndex(tile.sequence, now.head, (first_query + columns)[None, :], keys[:, None])
-    shifted = gl.max(_for_columns(statistics.slice(0, 1, dim=1), kq, SHIFTED)) != 0
     block, source = ScoreBlock(at, first_query, columns, 0, keys), (statistics, kq)
-    scores, derivative = backward_scores(
-        attention, kq, block, tile.blocks, now, tile.key_bias, shifted, _for_columns, source
-    )
-    return gl.exp2(scores * attention.variant.to_log2 - _for_columns(statistics, kq, LSE)), derivative
+    scores, derivative = backward_scores(attention, kq, block, tile.blocks, now, tile.key_bias, _for_columns, source)
+    p = gl.exp2(scores * attention.variant.to_log2 - _for_columns(statistics, kq, LSE))
+    return p, visible_derivative(attention.variant, scores, derivative)
 
 
 @gluon.jit
@@ -237,22 +213,22 @@ def _add_to_dk_dv(
         keep = kept(philox, now.block * tiling.block_q, columns[None, :], tile.first_key, rows[:, None])
         kept_p = gl.where(keep, p, 0.0)
     if WHOLE_ROWS:
-        d_v = accumulate_chunks(d_v, as_operand(round_pairs(kept_p, DTYPE)), d_out)
+        d_v = mma.accumulate_chunks(d_v, mma.as_operand(mma.round_pairs(kept_p, DTYPE)), d_out)
     else:
-        buffers.p.store(round_pairs(kept_p, DTYPE))
+        buffers.p.store(mma.round_pairs(kept_p, DTYPE))
 
     d_p = mma_nt(tile.v_operand, d_out, tiling.key_warps)
     if attention.dropout is not None:
         d_p = gl.where(keep, with_gain(attention.dropout, d_p), 0.0)
-    d_s = round_pairs(p * derivative * (d_p - _for_columns(statistics, p, DELTA)), DTYPE)
+    d_s = mma.round_pairs(p * derivative * (d_p - _for_columns(statistics, p, DELTA)), DTYPE)
     buffers.d_s.store(d_s)
     if WHOLE_ROWS:
-        d_k = accumulate_chunks(d_k, as_operand(d_s), q)
+        d_k = mma.accumulate_chunks(d_k, mma.as_operand(d_s), q)
         sync_warps()
     else:
         sync_warps()
-        d_v = accumulate_chunks(d_v, load_operand(buffers.p, tiling.sum_warps), d_out)
-        d_k = accumulate_chunks(d_k, load_operand(buffers.d_s, tiling.sum_warps), q)
+        d_v = mma.accumulate_chunks(d_v, mma.load_operand(buffers.p, tiling.sum_warps), d_out)
+        d_k = mma.accumulate_chunks(d_k, mma.load_operand(buffers.d_s, tiling.sum_warps), q)
         if tiling.stages == 1:
             sync_warps()
     return d_k, d_v
@@ -267,8 +243,7 @@ def _add_to_dq(tensors: BackwardTensors, tile: KeyTile, d_s: Smem, now: QuerySte
 
 @gluon.jit
 def _add_dq_chunk(sums: gl.tensor, d_s: Smem, k: Smem, tiling: BackwardTiling) -> None:
-    ROW_WARPS: gl.constexpr = squarest(tiling.block_q, k.shape[1], tiling.warps)
-    share = accumulate(
-        accumulator(tiling.block_q, k.shape[1], ROW_WARPS), load_operand(d_s.permute((1, 0)), ROW_WARPS), k
-    )
+    ROW_WARPS: gl.constexpr = mma.squarest(tiling.block_q, k.shape[1], tiling.warps)
+    zeros = mma.accumulator(tiling.block_q, k.shape[1], ROW_WARPS)
+    share = mma.accumulate(zeros, mma.load_operand(d_s.permute((1, 0)), ROW_WARPS), k)
     add_to_sums(sums, share, ROW_WARPS, tiling.dim)

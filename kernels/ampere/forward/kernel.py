@@ -11,15 +11,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ...common.attention import Attention
-from ...common.blocks import (
-    Blocks,
-    block_count,
-    key_blocks,
-    leading_count,
-    listed,
-    nth_block,
-    nth_full_block,
-)
+from ...common.blocks import Blocks, block_count, key_blocks, leading_count, listed, nth_block, nth_full_block
 from ...common.dropout import Philox, kept, seed_philox
 from ...common.fixed_max import in_safe_range
 from ...common.gluon_base import Tiling, indices
@@ -183,18 +175,14 @@ def _step(
     if ONLINE:
         row_max = gl.maximum(row_max, gl.max(scores, 1))
         rescale = exp_below(variant, state.row_max, row_max)[:, None]
-        p, row_sum, out = (
-            exp_below(variant, scores, row_max[:, None]),
-            row_sum * rescale,
-            [chunk * rescale for chunk in out],
-        )
+        p = exp_below(variant, scores, row_max[:, None])
+        row_sum, out = row_sum * rescale, [chunk * rescale for chunk in out]
     else:
         p = gl.exp2(scores * variant.to_log2 - (finite_max(row_max) * variant.to_log2)[:, None])
 
     p = round_pairs(p, tile.v[0].dtype)
     row_sum = add_row_sums(row_sum, p, tiling.row_sum_mma, 0 if ONLINE else 2)
     if attention.dropout is not None:
-        p = gl.where(
-            kept(tile.philox, tile.first_query, rows[:, None], first_key, columns[None, :]), p, gl.zeros_like(p)
-        )
+        keep = kept(tile.philox, tile.first_query, rows[:, None], first_key, columns[None, :])
+        p = gl.where(keep, p, gl.zeros_like(p))
     return Softmax(row_max, row_sum, accumulate_chunks(out, as_operand(p), stage(tile.v, n)))

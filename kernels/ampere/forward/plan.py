@@ -10,14 +10,12 @@ from flashtune.core.problem import Problem
 
 from ...common.block_lists import plan_block_lists
 from ...common.finite_keys import plan_finite_keys
-from ...common.fixed_max import first_is_partial
+from ...common.fixed_max import first_is_partial, fixed_max_options
 from ...common.gluon_base import common_refusal
 from ...common.kv_layout import kv_argument
-from ...common.scheduler import schedule_argument
 from ...common.softmax import statistics_argument
-from ...common.survey import plan_survey, with_listed_tiles
+from ...common.survey import plan_query_tiles
 from ...common.tensors import rows_arguments
-from ...common.variant import fixed_max_options
 from ..parts.mma import operand_bytes
 from ..parts.tiles import copy_refusal, covered_dim
 from .kernel import Config, ForwardTiling, forward_kernel
@@ -95,11 +93,8 @@ class Forward(Kernel):
             v_dim=covered_dim(problem.v_dim),
             first_is_partial=config.fixed_max and first_is_partial(problem),
         )
-        head_bytes = 2 * problem.keys * (problem.head_dim + problem.v_dim) // problem.group
-        schedule = schedule_argument(call, device, "q", config.block_q, problem.heads, head_bytes)
         tensors = *rows_arguments(call, "q", "out"), kv_argument(call, device), statistics_argument(call)
-        schedule = with_listed_tiles(plan, call, schedule)
-        attention = plan_survey(plan, call, device, schedule)
+        attention, schedule = plan_query_tiles(plan, call, device, config.block_q)
         sweep = plan_block_lists(plan, call, attention, schedule, config.block_k, "by kind")
         arguments = *tensors, *sweep, tiling.argument()
         options = {"warps": config.warps, "registers": config.registers, "label": call.problem.label}

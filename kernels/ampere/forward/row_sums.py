@@ -8,6 +8,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 
 from ...common.gluon_base import indices
+from ...common.numerics import split_columns
 from ..parts.mma import as_operand
 
 
@@ -16,7 +17,7 @@ def _add_halves(p: gl.tensor) -> gl.tensor:
     """Adds the right half of the columns to the left, in packed pairs. Before sm90, bf16 has an FMA but no addition."""
     BF16: gl.constexpr = "{ .reg .b32 ones; mov.b32 ones, 0x3f803f80; fma.rn.bf16x2 $0, $1, ones, $2; }"
     TEXT: gl.constexpr = BF16 if p.dtype == gl.bfloat16 else "add.rn.f16x2 $0, $1, $2;"
-    left, right = gl.split(p.reshape([p.shape[0], 2, p.shape[1] // 2]).permute((0, 2, 1)))
+    left, right = split_columns(p)
     return gl.inline_asm_elementwise(TEXT, "=r,r,r", [left, right], p.dtype, True, 2)
 
 

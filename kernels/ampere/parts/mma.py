@@ -17,12 +17,8 @@ def mma_layout(row_warps: int, warps: int) -> gl.NVMMADistributedLayout:
 @gluon.constexpr_function
 def squarest(rows: int, columns: int, warps: int) -> int:
     """Returns the `row_warps` that makes each warp's subtile most square, which reads least shared memory, or 0."""
-    fitting = [
-        row_warps
-        for row_warps in (1, 2, 4, 8)
-        if row_warps <= min(warps, rows // 16) and warps // row_warps <= columns // 8
-    ]
-    return min(fitting, key=lambda row_warps: rows // row_warps + columns * row_warps // warps, default=0)
+    fitting = [n for n in (1, 2, 4, 8) if n <= min(warps, rows // 16) and warps // n <= columns // 8]
+    return min(fitting, key=lambda n: rows // n + columns * n // warps, default=0)
 
 
 def operand_bytes(rows: int, columns: int, depth: int, row_warps: int, warps: int, a_in_registers: bool = False) -> int:

@@ -10,7 +10,7 @@ from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
 from flashtune.core.call import Call
 
-from ...common.gluon_base import Smem, start_copy, sync_warps
+from ...common.gluon_base import Smem, rows_refusal, start_copy, sync_warps
 from ...common.kv_layout import KVLayout, locate
 from ...common.numerics import round_to
 from ...common.sequences import Sequence, key_exists
@@ -25,16 +25,8 @@ def covered_dim(dim: int) -> int:
 
 
 def copy_refusal(call: Call, *names: str) -> str | None:
-    """Why `cp.async` cannot move these tensors, if so."""
-    for name in names:
-        view = call.views[name]
-        if 0 in view.shape or not call.problem.keys:
-            return "there is nothing to read"
-        if not view.rows_aligned or view.shape[-1] * view.item_bytes % 16:
-            return f"it needs the rows of {name} to be contiguous, and to start and end on 16-byte boundaries"
-        if view.shape[1] > 1 and view.strides[1] * view.item_bytes >= 2**32:
-            return f"the rows of {name} lie 4 GiB apart or more"
-    return None
+    """A row's stride in bytes must fit 32 bits: see `_rows_on`."""
+    return rows_refusal(call, names, "cp.async", lambda view: view.shape[1] == 1 or view.strides[1] < 2**31)
 
 
 @triton.constexpr_function
@@ -72,8 +64,8 @@ def allocate(DTYPE: gl.constexpr, SHAPE: gl.constexpr) -> Smem:
 @gluon.jit
 def allocate_tiles(tensor: Rows, STAGES: gl.constexpr, ROWS: gl.constexpr, DIM: gl.constexpr) -> gl.tuple:
     found = ()
-    for chunk in gl.static_range(chunk_count(DIM)):
-        found += (allocate(tensor.base.dtype.element_ty, [STAGES, ROWS, chunk_width(DIM, chunk)]),)  # type: ignore[assignment]
+    for n in gl.static_range(chunk_count(DIM)):
+        found += (allocate(tensor.base.dtype.element_ty, [STAGES, ROWS, chunk_width(DIM, n)]),)  # type: ignore[assignment]
     return found
 
 
@@ -81,7 +73,7 @@ def allocate_tiles(tensor: Rows, STAGES: gl.constexpr, ROWS: gl.constexpr, DIM: 
 def stage(buffers: gl.tuple, n: gl.tensor) -> gl.tuple:
     """Returns the pipeline stage of `buffers` that step `n` uses."""
     STAGES: gl.constexpr = buffers[0].shape[0]
-    return [chunks.index(0 if STAGES == 1 else n % STAGES) for chunks in buffers]
+    return [chunk.index(0 if STAGES == 1 else n % STAGES) for chunk in buffers]
 
 
 @gluon.jit
@@ -124,16 +116,10 @@ def fetch_queries(
 ) -> None:
     """Start copying the rows from `first` on, or zeros if they are not `wanted`. A branch would cost more."""
     first_row, end = address_in(tensor, queries, first, head), gl.where(wanted, queries.length - first, 0)
-    for chunk in gl.static_range(len(tile)):
-        rows, columns = _copy_indices(tile[chunk].shape[0], tile[chunk].shape[1])
-        _copy(
-            tile,
-            chunk,
-            tensor,
-            _pointers(tensor, first_row + chunk * tile[0].shape[1], rows, columns),
-            rows < end,
-            columns,
-        )
+    for n in gl.static_range(len(tile)):
+        rows, columns = _copy_indices(tile[n].shape[0], tile[n].shape[1])
+        at = _pointers(tensor, first_row + n * tile[0].shape[1], rows, columns)
+        _copy(tile, n, tensor, at, rows < end, columns)
 
 
 @gluon.jit
@@ -148,17 +134,15 @@ def fetch_keys(
     PARTIAL: gl.constexpr,
 ) -> None:
     """Does what `fetch_queries` does for `tensor`, which is the K or the V of `kv`, and may be paged."""
-    for chunk in gl.static_range(len(tile)):
-        rows, columns = _copy_indices(tile[chunk].shape[0], tile[chunk].shape[1])
+    for n in gl.static_range(len(tile)):
+        rows, columns = _copy_indices(tile[n].shape[0], tile[n].shape[1])
         valid = wanted & (key_exists(sequence, first + rows) if PARTIAL else rows >= 0)
         if kv.block_table is None:
-            at = _pointers(
-                tensor, address_in(tensor, sequence.k, first, head) + chunk * tile[0].shape[1], rows, columns
-            )
+            at = _pointers(tensor, address_in(tensor, sequence.k, first, head) + n * tile[0].shape[1], rows, columns)
         else:
             entry, row, valid = locate(kv, sequence.k, first + rows, valid)
-            at = address(tensor, entry, row, head) + (chunk * tile[0].shape[1] + columns)
-        _copy(tile, chunk, tensor, at, valid, columns)
+            at = address(tensor, entry, row, head) + (n * tile[0].shape[1] + columns)
+        _copy(tile, n, tensor, at, valid, columns)
 
 
 @gluon.jit
@@ -177,11 +161,10 @@ def wait_for_copies(LATER: gl.constexpr) -> None:
 @gluon.jit
 def store_chunks(tensor: Rows, span: Span, head: gl.tensor, first: gl.tensor, chunks: gl.tuple) -> None:
     """Rounds accumulators, and changes their layout so that a warp stores whole 128-byte lines."""
-    for chunk in gl.static_range(len(chunks)):
-        rows, columns = _copy_indices(chunks[chunk].shape[0], chunks[chunk].shape[1])
-        columns += chunk * chunks[0].shape[1]
-        tile = gl.convert_layout(
-            round_to(chunks[chunk], tensor.base.dtype.element_ty), _copy_layout(chunks[chunk].shape[1], gl.num_warps())
-        )
+    for n in gl.static_range(len(chunks)):
+        rows, columns = _copy_indices(chunks[n].shape[0], chunks[n].shape[1])
+        columns += n * chunks[0].shape[1]
+        rounded = round_to(chunks[n], tensor.base.dtype.element_ty)
+        tile = gl.convert_layout(rounded, _copy_layout(rounded.shape[1], gl.num_warps()))
         at = address_in(tensor, span, first + rows, head) + columns
         gl.store(at, tile, (first + rows < span.length) & (columns < tensor.dim))

@@ -17,35 +17,16 @@ from ...common.dropout import with_gain
 from ...common.gluon_base import Smem
 from ...common.prepare import DELTA, LSE
 from ...common.scheduler import Schedule
+from ..parts import tiles
 from ..parts.mbarriers import Barriers, allocate_barriers
 from ..parts.pipeline import Pipeline
-from ..parts.scheduler import STOP, WORK_SLOTS, read_work
-from ..parts.tiles import (
-    accumulators,
-    chunk_count,
-    chunks_of,
-    columns_of,
-    in_atoms,
-    rows_of,
-    start_accumulate,
-    start_mma_nt,
-    wait_accumulate,
-)
+from ..parts.scheduler import STOP, WORK_SLOTS, next_work, read_work
 from ..parts.wgmma import MMA_ROWS, pack, pin, start_mma, unpack, widen
+from . import softmax
 from .arguments import BackwardArguments, BackwardTensors, BackwardTiling, Loads
 from .dq_sums import subtile_column, subtile_count, subtile_row, subtile_width
 from .producer import allocate_loads, produce
-from .scores import (
-    KeyTile,
-    describe_tile,
-    for_columns,
-    is_shifted,
-    kept_p,
-    masked_scores,
-    score_gradients,
-    signed_p,
-    slot_in_loop,
-)
+from .softmax import KeyTile
 from .staging import NOTHING, Staging, allocate_staging, reduction_of, stage_dk_dv, stage_dq, store_gradients
 
 
@@ -106,8 +87,9 @@ def _consume(
     before = Step(q.count - 1, q.count + 0, work.kind * 0 + NOTHING, work.kind < 0)
     while work.kind != STOP:
         works.release()
-        tile = KeyTile(tensors, loads, attention, *describe_tile(arguments, work, GROUP * MMA_ROWS, tiling))
-        d_k, d_v, first_head = accumulators(tiling.dim), accumulators(tiling.v_dim), work.head * tensors.heads
+        tile = KeyTile(tensors, loads, attention, *softmax.describe_tile(arguments, work, GROUP * MMA_ROWS, tiling))
+        d_k, d_v = tiles.accumulators(tiling.dim), tiles.accumulators(tiling.v_dim)
+        first_head = work.head * tensors.heads
         now = first_query_step(batch, tile.blocks, first_head, tiling.block_k, tiling.block_q)
         loads.v.in_step_with(works).wait()
         loads.k.in_step_with(works).wait()
@@ -121,13 +103,10 @@ def _consume(
                 before = Step(q.count - 1, this.k_count, this.reduction, this.ends_tile)
         if tiling.defers_store:
             staging = staging.commit()
-        d_k, d_v = (
-            [chunk * attention.variant.scale for chunk in d_k],
-            [with_gain(attention.dropout, chunk) for chunk in d_v],
-        )
-        staging = stage_dk_dv(staging, in_atoms(d_v) + in_atoms(d_k))
-        works = works.advance()
-        work = read_work(works.wait())
+        d_k = [chunk * attention.variant.scale for chunk in d_k]
+        d_v = [with_gain(attention.dropout, chunk) for chunk in d_v]
+        staging = stage_dk_dv(staging, tiles.in_atoms(d_v) + tiles.in_atoms(d_k))
+        works, work = next_work(works)
     if tiling.defers_dq:
         d_q = warpgroup_mma_wait(0, deps=[_start_dq(loads, exchange, before, GROUP, tiling)])
         _finish_dq(loads, attention, exchange, staging, d_q, before, GROUP, tiling).commit()
@@ -135,7 +114,8 @@ def _consume(
 
 @gluon.jit
 def _own_rows(pipeline: Pipeline, q: Pipeline, GROUP: gl.constexpr, DIM: gl.constexpr) -> gl.tuple:
-    return rows_of(chunks_of(pipeline.buffers, slot_in_loop(pipeline, q), DIM), GROUP * MMA_ROWS, MMA_ROWS)
+    chunks = tiles.chunks_of(pipeline.buffers, softmax.slot_in_loop(pipeline, q), DIM)
+    return [chunk.slice(GROUP * MMA_ROWS, MMA_ROWS) for chunk in chunks]
 
 
 @gluon.jit
@@ -155,40 +135,40 @@ def _score_gradients(
     loads, attention, d_outs = tile.loads, tile.attention, tile.loads.d_out.in_step_with(q)
     keys = _own_rows(loads.k.in_step_with(works), q, GROUP, tiling.dim)
     values = _own_rows(loads.v.in_step_with(works), q, GROUP, tiling.v_dim)
-    kq = start_mma_nt(keys, q.wait_for_chunks(tiling.dim))
+    kq = tiles.start_mma_nt(keys, q.wait_for_chunks(tiling.dim))
     if not tiling.low_registers:
-        d_p = start_mma_nt(values, d_outs.wait_for_chunks(tiling.v_dim))
+        d_p = tiles.start_mma_nt(values, d_outs.wait_for_chunks(tiling.v_dim))
     if tiling.defers_store:
         staging = staging.commit()
-    shifted = is_shifted(loads, q)
+    shifted = softmax.is_shifted(loads, q)
     if tiling.prefetches:
-        lse = for_columns(loads, q, LSE)
-    kq = warpgroup_mma_wait(0 if tiling.low_registers else chunk_count(tiling.v_dim), deps=[kq])
-    scores, derivative = masked_scores(tile, kq, shifted, q, now, GROUP)
+        lse = softmax.for_columns(loads, q, LSE)
+    kq = warpgroup_mma_wait(0 if tiling.low_registers else tiles.chunk_count(tiling.v_dim), deps=[kq])
+    scores, derivative = softmax.masked_scores(tile, kq, shifted, q, now, GROUP)
     if not tiling.prefetches:
-        lse = for_columns(loads, q, LSE)
-    p = signed_p(tile, scores, lse, now)
+        lse = softmax.for_columns(loads, q, LSE)
+    p = softmax.signed_p(tile, scores, lse, now)
     slope = pin(p * derivative)
     if tiling.low_registers:
         packed = pack(slope, DTYPE)
         SAME: gl.constexpr = attention.dropout is None and attention.variant.nonlinear is None
-        p = unpack(packed, DTYPE) if SAME else kept_p(tile, p)
+        p = unpack(packed, DTYPE) if SAME else softmax.kept_p(tile, p)
         d_out = d_outs.wait_for_chunks(tiling.v_dim)
-        d_p = start_mma_nt(values, d_out)
-        running = start_accumulate(d_v, p, d_out)
-        d_p, d_v = warpgroup_mma_wait(0, deps=[d_p]), wait_accumulate(0, running)
+        d_p = tiles.start_mma_nt(values, d_out)
+        running = tiles.start_accumulate(d_v, p, d_out)
+        d_p, d_v = warpgroup_mma_wait(0, deps=[d_p]), tiles.wait_accumulate(0, running)
         d_outs.release()
         slope = widen(packed, DTYPE)
     else:
         if tiling.prefetches:
-            delta = for_columns(loads, q, DELTA)
-        p = kept_p(tile, slope if attention.variant.nonlinear is None else p)
+            delta = softmax.for_columns(loads, q, DELTA)
+        p = softmax.kept_p(tile, slope if attention.variant.nonlinear is None else p)
         d_outs.wait()  # dO has long arrived, but this keeps ptxas from waiting for dP before the exponentials
         d_p = warpgroup_mma_wait(0, deps=[d_p])
     loads.v.empty.arrive_if(this.ends_tile)
     if not tiling.prefetches:
-        delta = for_columns(loads, q, DELTA)
-    return p, score_gradients(tile, slope, d_p, delta), d_v, staging
+        delta = softmax.for_columns(loads, q, DELTA)
+    return p, softmax.score_gradients(tile, slope, d_p, delta), d_v, staging
 
 
 @gluon.jit
@@ -206,34 +186,34 @@ def _add_gradients(
     tiling: BackwardTiling,
 ) -> gl.tuple:
     """Accumulates this step's dV and dK, and the `pending` step's dQ, which is staged while dK's WGMMA runs."""
-    K_CHUNKS: gl.constexpr = chunk_count(tiling.dim)
+    K_CHUNKS: gl.constexpr = tiles.chunk_count(tiling.dim)
     loads, d_outs = tile.loads, tile.loads.d_out.in_step_with(q)
     slot, phase = _place(exchange, q.count)
     exchange.empty.wait(phase ^ 1, slot)
     exchange.buffers.index(slot).slice(GROUP * MMA_ROWS, MMA_ROWS).store(d_s)
     if tiling.defers_dq:
         d_q = _start_dq(loads, exchange, pending, GROUP, tiling)
-        dv_running = start_accumulate(d_v, p, d_outs.chunks(tiling.v_dim))
-        dk_running = start_accumulate(d_k, d_s, q.chunks(tiling.dim))
+        dv_running = tiles.start_accumulate(d_v, p, d_outs.chunks(tiling.v_dim))
+        dk_running = tiles.start_accumulate(d_k, d_s, q.chunks(tiling.dim))
         fence_async_shared()
         exchange.full.arrive(slot)
-        d_q = warpgroup_mma_wait(K_CHUNKS + chunk_count(tiling.v_dim), deps=[d_q])
+        d_q = warpgroup_mma_wait(K_CHUNKS + tiles.chunk_count(tiling.v_dim), deps=[d_q])
         staging = _finish_dq(loads, tile.attention, exchange, staging, d_q, pending, GROUP, tiling)
-        d_v = wait_accumulate(K_CHUNKS, dv_running)
+        d_v = tiles.wait_accumulate(K_CHUNKS, dv_running)
         d_outs.release()
     else:
         if not tiling.low_registers:
-            dv_running = start_accumulate(d_v, p, d_outs.chunks(tiling.v_dim))
+            dv_running = tiles.start_accumulate(d_v, p, d_outs.chunks(tiling.v_dim))
         fence_async_shared()
         exchange.full.arrive(slot)
         d_q = _start_dq(loads, exchange, pending, GROUP, tiling)
-        dk_running = start_accumulate(d_k, d_s, q.chunks(tiling.dim))
+        dk_running = tiles.start_accumulate(d_k, d_s, q.chunks(tiling.dim))
         if not tiling.low_registers:
-            d_v = wait_accumulate(K_CHUNKS + 1, dv_running)
+            d_v = tiles.wait_accumulate(K_CHUNKS + 1, dv_running)
             d_outs.release()
         d_q = warpgroup_mma_wait(K_CHUNKS, deps=[d_q])
         staging = _finish_dq(loads, tile.attention, exchange, staging, d_q, pending, GROUP, tiling)
-    d_k = wait_accumulate(0, dk_running)
+    d_k = tiles.wait_accumulate(0, dk_running)
     q.release()
     if GROUP + 2 < subtile_count(tiling.block_q, tiling.dim):
         d_q = _start_dq(loads, exchange, pending, GROUP + 2, tiling)
@@ -260,7 +240,7 @@ def _start_dq(
         exchange.full.wait(phase, slot)
     d_s = exchange.buffers.index(slot).slice(subtile_row(tiling.block_q, SUBTILE), MMA_ROWS, dim=1)
     k_slot = (pending.k_count % loads.k.empty.count + ((pending.count + 1) >> 31)).to(gl.int32)  # as in `slot_in_loop`
-    keys = columns_of(loads.k.buffers, k_slot, tiling.dim, subtile_column(tiling.block_q, SUBTILE), WIDTH)
+    keys = tiles.columns_of(loads.k.buffers, k_slot, tiling.dim, subtile_column(tiling.block_q, SUBTILE), WIDTH)
     return start_mma(d_s.permute((1, 0)), keys)
 
 

@@ -28,10 +28,10 @@ from ..parts.mbarriers import SPARE_BYTES
 from ..parts.tiles import ATOM, box_width, chunk_count, covered_dim, tile_width
 from ..parts.tma import key_tma_argument, tma_argument, tma_refusal
 from ..parts.wgmma import MMA_ROWS
-from . import row_kernels
 from .arguments import BackwardTensors, BackwardTiling
 from .dq_sums import COUNTERS, SUBTILE, subtile_count, subtile_width
 from .narrow import narrow_kernel
+from .row_kernels import clear_hidden_kernel, finish_kernel
 from .staging import SUM_ROW
 from .wide import wide_kernel
 
@@ -112,9 +112,8 @@ class Backward(Kernel):
         tiling = tiling_of(problem, config)
         width = tile_width(tiling.dim) + tile_width(tiling.v_dim)
         shared = 2 * width * (tiling.block_k + config.stages * config.block_q) + 512 * config.block_q
-        return Footprint(
-            tiling.block_k, config.block_q, 8, config.stages + 1, shared, 0.6 if is_wide(problem) else 0.75
-        )
+        share = 0.6 if is_wide(problem) else 0.75
+        return Footprint(tiling.block_k, config.block_q, 8, config.stages + 1, shared, share)
 
     def plan(self, call: Call, config: Config, device: Device) -> Plan:
         problem, views, plan = call.problem, call.views, Plan()
@@ -126,9 +125,8 @@ class Backward(Kernel):
         sums = plan.scratch("float32", slots * tiling.block_q * tiling.dim // SUM_ROW.value, SUM_ROW.value)
         counters = Pointer(plan.scratch("int32", slots, COUNTERS.value), aligned=True) if tiling.counted else None
         cleared = Pointer(sums, aligned=True) if wide or not tiling.counted else None
-        scratch = Scratch(
-            Pointer(statistics, aligned=True), counters, cleared, *map(Constant, (tiling.dim, COUNTERS.value, True))
-        )
+        layout = map(Constant, (tiling.dim, COUNTERS.value, True))
+        scratch = Scratch(Pointer(statistics, aligned=True), counters, cleared, *layout)
         splits = problem.group if config.split_heads or varies_by_head(call) else 1
         split = plan_head_splits(plan, call, splits, problem.dtype)
         tensors = _tensors(call, tiling, by_queries, statistics, sums, counters, split)
@@ -142,23 +140,20 @@ class Backward(Kernel):
         if chunk_count(tiling.dim) > 1 or chunk_count(tiling.v_dim) > 1:
             rewrites.append(share_operands)
         options = {"registers": 168, "spare_shared": SPARE_BYTES, "ptxas_options": FEWER_REGISTERS, "pdl": True}
-        plan.add(
-            kernel, min(schedule.tiles, device.sms), *sweep, rewrites=tuple(rewrites), label=problem.label, **options
-        )
+        programs = min(schedule.tiles, device.sms)
+        plan.add(kernel, programs, *sweep, rewrites=tuple(rewrites), label=problem.label, **options)
 
         if cleared:
             subtiles = slots * subtile_count(tiling.block_q, tiling.dim)
-            plan.add(
-                row_kernels.finish_kernel, subtiles, scratch, d_q, call.scale, attention.batch, by_queries, pdl=True
-            )
+            plan.add(finish_kernel, subtiles, scratch, d_q, call.scale, attention.batch, by_queries, pdl=True)
         if with_lists.lists is not None:
             hidden = rows_argument(split.d_k), rows_argument(split.d_v), attention.batch, schedule, with_lists.lists
-            plan.add(row_kernels.clear_hidden_kernel, schedule.tiles, *hidden, pdl=True)
+            plan.add(clear_hidden_kernel, schedule.tiles, *hidden, pdl=True)
         plan_head_sums(plan, call, split, pdl=True)
         if with_lists.lists is None and _hides_keys(call):  # last, since the head sums add up garbage at those keys
             schedule = schedule_argument(call, device, "k", MMA_ROWS.value, problem.kv_heads)
             unseen = *rows_arguments(call, "d_k", "d_v"), attention.batch, schedule, None
-            plan.add(row_kernels.clear_hidden_kernel, schedule.tiles, *unseen, pdl=True)
+            plan.add(clear_hidden_kernel, schedule.tiles, *unseen, pdl=True)
         plan_mask_gradient(plan, call, attention, device)
         plan_captured_gradients(plan, call, attention, device)
         return plan

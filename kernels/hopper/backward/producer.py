@@ -25,9 +25,8 @@ def allocate_loads(tensors: BackwardTensors, free: gl.tuple, tiling: BackwardTil
     d_out = tma_pipeline(tensors.d_out, tiling.block_q, tiling.v_dim, free[4])
     SLOTS: gl.constexpr = [tiling.stages, STATISTICS, tiling.block_q]
     statistics = gl.allocate_shared_memory(gl.float32, SLOTS, tensors.statistics.layout)
-    return Loads(
-        work_pipeline(free[0]), k, v, q, d_out, statistics, mask_buffers(tensors.mask, tiling.stages, statistics)
-    )
+    work = work_pipeline(free[0])
+    return Loads(work, k, v, q, d_out, statistics, mask_buffers(tensors.mask, tiling.stages, statistics))
 
 
 @gluon.jit
@@ -54,9 +53,8 @@ def produce(arguments: BackwardArguments, schedule: Schedule, counter: gl.tensor
         for n in range(gl.where(kind == STOP, 0, block_count(blocks) * tensors.heads)):
             first_query = now.block * tiling.block_q
             if mask is not None and (now.entry & MASKED) != 0:
-                q.load(
-                    tensors.q, sequence.q, now.head, first_query, MORE + SUBTILES * mask.descriptor.block_type.nbytes
-                )
+                MASK_BYTES: gl.constexpr = SUBTILES * mask.descriptor.block_type.nbytes
+                q.load(tensors.q, sequence.q, now.head, first_query, MORE + MASK_BYTES)
                 load_mask(mask, loads.mask, q, (work.number, now.head, first_query, work.start), True)
             else:
                 q.load(tensors.q, sequence.q, now.head, first_query, MORE)

@@ -9,23 +9,16 @@ from ...common.prepare import Scratch
 from ...common.scheduler import Schedule, find_tile, first_slot
 from ...common.sequences import Batch, is_seen
 from ...common.tensors import Rows, address_in, store_tile, zero_tile
-from .dq_sums import (
-    SUBTILE,
-    from_register_order,
-    subtile_column,
-    subtile_count,
-    subtile_offset,
-    subtile_row,
-    subtile_width,
-)
+from . import dq_sums
+from .dq_sums import SUBTILE, from_register_order
 
 
 @triton.jit
 def finish_kernel(scratch: Scratch, d_q: Rows, scale: tl.tensor, batch: Batch, schedule: Schedule) -> None:
     """Rounds one subtile of the sums to dQ. It goes backwards, since the heads summed last are still in L2."""
     BLOCK: tl.constexpr = schedule.block
-    SUBTILES: tl.constexpr = subtile_count(BLOCK, scratch.dim)
-    WIDTH: tl.constexpr = subtile_width(BLOCK, scratch.dim, 0)
+    SUBTILES: tl.constexpr = dq_sums.subtile_count(BLOCK, scratch.dim)
+    WIDTH: tl.constexpr = dq_sums.subtile_width(BLOCK, scratch.dim, 0)
     wait_for_earlier_kernels()
     program = tl.num_programs(0) - 1 - tl.program_id(0)
     work, sequence = find_tile(schedule, batch, program // SUBTILES)
@@ -33,10 +26,10 @@ def finish_kernel(scratch: Scratch, d_q: Rows, scale: tl.tensor, batch: Batch, s
         return
     slot = (first_slot(schedule, batch, sequence, work.number, work.head) + work.start // BLOCK).to(tl.int64)
     subtile = program % SUBTILES
-    place = subtile * subtile_offset(scratch.dim, 1) + tl.arange(0, SUBTILE * WIDTH)
+    place = subtile * dq_sums.subtile_offset(scratch.dim, 1) + tl.arange(0, SUBTILE * WIDTH)
     total = tl.load(scratch.dq_sums + slot * (BLOCK * scratch.dim) + place, place < BLOCK * scratch.dim)
-    rows = work.start + subtile * subtile_row(BLOCK, 1) + tl.arange(0, SUBTILE)
-    columns = subtile * subtile_column(BLOCK, 1) + tl.arange(0, WIDTH)[None, :]
+    rows = work.start + subtile * dq_sums.subtile_row(BLOCK, 1) + tl.arange(0, SUBTILE)
+    columns = subtile * dq_sums.subtile_column(BLOCK, 1) + tl.arange(0, WIDTH)[None, :]
     at = address_in(d_q, sequence.q, rows, work.head)[:, None] + columns.to(tl.int64) * d_q.column
     tl.store(at, from_register_order(total) * scale, (rows < sequence.q.length)[:, None] & (columns < d_q.dim))
 

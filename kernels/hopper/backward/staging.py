@@ -16,27 +16,14 @@ from ...common.sequences import Sequence, find_sequence, readable_keys
 from ..parts.compat import aggregate, reinterpret, tma_add, tma_load, tma_store
 from ..parts.mbarriers import Barriers
 from ..parts.pipeline import Pipeline, open_pipeline
-from ..parts.scheduler import STOP, Work, read_work
+from ..parts.scheduler import STOP, Work, next_work, read_work
 from ..parts.tiles import ATOM, matrix, tile_width
 from ..parts.tma import TmaTensor, coordinates
 from ..parts.warps import sync_warp_group
 from ..parts.wgmma import MMA_ROWS
+from . import dq_sums
 from .arguments import BackwardArguments, BackwardTensors, BackwardTiling
-from .dq_sums import (
-    COUNTERS,
-    SUBTILE,
-    Neighbours,
-    count_keys,
-    find_neighbours,
-    from_register_order,
-    in_register_order,
-    subtile_column,
-    subtile_count,
-    subtile_offset,
-    subtile_row,
-    subtile_width,
-    wait_for_keys,
-)
+from .dq_sums import COUNTERS, SUBTILE, Neighbours, subtile_column, subtile_count, subtile_row, subtile_width
 from .producer import blocks_to_sweep
 
 SUM_ROW = gl.constexpr(256)  # TMA sees the sums as rows of this many values, the most that a box may have
@@ -51,10 +38,6 @@ class Staging:
     slots: Pipeline
     stored: Barriers
     uncommitted: gl.tensor  # whether the slot before this one is filled, but not yet committed
-
-    @gluon.jit
-    def advance(self) -> "Staging":
-        return Staging(self.slots.advance(), self.stored, self.uncommitted)
 
     @gluon.jit
     def acquire(self) -> None:
@@ -79,7 +62,7 @@ class Staging:
     def release(self) -> "Staging":
         tma.store_wait(0)
         self.stored.arrive(self.slots.slot())
-        return self.advance()
+        return Staging(self.slots.advance(), self.stored, self.uncommitted)
 
     @gluon.jit
     def atom(self, PLACE: gl.constexpr) -> Smem:
@@ -105,7 +88,7 @@ def reduction_of(neighbours: Neighbours, block: gl.tensor, tiling: BackwardTilin
 def stage_dq(staging: Staging, d_q: gl.tensor, reduction: gl.tensor, scale: gl.tensor, GROUP: gl.constexpr) -> Staging:
     SHAPE: gl.constexpr = [staging.stored.count, SUBTILE * SUBTILE]
     slots = reinterpret(staging.slots.buffers, gl.float32, SHAPE, gl.SwizzledSharedLayout(1, 1, 1, [0]))
-    flat = in_register_order(d_q)
+    flat = dq_sums.in_register_order(d_q)
     buffer = slots.index(staging.slots.slot()).slice(0, flat.shape[0])
     staging.acquire()
     if reduction >= HAS_LATER:
@@ -113,7 +96,7 @@ def stage_dq(staging: Staging, d_q: gl.tensor, reduction: gl.tensor, scale: gl.t
     else:
         if reduction == HAS_EARLIER:
             staging.slots.wait()
-            so_far = from_register_order(buffer.load(flat.type.layout))
+            so_far = dq_sums.from_register_order(buffer.load(flat.type.layout))
             d_q += gl.convert_layout(so_far, d_q.type.layout, assert_trivial=True)
             sync_warp_group(GROUP)
         _stage_rounded(staging, 0, d_q * scale)
@@ -148,7 +131,7 @@ def store_gradients(
         works.release()
         sequence, first_head = find_sequence(batch, work.number), work.head * tensors.heads
         blocks = blocks_to_sweep(arguments, sequence, work, tiling)
-        neighbours = find_neighbours(batch, sequence, work.start, tiling.block_k, tiling.block_q)
+        neighbours = dq_sums.find_neighbours(batch, sequence, work.start, tiling.block_k, tiling.block_q)
         now = first_query_step(batch, blocks, first_head, tiling.block_k, tiling.block_q)
         for left in range(block_count(blocks) * tensors.heads, 0, -1):
             if tiling.defers_dq:
@@ -161,8 +144,7 @@ def store_gradients(
             now = next_query_step(batch, blocks, now, first_head, tensors.heads)
         if not tiling.defers_dq:
             staging = _store_dk_dv(tensors, staging, sequence, work, GROUP, tiling)
-        works = works.advance()
-        work = read_work(works.wait())
+        works, work = next_work(works)
 
 
 @gluon.jit
@@ -181,11 +163,10 @@ def _store_dq(
     BOX: gl.constexpr = sums.block_shape[0]
     BOXES: gl.constexpr = SUBTILE * subtile_width(tiling.block_q, tiling.dim, NUMBER) // (BOX * SUM_ROW)
     BOXES_PER_SLOT: gl.constexpr = SUBTILE * SUBTILE // (BOX * SUM_ROW)
-    boxes = reinterpret(
-        staging.slots.buffers, gl.float32, [staging.stored.count * BOXES_PER_SLOT, BOX, SUM_ROW], sums.layout
-    )
+    SHAPE: gl.constexpr = [staging.stored.count * BOXES_PER_SLOT, BOX, SUM_ROW]
+    boxes = reinterpret(staging.slots.buffers, gl.float32, SHAPE, sums.layout)
     first_box = staging.slots.slot() * BOXES_PER_SLOT
-    row = slot * (tiling.block_q * tiling.dim // SUM_ROW) + subtile_offset(tiling.dim, NUMBER) // SUM_ROW
+    row = slot * (tiling.block_q * tiling.dim // SUM_ROW) + dq_sums.subtile_offset(tiling.dim, NUMBER) // SUM_ROW
     if not tiling.counted:
         staging.wait_for_commit()
         for box in gl.static_range(BOXES):
@@ -194,7 +175,9 @@ def _store_dq(
     else:
         counter = tensors.counters + slot.to(gl.int64) * COUNTERS + NUMBER
         if reduction & HAS_EARLIER:
-            wait_for_keys(counter, gl.where((reduction == HAS_EARLIER) | (tensors.deterministic != 0), first_key, 1))
+            dq_sums.wait_for_keys(
+                counter, gl.where((reduction == HAS_EARLIER) | (tensors.deterministic != 0), first_key, 1)
+            )
         if reduction == HAS_EARLIER:
             mbarrier.expect(arrived, BOXES * sums.block_type.nbytes)
             for box in gl.static_range(BOXES):
@@ -214,7 +197,7 @@ def _store_dq(
                 tma_add(sums, [row + box * BOX, 0], boxes.index(first_box + box))
         staging = staging.release()
         if reduction >= HAS_LATER:
-            count_keys(counter, first_key, reduction > HAS_LATER, tiling.block_k)
+            dq_sums.count_keys(counter, first_key, reduction > HAS_LATER, tiling.block_k)
     return staging
 
 

@@ -18,35 +18,18 @@ from ...common.gluon_base import Smem, indices
 from ...common.prepare import DELTA, LSE
 from ...common.scheduler import Schedule, first_slot
 from ...common.tensors import Rows, address_in
+from ..parts import tiles
 from ..parts.mbarriers import Barriers, allocate_barriers
 from ..parts.pipeline import Pipeline
-from ..parts.scheduler import STOP, WORK_SLOTS, read_work
-from ..parts.tiles import (
-    ATOM,
-    accumulators,
-    chunk_count,
-    chunks_of,
-    columns_of,
-    start_accumulate,
-    start_mma_nt,
-    wait_accumulate,
-)
+from ..parts.scheduler import STOP, WORK_SLOTS, next_work, read_work
+from ..parts.tiles import ATOM
 from ..parts.warps import own_warp
 from ..parts.wgmma import MMA_ROWS, start_mma
+from . import softmax
 from .arguments import BackwardArguments, BackwardTensors, BackwardTiling
 from .dq_sums import COUNTERS, count_keys, subtile_count, subtile_offset, subtile_width, wait_for_keys
 from .producer import allocate_loads, produce
-from .scores import (
-    KeyTile,
-    describe_tile,
-    for_columns,
-    is_shifted,
-    kept_p,
-    masked_scores,
-    score_gradients,
-    signed_p,
-    slot_in_loop,
-)
+from .softmax import KeyTile
 
 P_READY, DS_READY = (gl.constexpr(index) for index in range(2))
 
@@ -85,8 +68,8 @@ def _consume(arguments: BackwardArguments, exchange: Exchange, GROUP: gl.constex
     work = read_work(works.wait())
     while work.kind != STOP:
         works.release()
-        tile = KeyTile(tensors, loads, attention, *describe_tile(arguments, work, 0, tiling))
-        total, first_head = accumulators(tiling.dim if GROUP else tiling.v_dim), work.head * tensors.heads
+        tile = KeyTile(tensors, loads, attention, *softmax.describe_tile(arguments, work, 0, tiling))
+        total, first_head = tiles.accumulators(tiling.dim if GROUP else tiling.v_dim), work.head * tensors.heads
         now = first_query_step(batch, tile.blocks, first_head, MMA_ROWS, MMA_ROWS)
         # Its head must not be an alias of `first_head`, or Triton would not carry it round the loop.
         before = QueryStep(now.block * 0 - 1, first_head * 0)
@@ -111,8 +94,7 @@ def _consume(arguments: BackwardArguments, exchange: Exchange, GROUP: gl.constex
             _store(tile, tensors.d_v, [with_gain(attention.dropout, chunk) for chunk in total])
         else:
             _store(tile, tensors.d_k, [chunk * attention.variant.scale for chunk in total])
-        works = works.advance()
-        work = read_work(works.wait())
+        works, work = next_work(works)
 
 
 @gluon.jit
@@ -125,7 +107,7 @@ def _start_dq(
     before, k = ((q.count - 1) & 1).to(gl.int32), tile.loads.k
     if NUMBER % 2 == 0:
         exchange.ready.wait(before, DS_READY)
-    keys = columns_of(k.buffers, slot_in_loop(k, q), tiling.dim, NUMBER * ATOM if REAL else 0, WIDTH)
+    keys = tiles.columns_of(k.buffers, softmax.slot_in_loop(k, q), tiling.dim, NUMBER * ATOM if REAL else 0, WIDTH)
     return start_mma(exchange.d_s.index(before).permute((1, 0)), keys)
 
 
@@ -139,11 +121,8 @@ def _add_dq(tile: KeyTile, d_q: gl.tensor, step: QueryStep, NUMBER: gl.constexpr
     first = first_slot(tensors.by_queries, tile.attention.batch, tile.sequence, tile.work.number, step.head)
     slot = (first + step.block).to(gl.int64)
     start = tensors.dq_sums + slot * (MMA_ROWS * tiling.dim) + ((rows & 48) * 8 + (rows & 7) * 16)
-    at = (
-        start[:, None]
-        + ((columns & 6) * 2)[None, :]
-        + (subtile_offset(tiling.dim, NUMBER) + (columns & -8) * 64)[None, :]
-    )
+    at = start[:, None] + ((columns & 6) * 2)[None, :]
+    at += (subtile_offset(tiling.dim, NUMBER) + (columns & -8) * 64)[None, :]
     if NUMBER < SUBTILES and step.block >= 0:
         if tiling.counted:
             counter = tensors.counters + slot * COUNTERS + own_warp() % COUNTERS
@@ -166,21 +145,22 @@ def _dv_step(
     tiling: BackwardTiling,
 ) -> gl.tuple:
     k, d_outs = tile.loads.k, tile.loads.d_out.in_step_with(q)
-    kq = start_mma_nt(chunks_of(k.buffers, slot_in_loop(k, q), tiling.dim), q.wait_for_chunks(tiling.dim))
+    keys = tiles.chunks_of(k.buffers, softmax.slot_in_loop(k, q), tiling.dim)
+    kq = tiles.start_mma_nt(keys, q.wait_for_chunks(tiling.dim))
     d_q = _start_dq(tile, exchange, q, 0, tiling)
-    shifted = is_shifted(tile.loads, q)
-    scores, derivative = masked_scores(tile, warpgroup_mma_wait(1, deps=[kq]), shifted, q, now, 0)
-    p = signed_p(tile, scores, for_columns(tile.loads, q, LSE), now)
+    shifted = softmax.is_shifted(tile.loads, q)
+    scores, derivative = softmax.masked_scores(tile, warpgroup_mma_wait(1, deps=[kq]), shifted, q, now, 0)
+    p = softmax.signed_p(tile, scores, softmax.for_columns(tile.loads, q, LSE), now)
     exchange.p.store(p * derivative)
     exchange.ready.arrive(P_READY)
     q.release()
 
-    p, d_out = kept_p(tile, p), d_outs.wait_for_chunks(tiling.v_dim)
+    p, d_out = softmax.kept_p(tile, p), d_outs.wait_for_chunks(tiling.v_dim)
     d_q = warpgroup_mma_wait(0, deps=[d_q])
-    running = start_accumulate(d_v, p, d_out)
+    running = tiles.start_accumulate(d_v, p, d_out)
     next_d_q = _start_dq(tile, exchange, q, 1, tiling)
     _add_dq(tile, d_q, before, 0, tiling)
-    d_v = wait_accumulate(1, running)
+    d_v = tiles.wait_accumulate(1, running)
     d_outs.release()
     _add_dq(tile, warpgroup_mma_wait(0, deps=[next_d_q]), before, 1, tiling)
     return d_v
@@ -192,20 +172,22 @@ def _dk_step(
 ) -> gl.tuple:
     v, d_outs, parity = tile.loads.v, tile.loads.d_out.in_step_with(q), (q.count & 1).to(gl.int32)
     d_q = _start_dq(tile, exchange, q, 2, tiling)
-    d_p = start_mma_nt(chunks_of(v.buffers, slot_in_loop(v, q), tiling.v_dim), d_outs.wait_for_chunks(tiling.v_dim))
-    _add_dq(tile, warpgroup_mma_wait(chunk_count(tiling.v_dim), deps=[d_q]), before, 2, tiling)
+    values = tiles.chunks_of(v.buffers, softmax.slot_in_loop(v, q), tiling.v_dim)
+    d_p = tiles.start_mma_nt(values, d_outs.wait_for_chunks(tiling.v_dim))
+    _add_dq(tile, warpgroup_mma_wait(tiles.chunk_count(tiling.v_dim), deps=[d_q]), before, 2, tiling)
     d_p = warpgroup_mma_wait(0, deps=[d_p])
     d_outs.release()
 
     queries = q.wait_for_chunks(tiling.dim)
     exchange.ready.wait(parity, P_READY)
-    d_s = score_gradients(tile, exchange.p.load(d_p.type.layout), d_p, for_columns(tile.loads, q, DELTA))
+    slope = exchange.p.load(d_p.type.layout)
+    d_s = softmax.score_gradients(tile, slope, d_p, softmax.for_columns(tile.loads, q, DELTA))
     exchange.d_s.index(parity).store(d_s)
-    running = start_accumulate(d_k, d_s, queries)
+    running = tiles.start_accumulate(d_k, d_s, queries)
     d_q = _start_dq(tile, exchange, q, 3, tiling)
     fence_async_shared()
     exchange.ready.arrive(DS_READY)
-    d_k = wait_accumulate(1, running)
+    d_k = tiles.wait_accumulate(1, running)
     q.release()
     _add_dq(tile, warpgroup_mma_wait(0, deps=[d_q]), before, 3, tiling)
     return d_k

@@ -61,10 +61,8 @@ def softmax_step(
     block = ScoreBlock(at, 0, rows, first_key, columns)
     scores = decode_scores(attention, arguments.kv.layout, qk, block, SWAP_AB=False)
     row_max = gl.maximum(state.row_max, gl.max(scores, 1))
-    rescale, p = (
-        exp_below(attention.variant, state.row_max, row_max),
-        exp_below(attention.variant, scores, row_max[:, None]),
-    )
+    rescale = exp_below(attention.variant, state.row_max, row_max)
+    p = exp_below(attention.variant, scores, row_max[:, None])
     partial_sums = gl.sum(p.reshape([MMA_ROWS, qk.shape[1] // 8, 8]), 1)
     row_sum = scale_rows(state.row_sum, rescale) + gl.convert_layout(partial_sums, mma_layout(8), assert_trivial=True)
     return Softmax(row_max, row_sum, state.out), rescale, p

@@ -9,7 +9,7 @@ from ...common.gluon_base import sync_warps
 from ...common.sequences import find_sequence
 from ..parts.compat import reinterpret
 from ..parts.pipeline import Pipeline
-from ..parts.scheduler import IDLE, STOP, read_work
+from ..parts.scheduler import IDLE, STOP, next_work, read_work
 from ..parts.tiles import ATOM
 from .arguments import ForwardArguments, ForwardTiling
 from .producer import blocks_to_load
@@ -34,8 +34,7 @@ def widen_blocks(arguments: ForwardArguments, landed: Pipeline, wide: Pipeline, 
                 sync_warps()
                 mbarrier.arrive(wide.full_barrier())
                 wide = wide.advance()
-        works = works.advance()
-        work = read_work(works.wait())
+        works, work = next_work(works)
 
 
 @gluon.constexpr_function
@@ -59,9 +58,8 @@ def _widen_in_place(pipeline: Pipeline) -> None:
     for row_group in range(first, first + ROW_GROUPS):
         narrow = ()
         for atom in gl.static_range(ATOMS):
-            half = row_groups.index(row_group + atom // 2 * ROW_GROUPS).slice(
-                atom % 2 * (WORDS // 2), WORDS // 2, dim=1
-            )
+            pairs = row_groups.index(row_group + atom // 2 * ROW_GROUPS)
+            half = pairs.slice(atom % 2 * (WORDS // 2), WORDS // 2, dim=1)
             narrow += (half.load(_BY_ROW),)  # type: ignore[assignment]
         sync_warps()
         for atom in gl.static_range(ATOMS):

@@ -22,7 +22,7 @@ from ..parts.kv_loader import TmaKV
 from ..parts.mask_loader import TmaMask, mask_buffers
 from ..parts.mbarriers import allocate_barriers
 from ..parts.pipeline import Pipeline, open_pipeline, tma_pipeline
-from ..parts.scheduler import FALLBACK, IDLE, STOP, WORK_SLOTS, Work, read_work, work_pipeline
+from ..parts.scheduler import FALLBACK, IDLE, STOP, WORK_SLOTS, Work, next_work, read_work, work_pipeline
 from ..parts.tiles import ATOM, columns_of, in_atoms, in_registers, start_mma_nt, tile_width
 from ..parts.tma import TmaTensor, coordinates, tma_buffers, wait_until_stored
 from ..parts.warps import own_warp_group
@@ -116,8 +116,7 @@ def _consume(arguments: ForwardArguments, tiling: ForwardTiling) -> None:
         if work.kind != IDLE:
             q, v = q.advance(tiling.warp_groups), _attend(arguments, work, group, works, q, v, tiling)
         works.release()
-        works = works.advance()
-        work = read_work(works.wait())
+        works, work = next_work(works)
     tma.store_wait(0)
 
 
@@ -222,6 +221,5 @@ def _store_results(
     sync_warps()
     for column in gl.static_range(0, tiling.v_dim, BOX_WIDTH):
         at = coordinates(arguments.out, queries, tile.head, tile.first_query, column)
-        tma_store(
-            arguments.out.descriptor, at, buffers.index(group * (tile_width(ROOM) // BOX_WIDTH) + column // BOX_WIDTH)
-        )
+        box = buffers.index(group * (tile_width(ROOM) // BOX_WIDTH) + column // BOX_WIDTH)
+        tma_store(arguments.out.descriptor, at, box)

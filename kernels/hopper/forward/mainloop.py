@@ -80,9 +80,11 @@ def _scores(
     query, head = own_rows(arguments, tile, rows[:, None])
     at = ScoreIndex(tile.sequence, head, query, (first_key + columns)[None, :])
     distance = None if attention.variant.score_mod is None else wgmma.diagonals(qk, tile.first_query - first_key)
-    staged = mask_subtile(arguments.smem.mask, k, tile.group) if IS_STAGED else None
+    staged = (arguments.smem.mask, k, tile.group) if IS_STAGED else None
     block = ScoreBlock(at, tile.first_query, rows if QUERIES == MMA_ROWS else rows % QUERIES, first_key, columns)
-    scores = forward_scores(attention, arguments.kv.layout, qk, block, tile.blocks, n, ONLINE, distance, staged)
+    scores = forward_scores(
+        attention, arguments.kv.layout, qk, block, tile.blocks, n, ONLINE, distance, mask_subtile, staged
+    )
     if IS_STAGED:
         k.release()
     return scores

@@ -12,12 +12,11 @@ from flashtune.core.problem import Problem
 
 from ...common.block_lists import plan_block_lists
 from ...common.finite_keys import plan_finite_keys
-from ...common.fixed_max import first_is_partial
+from ...common.fixed_max import first_is_partial, fixed_max_options
 from ...common.gluon_base import common_refusal
 from ...common.scheduler import schedule_argument
 from ...common.softmax import statistics_argument
 from ...common.survey import plan_survey, with_listed_tiles
-from ...common.variant import fixed_max_options
 from ...portable.widening import plan_widening, widening_refusal
 from ..parts.kv_loader import aligned_to_pages, as_16_bits, tma_kv_argument, tma_moves_pages
 from ..parts.mask_loader import staged_bytes, tma_mask_argument

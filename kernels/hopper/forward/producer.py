@@ -10,21 +10,11 @@ from ...common.gluon_base import Smem
 from ...common.pdl import start_beside_last_kernel, wait_for_earlier_kernels
 from ...common.scheduler import Schedule
 from ...common.sequences import Sequence, find_sequence, readable_keys
+from ..parts import scheduler
 from ..parts.kv_loader import load_kv_block
 from ..parts.mask_loader import SUBTILES, load_mask
 from ..parts.pipeline import Pipeline
-from ..parts.scheduler import (
-    FALLBACK,
-    FIRST_TRY,
-    IDLE,
-    STOP,
-    WORK_SLOTS,
-    Work,
-    find_work,
-    next_index,
-    publish,
-    read_work,
-)
+from ..parts.scheduler import FALLBACK, FIRST_TRY, IDLE, STOP, WORK_SLOTS, Work, next_work, read_work
 from ..parts.wgmma import MMA_ROWS
 from .arguments import ForwardArguments, ForwardTiling
 
@@ -75,13 +65,13 @@ def schedule_work(arguments: ForwardArguments, schedule: Schedule, counter: gl.t
     while idle_slots < WORK_SLOTS:
         smem.near_end.wait((works.count & 1).to(gl.int32) ^ 1)
         if used_up != 0:
-            index = next_index(counter, schedule)
+            index = scheduler.next_index(counter, schedule)
         works.acquire()
         work = _work_to_redo(works, smem.unsafe, tiling)
         if work.kind == IDLE:
-            work, index = find_work(index, counter, schedule, batch)
+            work, index = scheduler.find_work(index, counter, schedule, batch)
         used_up, idle_slots = (work.kind == FIRST_TRY).to(gl.int32), gl.where(work.kind == IDLE, idle_slots + 1, 0)
-        publish(works, gl.where(idle_slots == WORK_SLOTS, STOP, work.kind), work)
+        scheduler.publish(works, gl.where(idle_slots == WORK_SLOTS, STOP, work.kind), work)
         works = works.advance()
         if work.kind != IDLE:
             queries = find_sequence(batch, work.number).q
@@ -129,8 +119,7 @@ def produce_kv(arguments: ForwardArguments, tiling: ForwardTiling) -> None:
                     _load_v(arguments, smem.v.in_step_with(k).advance(n - 1), sequence, head, previous, tiling)
                 previous = first_key
             k = k.advance(count)
-        works = works.advance()
-        work = read_work(works.wait())
+        works, work = next_work(works)
 
 
 @gluon.jit
@@ -146,5 +135,4 @@ def produce_v(arguments: ForwardArguments, tiling: ForwardTiling) -> None:
             for n in range(block_count(blocks)):
                 _load_v(arguments, v, sequence, head, nth_block(blocks, n, tiling.block_k), tiling)
                 v = v.advance()
-        works = works.advance()
-        work = read_work(works.wait())
+        works, work = next_work(works)

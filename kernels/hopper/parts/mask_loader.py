@@ -65,10 +65,8 @@ def load_mask(mask: TmaMask, buffers: Smem, pipeline: Pipeline, at: gl.tuple, OF
     number, head, query, key = at
     for subtile in gl.static_range(SUBTILES):
         rows, columns = query + subtile * MMA_ROWS * (1 - OF_KEYS), key + subtile * MMA_ROWS * OF_KEYS
-        coordinates = [0, number * mask.by_batch, head * mask.by_head, rows, columns]
-        tma_load(
-            mask.descriptor, coordinates, pipeline.full_barrier(), buffers.index(pipeline.slot() * SUBTILES + subtile)
-        )
+        corner = [0, number * mask.by_batch, head * mask.by_head, rows, columns]
+        tma_load(mask.descriptor, corner, pipeline.full_barrier(), buffers.index(pipeline.slot() * SUBTILES + subtile))
 
 
 @gluon.jit

@@ -94,5 +94,11 @@ def read_work(buffer: Smem) -> Work:
 
 
 @gluon.jit
+def next_work(pipeline: Pipeline) -> tuple[Pipeline, Work]:
+    pipeline = pipeline.advance()
+    return pipeline, read_work(pipeline.wait())
+
+
+@gluon.jit
 def _pick(fields: gl.tensor, WHICH: gl.constexpr) -> gl.tensor:
     return uniform(gl.sum(gl.where(gl.arange(0, 4, fields.type.layout) == WHICH, fields, 0), 0))

@@ -13,7 +13,7 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warp
 from flashtune.core.plan import padded_dim
 
 from ...common.gluon_base import Smem
-from .wgmma import accumulator, as_operand, mma_layout, start_mma
+from .wgmma import accumulator, as_operand, halves, mma_layout, start_mma
 
 ATOM = gl.constexpr(64)  # columns of a swizzle atom: 128 bytes of 16-bit values
 
@@ -72,11 +72,6 @@ def chunks_of(buffers: Smem, index: gl.tensor, DIM: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
-def rows_of(chunks: gl.tuple, FIRST: gl.constexpr, COUNT: gl.constexpr) -> gl.tuple:
-    return [chunk.slice(FIRST, COUNT) for chunk in chunks]
-
-
-@gluon.jit
 def in_registers(chunks: gl.tuple, ROWS_OF_B: gl.constexpr) -> gl.tuple:
     """Loads a tile into registers, as the A operand of `start_mma_nt`."""
     IN_A_REGISTER: gl.constexpr = 32 // chunks[0].dtype.primitive_bitwidth
@@ -114,15 +109,6 @@ def start_accumulate(totals: gl.tuple, a: gl.tensor, b: gl.tuple) -> gl.tuple:
 def wait_accumulate(LATER: gl.constexpr, running: gl.tuple) -> gl.tuple:
     """Waits for the totals that `start_accumulate` began. `LATER` counts the WGMMAs that were started after it."""
     return warpgroup_mma_wait(LATER, deps=running)[: len(running) - 1]
-
-
-@gluon.jit
-def halves(x: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
-    """Cuts an accumulator into its left and its right columns. No data moves."""
-    HALF: gl.constexpr = x.shape[1] // 2
-    left, right = gl.split(x.reshape([x.shape[0], 2, HALF]).permute((0, 2, 1)))
-    left = gl.convert_layout(left, mma_layout(HALF), assert_trivial=True)
-    return left, gl.convert_layout(right, mma_layout(HALF), assert_trivial=True)
 
 
 @gluon.jit

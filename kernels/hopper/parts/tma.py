@@ -17,7 +17,7 @@ from flashtune.core.call import Call, View
 from flashtune.core.plan import TensorMap
 from flashtune.core.sizes import gcd
 
-from ...common.gluon_base import Smem
+from ...common.gluon_base import Smem, rows_refusal
 from ...common.tensors import Rows, Span
 from .tiles import box_width, tile_width
 
@@ -71,18 +71,13 @@ def key_tma_argument(call: Call, view: View, rows: int, columns: int) -> TmaTens
     return tma_argument(view._replace(shape=(batch, keys, *rest)), rows, columns, uneven)
 
 
+def _has_tma_strides(view: View) -> bool:
+    steps_fit = all(size == 1 or 0 < step < 2**32 for size, step in zip(view.shape, view.strides, strict=True))
+    return steps_fit and _ends(view) < FAR.value
+
+
 def tma_refusal(call: Call, *names: str) -> str | None:
-    """Why TMA cannot move these tensors, if so."""
-    for name in names:
-        view = call.views[name]
-        if 0 in view.shape or not call.problem.keys:
-            return "there is nothing to read"
-        if not view.rows_aligned or view.shape[-1] * view.item_bytes % 16:
-            return f"TMA needs the rows of {name} to be contiguous, and to start and end on 16-byte boundaries"
-        steps_fit = all(size == 1 or 0 < step < 2**32 for size, step in zip(view.shape, view.strides, strict=True))
-        if not steps_fit or _ends(view) >= FAR.value:
-            return f"TMA cannot follow the strides of {name}, {view.strides}"
-    return None
+    return rows_refusal(call, names, "TMA", _has_tma_strides)
 
 
 @gluon.jit

@@ -5,6 +5,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
 
 from ...common.gluon_base import Smem, indices
+from ...common.numerics import split_columns
 
 MMA_ROWS = gl.constexpr(64)  # rows of a WGMMA, and so of one warp group's accumulator
 
@@ -75,12 +76,18 @@ def widen(packed: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
+def halves(x: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+    """Cuts an accumulator into its left and its right columns. No data moves."""
+    HALF: gl.constexpr = x.shape[1] // 2
+    left, right = split_columns(x)
+    left = gl.convert_layout(left, mma_layout(HALF), assert_trivial=True)
+    return left, gl.convert_layout(right, mma_layout(HALF), assert_trivial=True)
+
+
+@gluon.jit
 def add_halves(packed: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
     """Adds the right half of the columns to the left half, in 16 bits and still packed."""
-    HALF: gl.constexpr = packed.shape[1] // 2
-    left, right = gl.split(packed.reshape([MMA_ROWS, 2, HALF]).permute((0, 2, 1)))
-    left = gl.convert_layout(left, mma_layout(HALF), assert_trivial=True)
-    right = gl.convert_layout(right, mma_layout(HALF), assert_trivial=True)
+    left, right = halves(packed)
     TEXT: gl.constexpr = _for_pairs("add.rn.{} $0, $2, $4;", dtype)
     return gl.inline_asm_elementwise(TEXT, "=r,=r,r,r,r,r", [left, right], dtype=gl.int32, is_pure=False, pack=2)
 
@@ -133,9 +140,5 @@ def conditional_rescale(x: gl.tensor, factor: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def pin(x: gl.tensor) -> gl.tensor:
-    """Keep the compiler from computing `x` any later than here."""
-    if x.dtype == gl.float32:
-        x = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [x], dtype=x.dtype, is_pure=False, pack=1)
-    else:
-        x = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], dtype=x.dtype, is_pure=False, pack=2)
-    return x
+    """Keeps the compiler from computing the fp32 tensor `x` any later than here."""
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [x], dtype=gl.float32, is_pure=False, pack=1)

@@ -12,10 +12,7 @@ from ...common.gluon_base import Smem, indices
 from ...common.prepare import SHIFTED, STATISTICS
 from ...common.scores import ScoreBlock, backward_scores
 from ...common.sequences import Sequence, find_sequence
-from ...common.variant import (
-    ScoreIndex,
-    key_bias_of,
-)
+from ...common.variant import ScoreIndex, key_bias_of, visible_derivative
 from ..parts.compat import reinterpret
 from ..parts.mask_loader import mask_subtile
 from ..parts.pipeline import Pipeline
@@ -97,9 +94,10 @@ def masked_scores(
     distance = None if attention.variant.score_mod is None else -diagonals(kq, tile.first_key - first_query)
     staged = None if tile.tensors.mask is None else mask_subtile(tile.loads.mask, q, GROUP).permute((1, 0))
     block = ScoreBlock(at, first_query, columns, 0, keys)
-    return backward_scores(
-        attention, kq, block, tile.blocks, now, tile.key_bias, shifted, for_columns, (tile.loads, q), distance, staged
+    scores, derivative = backward_scores(
+        attention, kq, block, tile.blocks, now, tile.key_bias, for_columns, (tile.loads, q), shifted, distance, staged
     )
+    return scores, visible_derivative(attention.variant, scores, derivative)
 
 
 @gluon.jit
