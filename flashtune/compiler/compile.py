@@ -1,34 +1,33 @@
 """Compiles a launch for a card. Needs neither a GPU nor torch."""
 
 import copy
+import functools
+import gc
 import hashlib
 import json
 import re
 import tempfile
 import threading
 from collections.abc import Hashable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.backends.nvidia.compiler import CUDABackend
-from triton.compiler import ASTSource, code_generator, make_backend
-from triton.runtime.cache import get_cache_manager
+from triton.backends.nvidia.compiler import CUDABackend, get_ptxas_version
+from triton.compiler import ASTSource, code_generator, compiler, make_backend
 
-from ..core.device import Device
 from ..core.errors import HostError, brief, warn_once
 from ..core.plan import Launch
+from .binary import Binary, cache_folder, read_binary, sole_writer, write_binary
 from .cache_key import cache_key
 from .fallback import can_launch
-from .launcher import ABI, read_abi
+from .launcher import read_abi
 from .ptx import MissedOptimisation, add_descriptors_in_halves
 from .sass import miscompilation
 from .signature import signature_of, variant_of
 
-_TENSOR_MEMORY_COLUMNS = 512
-_NO_CUBIN = b"not assembled"
+_TRITON_FILES = "_C/libtriton.*", "compiler/*.py", "language/*.py", "backends/nvidia/*.py", "experimental/gluon/**/*.py"
 # What Triton says when it has no cache or no tools, or when ptxas was killed or ran out of disk or memory.
 _HOST_FAULTS = re.compile(
     r"locate cache dir|Cannot find (ptxas|nvdisasm)|error code -(2|9|15|25)\b"
@@ -58,48 +57,34 @@ class _PtxOnly(GPUTarget):
 
 _make_cubin = CUDABackend.make_cubin
 CUDABackend.make_cubin = lambda backend, *arguments, **keywords: (
-    _NO_CUBIN if isinstance(backend.target, _PtxOnly) else _make_cubin(backend, *arguments, **keywords)
+    b"not assembled" if isinstance(backend.target, _PtxOnly) else _make_cubin(backend, *arguments, **keywords)
 )
-
-
-@dataclass(frozen=True, eq=False)
-class Binary:
-    """A compiled kernel, with what it takes to launch it."""
-
-    name: str
-    cubin: bytes
-    shared_bytes: int
-    tensor_memory_columns: int
-    abi: ABI | None  # None if this Triton's calling convention is unknown
-    triton_kernel: Any = None  # then Triton's `CompiledKernel`, if that can do the launch
-    miscompilation: str | None = None
-    missed_optimisations: tuple[str, ...] = ()
-
-    def refusal(self, device: Device) -> str | None:
-        """Why it cannot run, if so. Compiling enforces no limit of the card's."""
-        if self.shared_bytes > device.shared_per_block:
-            return f"needs {self.shared_bytes} bytes of shared memory, of {device.shared_per_block}"
-        if self.tensor_memory_columns > _TENSOR_MEMORY_COLUMNS:
-            return f"needs {self.tensor_memory_columns} columns of tensor memory, of {_TENSOR_MEMORY_COLUMNS}"
-        if self.miscompilation:
-            return f"is miscompiled by Triton {triton.__version__}'s ptxas ({self.miscompilation})"
-        if self.abi is None and self.triton_kernel is None:
-            return f"needs flashtune's launcher, which does not know Triton {triton.__version__}'s calling convention"
-        return None
-
+# Triton's own key hashes half a gigabyte of its install in each process. A source from here brings a whole key.
+_get_cache_key = compiler.get_cache_key
+compiler.get_cache_key = lambda source, *arguments, **keywords: (
+    getattr(source, "flashtune_key", None) or _get_cache_key(source, *arguments, **keywords)
+)
 
 _binaries: dict[Hashable, Binary] = {}
 _cache_moved = threading.Lock()
 
 
 def compile_launch(launch: Launch, capability: int, runs_on: int | None = None) -> Binary:
-    """Compile, or fetch from this process's memory or from Triton's cache on disk.
+    """Compile, or fetch from this process's memory or from the cache on disk.
 
     The PTX is for `capability`. It is assembled for `runs_on`, if that is another.
     """
     target = capability, runs_on or capability
     key = target, variant_of(launch)
     return _binaries.get(key) or _binaries.setdefault(key, _compile_anywhere(launch, *target))
+
+
+def is_compiled(launch: Launch, capability: int, runs_on: int) -> bool:
+    """Whether `compile_launch` would only fetch."""
+    key = (capability, runs_on), variant_of(launch)
+    if key not in _binaries and (binary := read_binary(_path_in_cache(launch, capability, runs_on))):
+        _binaries.setdefault(key, binary)
+    return key in _binaries
 
 
 def _is_host_fault(error: BaseException | None) -> bool:
@@ -114,15 +99,15 @@ def _is_host_fault(error: BaseException | None) -> bool:
 def _compile_anywhere(launch: Launch, capability: int, runs_on: int) -> Binary:
     """If Triton's cache cannot be used, a temporary folder stands in for it."""
     try:
-        return _compile(launch, capability, runs_on)
+        return compile_into_cache(launch, capability, runs_on)
     except Exception as error:
         if not _is_host_fault(error):
             raise
-        cause = f"cannot compile with Triton's cache in {triton.knobs.cache.dir!r} ({brief(error)})"
+        cause = f"cannot compile with the cache in {str(cache_folder().parent)!r} ({brief(error)})"
     try:
         with _cache_moved, tempfile.TemporaryDirectory(prefix="flashtune-") as folder, triton.knobs.cache.scope():
             triton.knobs.cache.dir = folder
-            binary = _compile(launch, capability, runs_on)
+            binary = compile_into_cache(launch, capability, runs_on)
     except Exception as error:
         if not _is_host_fault(error):
             raise
@@ -133,18 +118,58 @@ def _compile_anywhere(launch: Launch, capability: int, runs_on: int) -> Binary:
     return binary
 
 
-def _compile(launch: Launch, capability: int, runs_on: int) -> Binary:
-    source_class, signature = ASTSource, signature_of(launch)
+@functools.cache
+def _toolchain() -> str:
+    """A hash of this package and of Triton. A library's size and first megabyte, with its symbols, identify it."""
+    paths = [path for pattern in _TRITON_FILES for path in sorted(Path(triton.__file__).parent.glob(pattern))]
+    digest = hashlib.sha256(triton.__version__.encode())
+    for path in (*paths, *sorted(Path(__file__).parent.glob("*.py"))):
+        with path.open("rb") as file:
+            digest.update(b"%d %b" % (path.stat().st_size, file.read(2**20)))
+    return digest.hexdigest()
+
+
+def _options(launch: Launch) -> dict[str, Any]:
+    sizes = {"num_warps": launch.warps, "num_stages": launch.stages, "maxnreg": launch.registers}
+    return sizes | {"enable_fp_fusion": True, "ptx_options": launch.ptxas_options}
+
+
+def _path_in_cache(launch: Launch, capability: int, runs_on: int) -> Path:
+    options = make_backend(GPUTarget("cuda", capability, 32)).parse_options(_options(launch))
+    tools = _toolchain(), get_ptxas_version(runs_on), sorted(compiler.get_cache_invalidating_env_vars().items())
+    source = launch.function, signature_of(launch), launch.rewrites, launch.spare_shared, read_abi
+    return cache_folder() / f"{launch.name[:150]}-{cache_key(*source, options.hash(), runs_on, tools)[:32]}.zip"
+
+
+def compile_into_cache(launch: Launch, capability: int, runs_on: int) -> Binary:
+    """Of all the processes that share the cache and ask for a binary, one compiles it and the others read it."""
+    path = _path_in_cache(launch, capability, runs_on)
+    if binary := read_binary(path):
+        return binary
+    with sole_writer(path):
+        if binary := read_binary(path):
+            return binary
+        was_collecting = gc.isenabled()
+        gc.disable()  # Triton's front end would otherwise spend a third of its time in the garbage collector
+        try:
+            binary = _compile(launch, capability, runs_on, path.stem)
+        finally:
+            if was_collecting:
+                gc.enable()
+        if binary.abi is not None:  # any other needs Triton's own objects, which Triton's cache keeps
+            write_binary(path, binary)
+    return binary
+
+
+def _compile(launch: Launch, capability: int, runs_on: int, key: str) -> Binary:
+    source_class, options = ASTSource, _options(launch)
     if launch.function.is_gluon():
         from triton.experimental.gluon._runtime import GluonASTSource as source_class  # type: ignore[no-redef]
     named = copy.copy(launch.function)
     named.repr = lambda _: launch.name
-    as_compiled = not launch.rewrites and runs_on == capability
-    source, key = source_class(named, *signature), cache_key(launch.function, signature, launch.name)
-    source.hash = lambda: key
-    options = {"num_warps": launch.warps, "num_stages": launch.stages, "maxnreg": launch.registers}
-    ptxas = {"enable_fp_fusion": True, "ptx_options": launch.ptxas_options}
-    compiled = triton.compile(source, (GPUTarget if as_compiled else _PtxOnly)("cuda", capability, 32), options | ptxas)
+    source, as_compiled = source_class(named, *signature_of(launch)), not launch.rewrites and runs_on == capability
+    source.flashtune_key, source.hash = key, lambda: hashlib.sha256(key.encode()).hexdigest()
+    compiled = triton.compile(source, (GPUTarget if as_compiled else _PtxOnly)("cuda", capability, 32), options)
     metadata, ptx, missed = compiled.metadata, compiled.asm["ptx"], []
     for rewrite in launch.rewrites:
         try:
@@ -152,10 +177,9 @@ def _compile(launch: Launch, capability: int, runs_on: int) -> Binary:
         except MissedOptimisation as miss:
             missed.append(str(miss))
     abi = read_abi(launch, ptx, metadata)
-    as_compiled &= compiled.asm["cubin"] != _NO_CUBIN  # the cache's entry may be from a launch with rewrites
-    cubin = compiled.asm["cubin"] if as_compiled else _assemble(ptx, metadata, ptxas, runs_on)
+    cubin = compiled.asm["cubin"] if as_compiled else _assemble(ptx, options, runs_on)
     if fault := miscompilation(ptx, cubin):
-        cubin, as_compiled = _assemble(add_descriptors_in_halves(ptx), metadata, ptxas, runs_on), False
+        cubin, as_compiled = _assemble(add_descriptors_in_halves(ptx), options, runs_on), False
         fault = miscompilation(ptx, cubin)
     return Binary(
         name=metadata.name,
@@ -169,12 +193,6 @@ def _compile(launch: Launch, capability: int, runs_on: int) -> Binary:
     )
 
 
-def _assemble(ptx: str, metadata: Any, options: dict[str, Any], capability: int) -> bytes:
-    """With Triton's ptxas and cache. The key is the rewritten PTX itself, so it covers every edit of a rewrite."""
-    cache = get_cache_manager(hashlib.sha256(f"{metadata.hash}{capability}{ptx}".encode()).hexdigest())
-    if cached := cache.get_file("rewritten.cubin"):
-        return Path(cached).read_bytes()
+def _assemble(ptx: str, options: dict[str, Any], capability: int) -> bytes:
     backend = make_backend(GPUTarget("cuda", capability, 32))
-    cubin: bytes = backend.make_cubin(ptx, {}, backend.parse_options(options), capability)
-    cache.put(cubin, "rewritten.cubin")
-    return cubin
+    return backend.make_cubin(ptx, {}, backend.parse_options(options), capability)

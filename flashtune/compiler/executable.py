@@ -11,7 +11,8 @@ import triton
 from ..core.device import Device
 from ..core.errors import FlashtuneError, warn_once
 from ..core.plan import COUNTER, Plan, Pointer
-from .compile import Binary, compile_launch
+from .binary import Binary
+from .compile import compile_launch
 from .driver import check, is_capturing, libcuda, open_gpu
 from .fallback import launch_with_triton
 from .launcher import ParameterBlock

@@ -16,7 +16,7 @@ from .driver import Context
 from .signature import leaves, map_leaves
 
 if TYPE_CHECKING:
-    from .compile import Binary
+    from .binary import Binary
 
 
 def can_launch(launch: Launch) -> bool:

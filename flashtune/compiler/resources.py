@@ -9,7 +9,7 @@ import triton
 
 from ..core.device import Device
 from ..core.plan import Launch, ceil_div
-from .compile import Binary
+from .binary import Binary
 
 _REGISTERS_PER_SM = 2**16
 _RESERVED_SHARED = 1024  # bytes, for each block

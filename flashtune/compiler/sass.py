@@ -6,19 +6,16 @@ reads it. A listing that cannot be followed may hide either, so it counts as a f
 """
 
 import functools
-import hashlib
 import operator
 import re
 import subprocess
 import tempfile
 from collections import defaultdict, deque
 from collections.abc import Iterator
-from pathlib import Path
 from typing import NamedTuple
 
 import triton
 from triton.backends.nvidia.compiler import get_ptxas
-from triton.runtime.cache import get_cache_manager
 
 _FIRST_SOUND_PTXAS = 13, 3
 _LINE = re.compile(r"^(?:(\.L_x_\d+):|\s+/\*([0-9a-f]+)\*/\s+(@\S+ )?\s*([\w.]+) *([^;\n]*);)", re.MULTILINE)
@@ -53,15 +50,10 @@ class Instruction(NamedTuple):
 
 
 def miscompilation(ptx: str, cubin: bytes) -> str | None:
-    """What is wrong with `cubin`, if anything. Disassembling takes 0.3 s, so Triton's cache keeps the answer."""
+    """What is wrong with `cubin`, if anything."""
     if "wgmma.mma_async" not in ptx or tuple(map(int, get_ptxas(90).version.split("."))) >= _FIRST_SOUND_PTXAS:
         return None
-    cache = get_cache_manager(hashlib.sha256(Path(__file__).read_bytes() + cubin).hexdigest())
-    if cached := cache.get_file("fault.txt"):
-        return Path(cached).read_text() or None
-    fault = find_fault(disassemble(cubin), ptx)
-    cache.put(fault or "", "fault.txt")
-    return fault
+    return find_fault(disassemble(cubin), ptx)
 
 
 def disassemble(cubin: bytes) -> str:

@@ -99,7 +99,7 @@ def test_whose_fault_a_failure_is(monkeypatch, error, is_the_hosts):
     def fail(*arguments):
         raise error
 
-    monkeypatch.setattr(compiler, "_compile", fail)
+    monkeypatch.setattr(compiler, "compile_into_cache", fail)
     with pytest.raises(HostError if is_the_hosts else type(error)):
         compiler.compile_launch(Launch(SimpleNamespace(fn=fail), 1, ()), 90)
 

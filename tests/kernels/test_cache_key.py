@@ -149,7 +149,7 @@ def test_the_next_process_compiles_just_what_was_edited(tmp_path):
         (tmp_path / "edited.py").write_text(text)
         done = python("-B", tmp_path / "main.py", TRITON_CACHE_DIR=tmp_path / "cache", TRITON_DISABLE_LINE_INFO=1)
         assert done.returncode == 0, done.stderr
-        return done.stdout.split(), len(list(tmp_path.glob("cache/*/*.cubin")))
+        return done.stdout.split(), len(list(tmp_path.glob("cache/flashtune/*.zip")))
 
     first, stored = binaries(EDITED)
     rewritten, then_stored = binaries(EDITED.replace("4444", "5555"))

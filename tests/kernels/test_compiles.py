@@ -38,6 +38,7 @@ CASES = [
 UNALIGNED_FP32 = """
 from dataclasses import replace
 from support import problem
+from flashtune.compiler import compile as compiler
 from flashtune.compiler.executable import compile_plan
 from flashtune.compiler.sass import disassemble, find_fault
 from flashtune.hardware.cards import CARDS
@@ -48,7 +49,9 @@ call = call_of(problem(batch=3, queries=205, keys=64, heads=3, kv_heads=1, dtype
 call = replace(call, views=call.views | {name: call.views[name]._replace(aligned=False) for name in "qkv"})
 plan = Backward().plan(call, Config(128, 32, 8, 2, split_heads=True), CARDS["h100"].device)
 plan.launches = [launch for launch in plan.launches if launch.function.__name__ == "dk_dv_kernel"]
-print(find_fault(disassemble(compile_plan(plan, CARDS["h100"].device)[0].cubin)))
+mend, mended = compiler.add_descriptors_in_halves, []
+compiler.add_descriptors_in_halves = lambda ptx: mended.append(ptx) or mend(ptx)
+print(find_fault(disassemble(compile_plan(plan, CARDS["h100"].device)[0].cubin)), len(mended))
 """
 
 
@@ -70,6 +73,6 @@ def test_compiles_from_an_empty_cache(card, group, kernels, tmp_path):
 @pytest.mark.compiles
 def test_a_kernel_that_is_miscompiled_for_the_h100_is_assembled_anew(tmp_path):
     done = python("-c", UNALIGNED_FP32, TRITON_CACHE_DIR=tmp_path)
-    assert done.stdout.split() == ["None"], done.stderr[-3000:]
-    faults = [text for path in tmp_path.glob("*/fault.txt") if (text := path.read_text())]
-    assert len(faults) == len(list(tmp_path.glob("*/rewritten.cubin"))) >= triton.__version__.startswith("3.6.")
+    assert done.returncode == 0, done.stderr[-3000:]
+    fault, mended = done.stdout.split()
+    assert fault == "None" and int(mended) >= triton.__version__.startswith("3.6.")

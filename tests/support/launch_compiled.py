@@ -42,7 +42,7 @@ def install(folder):
     active.get_current_device, active.get_device_capability = lambda: 0, lambda index: (9, 0)
     active.get_current_stream = torch._C._cuda_getCurrentRawStream
     triton.runtime.driver.set_active(active)
-    real_compile = triton.compile
+    real_compile, compiler.read_binary = triton.compile, lambda path: None  # only Triton's own cache has the PTX
 
     def compile_and_declare(*arguments):
         compiled = real_compile(*arguments)
