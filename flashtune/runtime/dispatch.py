@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..compiler.compile import Binary
+from ..compiler.binary import Binary
+from ..compiler.compile import is_compiled
 from ..compiler.executable import UnusableError, compile_plan, make_executable
 from ..compiler.signature import map_leaves
 from ..core.call import Call
@@ -31,6 +32,7 @@ from ..store.files import user_directory
 from ..store.lookup import Match, matches, profiles_for
 from ..store.migration import predates
 
+OnMiss = Callable[[], None] | None  # called before a plan is compiled that the cache lacks
 _broken: dict[tuple[Any, ...], str] = {}  # variants that failed to compile, and why
 
 
@@ -92,7 +94,9 @@ def in_default_order(kernels: Iterable[Kernel], problem: Problem, device: Device
     return sorted(kernels, key=lambda kernel: bool(kernel.drawback(problem, device)))
 
 
-def select(call: Call, device: Device, forced: Choice | None = None, use_profiles: bool = True) -> Selection:
+def select(
+    call: Call, device: Device, forced: Choice | None = None, use_profiles: bool = True, on_miss: OnMiss = None
+) -> Selection:
     """Never launches or synchronises. It compiles, since only that shows whether a config fits."""
     problem = call.problem
     every, kernels = kernels_for(device, problem.pass_), usable_kernels(problem, device)
@@ -106,6 +110,8 @@ def select(call: Call, device: Device, forced: Choice | None = None, use_profile
             refusals[kernel.name] = _broken[variant]
             continue
         plan = kernel.plan(call, config, device)
+        if on_miss and not all(is_compiled(launch, device.capability, device.runs_on) for launch in plan.launches):
+            on_miss()
         try:
             binaries = [] if INTERPRETED else compile_plan(plan, device)
         except UnusableError as error:
@@ -136,7 +142,7 @@ def first_candidate(call: Call, device: Device) -> tuple[Kernel, Any]:
     raise FlashtuneError(f"no kernel can run {call.problem} on {device.name}")
 
 
-def with_decode(prefill: Selection, call: Call, device: Device, use_profiles: bool) -> Selection:
+def with_decode(prefill: Selection, call: Call, device: Device, use_profiles: bool, on_miss: OnMiss) -> Selection:
     """A serving step's two passes as one plan, under the forward pass's name. `call` is the decode pass's."""
 
     def moved(leaf: Any) -> Any:
@@ -144,7 +150,7 @@ def with_decode(prefill: Selection, call: Call, device: Device, use_profiles: bo
             return leaf
         return replace(leaf, view=leaf.view._replace(offset=leaf.view.offset + prefill.plan.scratch_bytes))
 
-    decode = select(replace(call, shares_sms=prefill.plan.fills_idle_sms), device, None, use_profiles).plan
+    decode = select(replace(call, shares_sms=prefill.plan.fills_idle_sms), device, None, use_profiles, on_miss).plan
     decode.launches = [launch._replace(arguments=map_leaves(moved, launch.arguments)) for launch in decode.launches]
     (listing, forward, after), (before, split_kv, combine) = prefill.plan.around_main(), decode.around_main()
     launches = listing + before + split_kv + forward + after + combine

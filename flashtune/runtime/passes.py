@@ -188,15 +188,19 @@ def _prepare(layouts: Any, options: Options, pass_: str, tf32: bool, policy: Pol
         recipe, launch = recipe._replace(kernel=None), partial(_fill_empty, (*made, *["out"] * (pass_ == "forward")))
     elif uses_kernels(q):
         from ..compiler.executable import Executable
-        from . import dispatch  # these load Triton
+        from . import ahead, dispatch  # these load Triton
 
         device = dispatch.device_of(q.device)
         if pass_ == "append":
             selection = dispatch.select_append(call, device, options.cache_length, options.interleaved)
         else:
-            selection = dispatch.select(call, device, policy.forced.get(call.problem.pass_), policy.use_profiles)
+            forced, is_usual = policy.forced.get(call.problem.pass_), policy.use_profiles and not policy.forced
+            on_miss = partial(ahead.start, pass_, layouts, options, tf32, device) if q.is_cuda and is_usual else None
+            selection = dispatch.select(call, device, forced, policy.use_profiles, on_miss)
             if rest := decode_call(call):
-                selection = dispatch.with_decode(selection, rest, device, policy.use_profiles)
+                selection = dispatch.with_decode(selection, rest, device, policy.use_profiles, on_miss)
+            if pass_ == "backward" or not options.training:
+                ahead.finish()
         choice, plan = selection.choice, selection.plan
         recipe = recipe._replace(kernel=choice.kernel, choice=str(choice), passed_over=selection.passed_over)
         if plan.scratch_bytes or dispatch.INTERPRETED:  # the interpreter takes a pointer even into no scratch
