@@ -15,6 +15,7 @@ from ..integrations import switch
 from ..program import SWITCH_VARIABLE
 from . import profiles
 from .bench import bench
+from .compile import compile
 from .detect import detect
 from .explain import explain
 from .output import remark, warn
@@ -29,7 +30,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (detect, tune, explain, bench):
+for command in (detect, tune, compile, explain, bench):
     app.command()(command)
 for wrapper in (run, trace):
     app.command(context_settings={"allow_interspersed_args": False})(wrapper)

@@ -52,10 +52,10 @@ def tune(
     card = None if target is None else known_card(target)
     traced = None
     if command:
-        program.check_usage(command, has_workloads=bool(config or models or quick))
+        program.check_usage(command, bool(config or models or quick), "tune")
         if not dry_run:
             _targets(card, device)  # it fails before the program runs, not after
-        traced, workloads = program.trace_workloads(command, as_json)
+        traced, workloads = program.trace_workloads(command, as_json, "tune")
         began = time.monotonic()
     else:
         workloads = chosen_workloads(config, models or [], quick)

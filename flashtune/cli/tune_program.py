@@ -1,4 +1,4 @@
-"""The steps that `flashtune tune -- COMMAND` adds before and after tuning."""
+"""The steps that `-- COMMAND` adds to `flashtune tune` and to `flashtune compile`."""
 
 import sys
 import tempfile
@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..core.errors import FlashtuneError, UsageError
 from ..program import SWITCH_VARIABLE
-from .output import console, counted, warn
+from .output import counted, warn
 from .trace import traced_workloads
 
 if TYPE_CHECKING:
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from ..workloads.expand import Workloads
 
 
-def check_usage(command: list[str], has_workloads: bool) -> None:
+def check_usage(command: list[str], has_workloads: bool, verb: str) -> None:
     from ..tune.ranks import under_torchrun
 
     if sys.argv[-len(command) - 1 :] != ["--", *command]:
@@ -25,19 +25,19 @@ def check_usage(command: list[str], has_workloads: bool) -> None:
     if has_workloads:
         raise UsageError("give only one of --config, --model, --quick and a program")
     if under_torchrun():
-        raise UsageError("every rank would start the program; run `flashtune tune -- torchrun ...` instead")
+        raise UsageError(f"every rank would start the program; run `flashtune {verb} -- torchrun ...` instead")
 
 
-def trace_workloads(command: list[str], output_to_stderr: bool) -> "tuple[Trace, Workloads]":
+def trace_workloads(command: list[str], output_to_stderr: bool, verb: str) -> "tuple[Trace, Workloads]":
     """The switch is on, so that the calls it takes show their real layouts."""
     from ..trace.report import trace_program
     from ..workloads.file import read_workloads
 
     traced = trace_program(command, output_to_stderr, [SWITCH_VARIABLE])
     if not (text := traced_workloads(traced.rows, command)):
-        raise FlashtuneError(f"the program ended with status {traced.status}, and made no attention call to tune")
+        raise FlashtuneError(f"the program ended with status {traced.status}, and made no attention call to {verb}")
     if traced.status:
-        warn(f"the program ended with status {traced.status}; its calls until then are tuned")
+        warn(f"the program ended with status {traced.status}; its calls until then are {verb}d")
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, "flashtune.yaml")).write_text(text, encoding="utf-8")
         workloads = read_workloads(path)
@@ -47,14 +47,11 @@ def trace_workloads(command: list[str], output_to_stderr: bool) -> "tuple[Trace,
 
 def compile_and_compare(traced: "Trace", results: "dict[Device, list[Outcome]]") -> dict[str, Any]:
     """The tuner compiled for contiguous tensors. The program's own strides and results may need other binaries."""
-    from ..runtime.describe import decode_call
     from ..trace.savings import savings
-    from ..tune.inspection import compile_ahead
+    from .filling import fill_cache, traced_calls
 
-    calls = [layout.call for row in traced.rows if not row.problem.refusal() for layout in row.layouts]
-    with console(stderr=True).status("compiling for the program's tensors"):
-        for device in results:
-            compile_ahead([*calls, *filter(None, map(decode_call, calls))], device)
+    for device in results:
+        fill_cache(traced_calls(traced.rows), device)
     outcomes = next(iter(results.values()))
     return savings(traced, {outcome.problem: outcome.entry for outcome in outcomes if outcome.entry})
 

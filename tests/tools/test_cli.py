@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -52,6 +53,7 @@ def test_detect_explains_that_there_is_no_gpu():
         (["tune", "--", "echo", "ran"], 1, "--target"),
         (["tune", "--target", "l4", "--", "false", "--debug"], 1, "status 1, and made no attention call"),
         (["explain", "--quick"], 1, "--target"),
+        (["compile", "--", "echo", "ran"], 1, "--target"),
     ],
 )
 def test_failures_are_one_clear_message(arguments, status, message):
@@ -104,20 +106,28 @@ from flashtune.explanation import request_of
 from flashtune.runtime.describe import calls_of
 from flashtune.hardware.cards import CARDS
 from flashtune.runtime.dispatch import select
-select(*calls_of(*request_of(*call, return_softmax_lse=True), None), CARDS["l4"].device)
+for keys in (8192, 100):
+    cache = call[2][:, :keys]
+    for lse in (True, False):
+        select(*calls_of(*request_of(*call[:2], cache, cache, return_softmax_lse=lse), None), CARDS["l4"].device)
 """
 
 
 @pytest.mark.compiles
-def test_tuning_a_program_leaves_its_kernels_compiled_and_explain_tells_of_them(tmp_path):
+def test_tune_and_compile_leave_kernels_in_a_movable_cache_and_explain_tells_of_them(tmp_path):
     (tmp_path / "program.py").write_text(PROGRAM)
     options = {"cwd": tmp_path, "TRITON_CACHE_DIR": tmp_path / "cache"}
     done = flashtune("tune", "--target", "l4", "--", sys.executable, "program.py", **options)
     assert "In the whole run, tuning saves" in done.stdout, done.stderr
-    compiled = set(tmp_path.glob("cache/*"))
-    assert python("-c", SELECT, **options).returncode == 0 and set(tmp_path.glob("cache/*")) == compiled
-
     (tmp_path / "flashtune.yaml").write_text(TINY.replace("[1, 2, 3, 100000]", "2"))
+    report = json.loads(flashtune("compile", "--target", "l4", "--json", **options).stdout)
+    assert {*report["kernels"]} == {"flashtune_portable_decode_bf16_d32", "flashtune_combine"} and not report["errors"]
+    options["TRITON_CACHE_DIR"] = moved = tmp_path / "moved"
+    moved.mkdir()
+    Path(report["cache"]).rename(moved / "flashtune")
+    compiled = set(moved.rglob("*"))
+    assert python("-c", SELECT, **options).returncode == 0 and set(moved.rglob("*")) == compiled
+
     (result,) = json.loads(flashtune("explain", "--target", "l4", "--json", **options).stdout)["results"]
     main, (stored,) = result["launches"][0], files.read(files.profile_path(CARDS["l4"].device)).entries
     assert (result["source"], result["bound"], main["name"]) == (
