@@ -16,7 +16,7 @@ from ..core.kernel import Choice
 from ..explanation import explain
 from ..measure.accuracy import Checker
 from ..measure.ceilings import Ceilings
-from ..measure.inputs import Inputs, give_bias, raise_scores
+from ..measure.inputs import Inputs, give_bias, raise_scores, shuffle_sequences
 from ..measure.timing import Graphed, Work, race
 from ..measure.work import Attend, flashtune_work, input_sets, timed_work
 from ..runtime.passes import Policy, using
@@ -153,6 +153,8 @@ def _run_case(case: Case, where: torch.device, peers: Mapping[str, Peer], ceilin
         raise_scores(sets[0], (torch.arange(case.problem.keys, device=where) == case.lead[0]) * case.lead[1])
     if case.bias:
         give_bias(sets[0], case.bias)
+    for inputs in sets if case.shuffled else ():
+        shuffle_sequences(inputs)
     checker = Checker(sets[0])
     entries = {name: _prepare_own(Policy(use_profiles=name == "tuned"), case, sets, checker) for name in OWN}
     entries |= {name: _prepare_peer(peer, case, sets, checker) for name, peer in peers.items()}

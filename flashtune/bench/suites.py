@@ -16,9 +16,11 @@ class Case(NamedTuple):
     bias: str = ""  # a dense mask: "learned" or "fixed", for each head; or a bool "triangle" for each sequence
     name: str = ""  # of its functions
     title: str = ""  # what it stands for, in words
+    shuffled: bool = False  # a paged batch's sequences come in a random order
 
     def __str__(self) -> str:
         uneven = " uneven" if self.lengths and self.problem.pass_ == "decode" else ""
+        uneven += " shuffled" * self.shuffled
         lead = " key {} leads by {}".format(*self.lead) if self.lead else ""
         return f"{'forward+' * self.with_forward}{self.problem}{uneven}{lead} {self.bias or self.name}".rstrip()
 
@@ -163,22 +165,42 @@ def _caches() -> list[Case]:
     ]
 
 
+def _step(*kinds: tuple[int, int, int], **changes: Any) -> Problem:
+    base = _problem("forward", 1, 1, 32, 8, 128, causal=True, varlen=True, page_size=16)
+    return replace(base, step=kinds, **step_sizes(kinds) | changes).as_dispatched()  # type: ignore[arg-type]
+
+
 def _serving() -> list[Case]:
-    base, prefill = _problem("forward", 1, 1, 32, 8, 128, causal=True, varlen=True, page_size=16), (2, 2048, 8192)
+    prefill = 2, 2048, 8192
     steps = {
-        "a chunk of 2,048 and 63 decodes, all over 4k": replace(base, step=((1, 2048, 4096), (63, 1, 4096))),
-        "a chunk of 256 over 1k, and 7 decodes over 32k": replace(base, step=((1, 256, 1024), (7, 1, 32768))),
-        "32 drafts of 4 tokens over 4k": replace(base, step=((32, 4, 4096),)),
-        "32 decodes over 4k, pages of 1": replace(base, step=((32, 1, 4096),), page_size=1),
-        "2 chunks of 2,048 over 8k, pages of 1": replace(base, step=(prefill,), page_size=1),
-        "2 chunks of 2,048 over 8k, window of 1,024": replace(base, step=(prefill,), window=(1023, -1)),
+        "a chunk of 2,048 and 63 decodes, all over 4k": _step((1, 2048, 4096), (63, 1, 4096)),
+        "a chunk of 256 over 1k, and 7 decodes over 32k": _step((1, 256, 1024), (7, 1, 32768)),
+        "32 drafts of 4 tokens over 4k": _step((32, 4, 4096)),
+        "32 decodes over 4k, pages of 1": _step((32, 1, 4096), page_size=1),
+        "2 chunks of 2,048 over 8k, pages of 1": _step(prefill, page_size=1),
+        "2 chunks of 2,048 over 8k, window of 1,024": _step(prefill, window=(1023, -1)),
     }
-    return [Case(replace(p, **step_sizes(p.step)).as_dispatched(), title=title) for title, p in steps.items()]  # type: ignore[arg-type]
+    ragged = _step((1, 700, 700), (1, 90, 5000), (20, 1, 300), (20, 3, 9000), heads=28, kv_heads=4, page_size=32)
+    mixed = Case(ragged, title="2 chunks, 20 decodes and 20 drafts in any order, 28/4 heads", shuffled=True)
+    return [*(Case(problem, title=title) for title, problem in steps.items()), mixed]
+
+
+def _prefix() -> list[Case]:
+    """Groups of samples that decode after one prompt each, as in RL rollouts."""
+    return [
+        Case(
+            _step((groups * samples, 1, shared + own), shared=((samples, shared),)),
+            title=f"{groups} × {samples} samples, {shared:,} shared and {own:,} own keys",
+        )
+        for groups, samples, shared, own in ((4, 16, 8192, 256), (1, 64, 4096, 512), (32, 8, 1024, 1024))
+    ]
 
 
 def _mla() -> list[Case]:
     base = replace(_problem("decode", 64, 4096, 1, 1, 576, page_size=64), v_dim=512)
-    return [Case(replace(base, heads=heads)) for heads in (16, 128)]
+    return [Case(replace(base, heads=heads)) for heads in (16, 128)] + [
+        Case(replace(base, batch=9, keys=12800, heads=64))
+    ]
 
 
 def _fp8() -> list[Case]:
@@ -204,6 +226,7 @@ SUITES = {
     "decode": _decode(),
     "caches": _caches(),
     "serving": _serving(),
+    "prefix": _prefix(),
     "mla": _mla(),
     "fp8": _fp8(),
 }

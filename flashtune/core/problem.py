@@ -4,10 +4,12 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import pairwise
 from math import inf
 from typing import NamedTuple
 
 from ..formulas.text import fingerprint, formula_refusal
+from .prefixes import Prefixes, prefixes_text, shared_pages
 from .score_terms import MASK, SCORE_TERMS, ScoreTerm
 
 PASSES = ("forward", "backward", "decode")
@@ -63,6 +65,7 @@ class Problem:
     fp8_queries: bool = False  # as the keys and values are; `dtype` is then the output's
     draft: bool = False  # a mask among the last keys, for a tree of speculative tokens
     step: Step = ()  # the lengths to measure a paged, packed batch with. A call cannot know them either.
+    shared: Prefixes = ()  # likewise, the prefixes whose pages its sequences share
 
     @property
     def group(self) -> int:
@@ -157,25 +160,39 @@ class Problem:
     @property
     def bytes_moved(self) -> int:
         """The least memory traffic: each input read once and each output written once."""
-        if self.step:
-            return int(self.useful_work(self.lengths)[1])
+        if self.step or self.shared:
+            return int(self.useful_work(self.lengths or [(self.queries, self.keys)] * self.batch)[1])
         left = self.window[0]
         keys = self.keys if left < 0 else min(self.keys, left + self.queries)
         of_a_query = self.head_dim * (1 if self.fp8_queries else self.item_bytes) + self.v_dim * self.item_bytes
-        of_a_key = (self.head_dim + self.v_dim * (not self.is_latent)) * self.kv_item_bytes
-        once = self.queries * self.heads * of_a_query + keys * self.kv_heads * of_a_key
+        once = self.queries * self.heads * of_a_query + keys * self._key_bytes
         return self.batch * once * (2 if self.pass_ == "backward" else 1)
+
+    @property
+    def _key_bytes(self) -> int:
+        """Of one position in K and V."""
+        return self.kv_heads * (self.head_dim + self.v_dim * (not self.is_latent)) * self.kv_item_bytes
+
+    def _repeated_keys(self, lengths: list[tuple[int, int]]) -> int:
+        """The keys that a sequence sees in pages which another has read already."""
+        left, page_size, repeated = self.window[0], self.page_size, 0
+        for _, owner, columns in shared_pages(self.shared, lengths, page_size) if self.shared else ():
+            queries, keys = lengths[owner]  # Of its group, the owner's window starts last.
+            first = max(columns.start * page_size, 0 if left < 0 else keys - queries - left)
+            repeated += max(columns.stop * page_size - first, 0)
+        return repeated
 
     def useful_work(self, lengths: Iterable[tuple[int, int]]) -> tuple[float, float]:
         """FLOPs and bytes, given the real queries and keys of each sequence."""
-        parts = []
-        for (queries, keys), count in Counter(map(tuple, lengths)).items():
-            one = replace(self, batch=count, queries=queries, keys=keys, step=())
+        parts, lengths = [], [(queries, keys) for queries, keys in lengths]
+        for (queries, keys), count in Counter(lengths).items():
+            one = replace(self, batch=count, queries=queries, keys=keys, step=(), shared=())
             if self.mask == "keys" and self.causal and self.queries == self.keys:  # taken as padded on the right
                 parts += [replace(one, queries=keys), replace(one, queries=queries - keys, causal=False)]
             else:
                 parts.append(one)
-        return sum(part.flops for part in parts), sum(part.bytes_moved for part in parts)
+        repeated_bytes = self._repeated_keys(lengths) * self._key_bytes
+        return sum(part.flops for part in parts), sum(part.bytes_moved for part in parts) - repeated_bytes
 
     @cached_property
     def features(self) -> tuple[str, ...]:
@@ -313,6 +330,16 @@ class Problem:
         if self.step and not self._holds_its_step():
             lengths = "from 1 to q_len queries and up to seq_len keys"
             return Violation("step", f"a step's sequences must number batch, and have {lengths}")
+        return self._of_prefixes() if self.shared else None
+
+    def _of_prefixes(self) -> Violation | None:
+        sizes, keys = zip(*self.shared, strict=True)
+        if not self.page_size:
+            return Violation("shared", "shared prefixes need a page_size")
+        if min(keys) < 1 or any(inner >= outer for outer, inner in pairwise([*sizes, 1])):
+            return Violation("shared", "shared needs keys, and groups of 2 or more that get smaller at each level")
+        if sum(keys) >= self.keys:
+            return Violation("shared", f"shared has {sum(keys)} keys; a sequence's {self.keys} must include them")
         return None
 
     def _of_functions(self) -> Violation | None:
@@ -352,6 +379,7 @@ class Problem:
         }
         features = (valued.get(name, name) for name in self.features if dtype != "fp8" or "fp8" not in name)
         step = [f"step={step_text(self.step).replace(' ', '')}"] if self.step else []
+        step += [f"shared={prefixes_text(self.shared).replace(' ', '')}"] if self.shared else []
         return " ".join([self.pass_, dtype, f"{self.batch}x{lengths}x{heads}x{dims}", *features, *step])
 
 

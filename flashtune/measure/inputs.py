@@ -1,5 +1,6 @@
 """Random tensors for a problem, and the public call that takes them."""
 
+import random
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import accumulate
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from ..api.flash_attn import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
 from ..api.flex import attend_under_mask, flex_attention
+from ..core.prefixes import shared_pages
 from ..core.problem import FP8, Problem
 from ..runtime.describe import block_density, input_layouts
 from ..runtime.request import BLOCK_LISTS, FUNCTION_INPUTS
@@ -110,6 +112,23 @@ def give_bias(inputs: Inputs, kind: str) -> None:
     inputs.tensors["attn_mask"] = mask.requires_grad_(kind == "learned")
 
 
+def shuffle_sequences(inputs: Inputs, seed: int = 0) -> None:
+    """Put the sequences of a paged batch in a random order. Each keeps its lengths and its pages."""
+    tensors, batch = inputs.tensors, inputs.problem.batch
+    order = random.Random(seed).sample(range(batch), batch)
+    inputs.q_lengths, inputs.k_lengths = [inputs.q_lengths[n] for n in order], [inputs.k_lengths[n] for n in order]
+    tensors |= {name: tensors[name][order] for name in ("block_table", "cache_seqlens")}
+    if inputs.problem.varlen:
+        tensors["cu_seqlens_q"] = tensors["cu_seqlens_q"].new_tensor([0, *accumulate(inputs.q_lengths)])
+
+
+def _with_shared_pages(table: Tensor, problem: Problem, lengths: list[tuple[int, int]]) -> Tensor:
+    shared = table.cpu()
+    for sequence, owner, columns in shared_pages(problem.shared, lengths, problem.page_size):
+        shared[sequence, columns.start : columns.stop] = shared[owner, columns.start : columns.stop]
+    return shared.to(table.device)
+
+
 def uneven_lengths(count: int, longest: int) -> list[int]:
     """From `longest` down to a quarter of it, evenly."""
     return [max(1, round(longest * (1 - 0.75 * n / max(count - 1, 1)))) for n in range(count)]
@@ -159,7 +178,8 @@ def make_inputs(
         if name in FUNCTION_INPUTS:
             return stand_in(problem, shape, getattr(torch, dtype), generator)
         if name == "block_table":
-            return torch.randperm(prod(shape), generator=generator, device=device).int().view(shape)
+            table = torch.randperm(prod(shape), generator=generator, device=device).int().view(shape)
+            return _with_shared_pages(table, problem, list(zip(q_lengths, k_lengths, strict=True)))
         if name == "draft_mask":
             return _random_trees(batch, problem.queries, generator)
         if dtype == "bool":  # a key mask
@@ -171,6 +191,8 @@ def make_inputs(
     layouts = input_layouts(problem, (sum(q_lengths), sum(k_lengths)))
     own = {name: view for name, view in layouts.items() if name == view.buffer != "seed"}
     tensors = {name: sample(name, view.shape, view.dtype) for name, view in own.items()}
+    if problem.shared:  # A page has one scale, whichever sequence reads it.
+        tensors |= {name: tensors[name][:1].repeat(batch, 1) for name in {"k_descale", "v_descale"} & tensors.keys()}
     tensors.setdefault("v", tensors["k"][..., : problem.v_dim])
     tensors.get("q_descale", tensors["q"]).mul_(spread)
     if problem.pass_ == "backward":

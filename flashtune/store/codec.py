@@ -15,6 +15,7 @@ from pydantic_core import core_schema as schema
 from ..core.device import Device
 from ..core.errors import FlashtuneError
 from ..core.kernel import Choice
+from ..core.prefixes import Prefixes
 from ..core.problem import Problem, Step
 from ..core.profile import Entry, Profile
 from .migration import migrate_config
@@ -31,6 +32,7 @@ _SCHEMAS: dict[Any, Any] = {
     float: _FLOAT,
     tuple[int, int]: schema.tuple_schema([_INT, _INT]),
     Step: schema.tuple_schema([schema.tuple_schema([_INT] * 3)], variadic_item_index=0),
+    Prefixes: schema.tuple_schema([schema.tuple_schema([_INT] * 2)], variadic_item_index=0),
     tuple[str, ...]: schema.tuple_schema([_STR], variadic_item_index=0),
     tuple[tuple[str, float], ...]: schema.tuple_schema([schema.tuple_schema([_STR, _FLOAT])], variadic_item_index=0),
 }

@@ -12,7 +12,7 @@ import torch
 from ..intercept.flash_style import read
 from ..runtime import routes
 from ..runtime.describe import problem_of
-from .readers import length_reader
+from .readers import length_reader, sharing_reader
 from .recorder import Readers, Watch, never_raises, recorder
 
 _PASSES = ("_flash_attn_forward", "_flash_attn_backward")
@@ -36,7 +36,8 @@ def _watch(via: str, backward: bool, arguments: dict[str, Any]) -> Watch | None:
         if not (problem.batch and problem.queries and problem.keys):
             return None
         known = routes.remember(key, inputs, recorder.shape(problem, via, inputs[0].device))
-    return Watch(known, lambda: Readers(length_reader(known.problem, tensors)))
+    posed = known.problem
+    return Watch(known, lambda: Readers(length_reader(posed, tensors), sharing=sharing_reader(posed, tensors)))
 
 
 def _watched(via: str, function: Callable[..., Any], declared: Callable[..., Any]) -> Any:

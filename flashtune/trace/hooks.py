@@ -11,7 +11,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from ..runtime import passes
 from ..runtime.describe import block_density
 from . import flash_style, sdpa, written
-from .readers import length_reader, mask_reader
+from .readers import length_reader, mask_reader, sharing_reader
 from .recorder import Readers, Watch, recorder
 
 _registrations = ExitStack()  # each lasts as long as its library is kept
@@ -43,7 +43,8 @@ def _readers(call: Any, tensors: dict[str, Tensor]) -> Readers:
     counts = [tensor for name, tensor in tensors.items() if name.endswith("kv_num_blocks")]
     density = functools.partial(block_density, call.problem, counts) if counts else None
     lengths = length_reader(call.problem, tensors, call.appended)
-    return Readers(lengths, density, mask_reader(call.problem, tensors.get("attn_mask")))
+    sharing = sharing_reader(call.problem, tensors, call.appended)
+    return Readers(lengths, density, mask_reader(call.problem, tensors.get("attn_mask")), sharing)
 
 
 watch_flash_style = flash_style.watch

@@ -1,4 +1,4 @@
-"""Reads a sampled call on the device: its real lengths, and whether its mask only says "causal" or "padding"."""
+"""Reads a sampled call on the device: its lengths, its shared pages, and whether its mask is causal or padding."""
 
 from collections.abc import Callable
 from functools import partial
@@ -31,6 +31,34 @@ def length_reader(problem: Problem, tensors: dict[str, Tensor], appended: int = 
         shape = problem.batch, problem.heads, problem.queries, problem.keys
         return lambda: stacked(tensors["attn_mask"].expand(shape)[:, 0, 0].sum(-1))
     return None
+
+
+def sharing_reader(problem: Problem, tensors: dict[str, Tensor], appended: int = 0) -> Callable[[], Tensor] | None:
+    """It gives (batch + 1,): how many of the cache's pages are read by no sequence, by one, by two and so on.
+
+    Only whole pages count, within a sequence's window and before its own queries.
+    """
+    lengths = length_reader(problem, tensors, appended)
+    if lengths is None or "block_table" not in tensors:
+        return None
+
+    def read() -> Tensor:
+        (queries, keys), table, pages = lengths(), tensors["block_table"], len(tensors["k"])
+        context = (keys - queries)[:, None]
+        ends = torch.arange(1, table.shape[1] + 1, device=table.device) * problem.page_size
+        is_read = (ends <= context) & (queries[:, None] > 0) & (table >= 0)
+        if problem.window[0] >= 0:
+            is_read &= ends > context - problem.window[0]
+        readers = _histogram(table.where(is_read, pages), pages + 1)[:pages]
+        return _histogram(readers, problem.batch + 1)
+
+    return read
+
+
+def _histogram(values: Tensor, bins: int) -> Tensor:
+    """`torch.bincount` would wait for the GPU."""
+    values = values.flatten().clamp(max=bins - 1)
+    return values.new_zeros(bins).index_add_(0, values, torch.ones_like(values))
 
 
 def mask_reader(problem: Problem, mask: Tensor | None) -> Callable[[], Tensor] | None:

@@ -29,7 +29,7 @@ from .lengths import MOST_LENGTHS, kind_of, rounded_up
 from .log import Log
 from .operations import WRITTEN
 from .sites import Site, call_site
-from .steps import step_of
+from .steps import sampled_step
 from .summary import SPIN_US
 
 _ALWAYS_TIMED = 24
@@ -47,6 +47,7 @@ class Readers(NamedTuple):
     lengths: Reader | None = None  # gives (2, batch): the real queries and keys of each sequence
     density: Reader | None = None  # of a BlockMask
     mask: Reader | None = None  # from masks.py
+    sharing: Reader | None = None  # gives the number of pages that have no reader, one, two and so on
 
 
 def never_raises(function: Callable[Parameters, Result]) -> Callable[Parameters, Result | None]:
@@ -67,10 +68,6 @@ def _describe(where: torch.device) -> dict[str, Any]:
         return {"device": None}
     device = planned_device(cuda_device(where.index))
     return {"device": {one.name: getattr(device, one.name) for one in fields(Device)}, "uuid": uuid_of(where.index)}
-
-
-def _is_a_step(problem: Problem) -> bool:
-    return problem.varlen and problem.page_size > 0
 
 
 @dataclass
@@ -226,7 +223,12 @@ class Recorder:
         is_timed = on_gpu and is_turn and turn > 0 and shape.via != WRITTEN
         is_steady = on_gpu and is_turn and turn > _ALWAYS_TIMED  # before that, the last call's spin is still running
         was_idle = torch.cuda.current_stream(where).query() if is_steady else None
-        wanted = {"lengths": is_timed or _is_a_step(shape.problem), "density": True, "mask": reads_mask}
+        wanted = {
+            "lengths": is_timed or shape.problem.page_size > 0,
+            "density": True,
+            "mask": reads_mask,
+            "sharing": True,
+        }
         wanted["mask"] |= shape.via == WRITTEN  # Only a few of its calls have a reader.
         taken = {name: reader for name, reader in readers()._asdict().items() if reader and wanted[name]}
         readings = {name: reader().to("cpu", non_blocking=True) for name, reader in taken.items()}
@@ -260,8 +262,10 @@ class Recorder:
             is_causal, is_padding, *tokens = readings["mask"].tolist()
             kind = "padding" if is_padding else "causal" if is_causal else "other"
             self.write("mask", number, kind, [count / problem.keys for count in tokens])
-        if lengths is not None and _is_a_step(problem):
-            self.write("step", number, step_of(lengths))
+        if lengths is not None and "sharing" in readings:
+            step = sampled_step(problem, lengths, readings["sharing"].tolist())
+            problem = replace(problem, shared=step.shared)
+            self.write("step", number, step)
         if sample.was_idle is not None:
             self.write("idle", number, sample.was_idle)
         if sample.start is not None:

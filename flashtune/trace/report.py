@@ -3,7 +3,7 @@
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from statistics import median
+from statistics import fmean, median
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..measure.bounds import HOST, gpu_bound
@@ -91,6 +91,7 @@ def _shape(row: Row, ceilings: "Ceilings | None", program_us: float | None) -> d
         "bound": row.device and (HOST if row.waits_for_the_host else gpu_bound(row.problem, row.device)),
         "tflops": median(flops / us / 1e6 for us, flops, _ in samples) if samples else None,
         "flops_per_byte": median(flops / moved for _, flops, moved in samples) if samples else None,
+        "repeated_reads": fmean(step.repeated for step in row.steps) if row.steps else None,
         "written": _written(row) if row.via == WRITTEN else None,
     }
 

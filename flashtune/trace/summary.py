@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 from ..core.call import Call, View
 from ..core.device import Device
-from ..core.problem import Problem, Step
+from ..core.problem import Problem
 from .lengths import MOST_LENGTHS, kind_of, rounded_up, without_numbers
 from .operations import WRITTEN, Operation, Recipe, with_features
-from .steps import with_typical_step
+from .steps import SampledStep, with_typical_step
 from .utilization import tick_of
 
 OURS = "flashtune"
@@ -54,7 +54,7 @@ class Row:
     idle: list[bool] = field(default_factory=list)  # whether sampled calls found the GPU out of work
     densities: list[float] = field(default_factory=list)
     masks: list[tuple[str, list[float]]] = field(default_factory=list)  # the kind, and each sequence's real share
-    steps: list[Step] = field(default_factory=list)
+    steps: list[SampledStep] = field(default_factory=list)
     layouts: list[Layout] = field(default_factory=list)
     callers: list[tuple[str, str]] = field(default_factory=list)  # who made the calls, and at which line
     recipes: list[Recipe] = field(default_factory=list)  # of some calls of written-out attention
@@ -133,8 +133,10 @@ def _note(row: Row, kind: str, values: list[Any]) -> None:
     elif kind == "recipe":
         operations, *flags = _frozen(values[0])
         row.recipes.append(Recipe(tuple(Operation(*one) for one in operations), *flags))
+    elif kind == "step":
+        row.steps.append(SampledStep(*_frozen(values[0])))
     else:
-        lists: dict[str, list[Any]] = {"idle": row.idle, "density": row.densities, "step": row.steps}
+        lists: dict[str, list[Any]] = {"idle": row.idle, "density": row.densities}
         lists |= {"time": row.samples, "mask": row.masks, "caller": row.callers}
         lists[kind].append(_frozen(values[0]) if len(values) == 1 else values)
 

@@ -60,6 +60,8 @@ def _written_notes(shape: dict[str, Any]) -> list[str]:
 def notes(shape: dict[str, Any]) -> list[str]:
     found = [f"at {_sites(shape['call_sites'])}"] if shape["call_sites"] else []
     found += [f"not {name}: {reason}" for name, reason in shape["passed_over"].items()]
+    if (repeated := shape["repeated_reads"] or 0) >= 0.01:
+        found.append(f"its sequences share pages: reading each page once saves {repeated:.0%} of the cache's reads")
     found += _written_notes(shape) if shape["written"] else []
     return found + [f"tuned entry: {shape['tuned']}"] * (shape["via"] == "flashtune" and bool(shape["tuned"]))
 

@@ -6,6 +6,7 @@ from itertools import product
 from math import prod
 from typing import Any
 
+from ..core.prefixes import prefixes_text
 from ..core.problem import FP8, Problem, step_sizes, step_text
 from ..store.codec import problem_to_json
 
@@ -85,7 +86,7 @@ def _problems(settings: Settings, passes: set[str]) -> Iterator[Problem]:
             if pass_ == "decode":
                 problem = replace(problem, dropout=0.0, varlen=False)
             elif "backward" in passes or problem.dropout:
-                problem = replace(problem, page_size=0, fp8_cache=problem.fp8_queries)
+                problem = replace(problem, page_size=0, fp8_cache=problem.fp8_queries, shared=())
             problem = replace(problem, draft=problem.draft and pass_ == "decode")
         yield problem
 
@@ -103,6 +104,8 @@ def settings_of(problem: Problem) -> dict[str, Any]:
     settings |= {"block_size": problem.block_size} if problem.mask_mod else {}
     if settings.pop("fp8_queries", False):
         settings["dtype"], implied["fp8_cache"] = FP8, True
+    if problem.shared:
+        settings["shared"] = prefixes_text(problem.shared)
     if problem.step:
         settings["step"] = step_text(problem.step)
         implied |= {_KEYS.get(name, name): size for name, size in step_sizes(problem.step).items()}

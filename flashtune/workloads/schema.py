@@ -150,6 +150,7 @@ class Workload(_Section, title="a workload"):
     density: Many[Amount] | None = None
     draft: Many[Switch] | None = None
     step: Many[Annotated[Any, _parsed(values.step)]] | None = None
+    shared: Many[Annotated[Any, _parsed(values.prefixes)]] | None = None
 
 
 class Tune(_Section, title="tune"):

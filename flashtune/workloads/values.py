@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Mapping
 from decimal import Decimal
 
+from ..core.prefixes import Prefixes
 from ..core.problem import FP8, MASKS, PASSES, Step
 from ..formulas.graph import FLOATS, apply
 from ..formulas.text import formula_refusal, parse, text_of
@@ -82,6 +83,16 @@ def step(text: str) -> Step:
     if not all(kinds):
         raise ValueError("expected count x queries:keys for each kind of sequence, as in 1 x 2048:4096 + 63 x 1:4096")
     return tuple(tuple(count((part or "1").strip()) for part in kind.groups()) for kind in kinds)  # type: ignore[misc, union-attr]
+
+
+def prefixes(text: str) -> Prefixes:
+    """As in `64 x 1k + 8 x 4k`."""
+    if text.strip().lower() in _OFF:
+        return ()
+    levels = [re.split("[x×*]", part) for part in text.lower().split("+")]
+    if any(len(level) != 2 for level in levels):
+        raise ValueError("expected sequences x keys for each level of groups, as in 64 x 1024 + 8 x 4096")
+    return tuple((count(size.strip()), count(keys.strip())) for size, keys in levels)
 
 
 def duration(text: str) -> float:

@@ -135,6 +135,7 @@ def test_a_servers_typical_step_is_recorded(tmp_path):
     assert [shape["calls"] for shape in json.loads(done.stdout)["shapes"]] == [3], done.stderr
     forward, decode = read_workloads(tmp_path / "flashtune-trace.yaml").problems
     assert (forward.step, decode.step) == (((1, 40, 51), (3, 1, 101)), ((3, 1, 101),))
+    assert forward.shared == ((3, 64),) and 0.6 < json.loads(done.stdout)["shapes"][0]["repeated_reads"] < 0.7
 
 
 def test_output_status_and_the_users_own_sitecustomize_pass_through(tmp_path):
