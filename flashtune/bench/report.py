@@ -21,12 +21,14 @@ def _case_json(report: CaseReport, workload: str) -> dict[str, Any]:
         "case": str(report.case),
         "title": report.case.title or report.case.name,
         "problem": problem_to_json(report.case.problem),
+        "function": report.function,
         "flops": report.flops,
         "bytes": report.bytes_moved,
         "bound": report.bound,
         "ran": report.ran,
         "profile": report.profile,
         "fastest_peer": report.fastest_peer,
+        "speedup": report.speedup,
         "results": {name: asdict(result) for name, result in report.results.items()},
     }
 

@@ -5,13 +5,14 @@ import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from math import inf
 from typing import Any, NamedTuple
 
 import torch
 import torch.utils.deterministic
 from torch import Tensor
 
-from ..core.errors import brief
+from ..core.errors import HostError, brief
 from ..core.kernel import Choice
 from ..explanation import explain
 from ..measure.accuracy import Checker
@@ -20,16 +21,20 @@ from ..measure.inputs import Inputs, give_bias, raise_scores, shuffle_sequences
 from ..measure.timing import Graphed, Work, race
 from ..measure.work import Attend, flashtune_work, input_sets, timed_work
 from ..runtime.passes import Policy, using
+from .interfaces import INTERFACES
 from .peers.contract import Peer, UnsupportedError
 from .suites import Case
 
+Failures = dict[str, str]  # by implementation, how it ended a process or hung
+
 OWN = ("tuned", "untuned")
+FAULTS = ("wrong", "failed")
 _PEER_ERROR = 0.05  # RMS, relative. It only shows that a peer computes the same thing.
 
 
 @dataclass(frozen=True)
 class Result:
-    status: str  # "ok", "unsupported" or "wrong"
+    status: str  # "ok", "unsupported", "wrong", or for flashtune alone "failed"
     reason: str | None = None
     time_us: float | None = None
     noise: float | None = None
@@ -49,11 +54,22 @@ class CaseReport:
     results: dict[str, Result]
     ran: str = ""  # the tuned kernel and config
     profile: str | None = None
+    function: str = ""  # the public one that was called
 
     @property
     def fastest_peer(self) -> str | None:
         times = {name: result.time_us for name, result in self.results.items() if result.time_us and name not in OWN}
         return min(times, key=times.__getitem__, default=None)
+
+    @property
+    def speedup(self) -> float | None:
+        """Of tuned flashtune over the fastest peer."""
+        return self.results[self.fastest_peer].speedup if self.fastest_peer else None
+
+    @property
+    def rank(self) -> tuple[bool, float]:
+        """Sorts the worst first: faults, then by speed-up, then the cases that no peer ran."""
+        return all(self.results[name].status not in FAULTS for name in OWN), self.speedup or inf
 
 
 class _Ready(NamedTuple):
@@ -61,6 +77,10 @@ class _Ready(NamedTuple):
 
     work: Work
     peak_bytes: int
+
+
+def policy_of(name: str) -> Policy:
+    return Policy(use_profiles=name == "tuned")
 
 
 def results_of(attend: Attend, inputs: Inputs) -> dict[str, Tensor]:
@@ -92,11 +112,16 @@ def _deterministic() -> Iterator[None]:
 
 
 def _prepare_own(policy: Policy, case: Case, sets: list[Inputs], checker: Checker) -> _Ready | Result:
-    with using(policy):
-        if refusal := checker.refusal(checker.flashtune_results(), skip=("d_sinks",)):
-            return Result("wrong", refusal)
-        peak = _peak_bytes(sets[0].run, sets[0])
-    return _Ready(flashtune_work(sets, policy, case.with_forward), peak)
+    try:
+        with using(policy):
+            if refusal := checker.refusal(checker.flashtune_results(), skip=("d_sinks",)):
+                return Result("wrong", refusal)
+            peak = _peak_bytes(sets[0].run, sets[0])
+        return _Ready(flashtune_work(sets, policy, case.with_forward, case.graphed), peak)
+    except (torch.OutOfMemoryError, HostError):
+        raise
+    except Exception as error:  # one case must not cost a long run its other results
+        return Result("failed", brief(error))
 
 
 def check_peer(attend: Attend, inputs: Inputs, expected: Mapping[str, Tensor]) -> Result | None:
@@ -123,7 +148,7 @@ def _prepare_peer(peer: Peer, case: Case, sets: list[Inputs], checker: Checker) 
             attends = [peer(inputs) for inputs in sets]
             if refusal := check_peer(attends[0], sets[0], checker.expected):
                 return refusal
-            peak, work = _peak_bytes(attends[0], sets[0]), timed_work(sets, attends, case.with_forward)
+            peak, work = _peak_bytes(attends[0], sets[0]), timed_work(sets, attends, case.with_forward, case.graphed)
             return _Ready(_deterministic()(work) if deterministic and not isinstance(work, Graphed) else work, peak)
     except UnsupportedError as error:
         return Result("unsupported", str(error))
@@ -133,36 +158,61 @@ def _prepare_peer(peer: Peer, case: Case, sets: list[Inputs], checker: Checker) 
         return Result("unsupported", brief(error))
 
 
-def run_case(case: Case, where: torch.device, peers: Mapping[str, Peer], ceilings: Ceilings) -> CaseReport:
+def posed(case: Case, inputs: Inputs) -> Inputs:
+    """Gives its problem's inputs what else the case asks for."""
+    if case.lead:
+        keys = torch.arange(case.problem.keys, device=inputs.d_out.device)
+        raise_scores(inputs, (keys == case.lead[0]) * case.lead[1])
+    if case.bias:
+        give_bias(inputs, case.bias)
+    if case.shuffled:
+        shuffle_sequences(inputs)
+    return INTERFACES[case.interface](inputs)
+
+
+def release(compiled: bool) -> None:
+    """Frees what a case held."""
+    if compiled:
+        torch.compiler.reset()  # or it would stop compiling after eight shapes
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def run_case(
+    case: Case, where: torch.device, peers: Mapping[str, Peer], ceilings: Ceilings, failures: Failures | None = None
+) -> CaseReport:
+    """The implementations in `failures` are not run."""
     try:
-        return _run_case(case, where, peers, ceilings)
+        return _run_case(case, where, peers, ceilings, failures or {})
     except torch.OutOfMemoryError:
         results = dict.fromkeys((*OWN, *peers), Result("unsupported", "out of memory"))
         flops, bytes_moved = case.problem.flops, case.problem.bytes_moved
         return CaseReport(case, flops, bytes_moved, ceilings.floor_us(flops, bytes_moved)[1], results)
     finally:
-        if "flex" in peers or case.problem.fingerprint:
-            torch.compiler.reset()  # or it would stop compiling after eight shapes
-        gc.collect()
-        torch.cuda.empty_cache()
+        release("flex" in peers or bool(case.problem.fingerprint))
 
 
-def _run_case(case: Case, where: torch.device, peers: Mapping[str, Peer], ceilings: Ceilings) -> CaseReport:
+def _run_case(
+    case: Case, where: torch.device, peers: Mapping[str, Peer], ceilings: Ceilings, failures: Failures
+) -> CaseReport:
     sets = input_sets(case.problem, where, list(case.lengths or ()))
-    if case.lead:
-        raise_scores(sets[0], (torch.arange(case.problem.keys, device=where) == case.lead[0]) * case.lead[1])
-    if case.bias:
-        give_bias(sets[0], case.bias)
-    for inputs in sets if case.shuffled else ():
-        shuffle_sequences(inputs)
+    for number in range(len(sets)):  # in place, since a copy of all the sets may not fit
+        sets[number] = posed(case, sets[number])
     checker = Checker(sets[0])
-    entries = {name: _prepare_own(Policy(use_profiles=name == "tuned"), case, sets, checker) for name in OWN}
-    entries |= {name: _prepare_peer(peer, case, sets, checker) for name, peer in peers.items()}
+
+    def prepare(name: str) -> _Ready | Result:
+        if name in failures:
+            return Result("failed" if name in OWN else "unsupported", failures[name])
+        if name in OWN:
+            return _prepare_own(policy_of(name), case, sets, checker)
+        return _prepare_peer(peers[name], case, sets, checker)
+
+    entries = {name: prepare(name) for name in (*OWN, *peers)}
     timings = race({name: entry.work for name, entry in entries.items() if isinstance(entry, _Ready)})
 
     lengths = list(zip(sets[0].q_lengths, sets[0].k_lengths, strict=True))
-    posed = replace(case.problem, density=sets[0].density)
-    passes_timed = [posed, *[replace(posed, pass_="forward")] * case.with_forward]
+    timed = replace(case.problem, density=sets[0].density)
+    passes_timed = [timed, *[replace(timed, pass_="forward")] * case.with_forward]
     flops, bytes_moved = map(sum, zip(*(problem.useful_work(lengths) for problem in passes_timed), strict=True))
     floor_us, bound = ceilings.floor_us(flops, bytes_moved)
 
@@ -174,7 +224,9 @@ def _run_case(case: Case, where: torch.device, peers: Mapping[str, Peer], ceilin
 
     results = {name: result(name, entry) if isinstance(entry, _Ready) else entry for name, entry in entries.items()}
     function, tensors, options = sets[0].public_call()
+    if results["tuned"].status == "failed":
+        return CaseReport(case, flops, bytes_moved, bound, results, function=function.__name__)
     passes = explain(function, *tensors, **options).passes
     used = passes.get(case.problem.pass_) or next(iter(passes.values()))
     ran = str(Choice.from_dict(used.kernel, used.config))
-    return CaseReport(case, flops, bytes_moved, bound, results, ran, used.profile)
+    return CaseReport(case, flops, bytes_moved, bound, results, ran, used.profile, function.__name__)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from ..core.problem import Problem, step_sizes
 from ..formulas.text import parse, text_of
+from ..measure.inputs import memory_needed
 
 
 class Case(NamedTuple):
@@ -17,12 +18,22 @@ class Case(NamedTuple):
     name: str = ""  # of its functions
     title: str = ""  # what it stands for, in words
     shuffled: bool = False  # a paged batch's sequences come in a random order
+    interface: str = ""  # a key of `INTERFACES`, for another public function than the problem's usual one
+    graphed: bool = False  # time a forward pass in a CUDA graph, as decoding always is
+
+    @property
+    def memory_needed(self) -> int:
+        problem = self.problem
+        if problem.varlen and self.lengths:  # a packed batch holds no padding
+            problem = replace(problem, batch=1, queries=sum(self.lengths), keys=sum(self.lengths))
+        return memory_needed(problem)
 
     def __str__(self) -> str:
         uneven = " uneven" if self.lengths and self.problem.pass_ == "decode" else ""
         uneven += " shuffled" * self.shuffled
         lead = " key {} leads by {}".format(*self.lead) if self.lead else ""
-        return f"{'forward+' * self.with_forward}{self.problem}{uneven}{lead} {self.bias or self.name}".rstrip()
+        words = f"{'forward+' * self.with_forward}{self.problem}{uneven}{lead}", self.bias or self.name, self.interface
+        return " ".join(filter(None, (*words, "in a graph" * self.graphed)))
 
 
 def _problem(pass_: str, batch: int, length: int, heads: int, kv_heads: int, dim: int, **more: Any) -> Problem:
@@ -63,10 +74,10 @@ def _custom() -> list[Case]:
         "causal with a table of distances": {"mask_mod": "query >= key", "score_mod": table},
     }
     base = _problem("backward", 2, 8192, 16, 16, 128, block_size=(128, 128))
-    return [Case(replace(base, **_as_traced(given)), with_forward=True, name=name) for name, given in patterns.items()]
+    return [Case(replace(base, **as_traced(given)), with_forward=True, name=name) for name, given in patterns.items()]
 
 
-def _as_traced(fields: dict[str, Any]) -> dict[str, Any]:
+def as_traced(fields: dict[str, Any]) -> dict[str, Any]:
     return {name: text_of(parse(value))[0] if isinstance(value, str) else value for name, value in fields.items()}
 
 
@@ -74,6 +85,7 @@ def _bias() -> list[Case]:
     shapes = [
         ((32, 512, 12, 12, 64), "learned", "T5's learned bias"),
         ((256, 384, 8, 8, 32), "learned", "AlphaFold's pair bias"),
+        ((1024, 144, 6, 6, 32), "learned", "Swin's learned bias"),
         ((4, 4096, 16, 16, 128), "fixed", "a fixed bias"),
         ((4, 4096, 16, 16, 128), "triangle", "a bool triangle"),
     ]
@@ -99,6 +111,21 @@ def _models() -> list[Case]:
         ("Qwen2.5 7B, a quarter of its heads", _problem("forward", 1, 30000, 7, 1, 128, causal=True)),
         ("Gemma 3 4B", _problem("forward", 2, 4096, 8, 4, 256, causal=True)),
     )
+
+
+def _gaps() -> list[Case]:
+    """Everyday shapes that are hard on the kernels: narrow windows, too few tiles, lengths just past a tile."""
+    chunk = replace(_problem("forward", 1, 32768, 8, 1, 128, causal=True), queries=256)
+    decodes = (200, 1500, 8, 1, 128), (128, 512, 32, 8, 128), (8, 4096, 32, 8, 64)
+    return [
+        Case(_problem("backward", 8, 4096, 12, 12, 64, window=(64, 64)), with_forward=True, title="ModernBERT"),
+        Case(chunk, title="a short chunk over a long context"),
+        *(case for case in _bias() if case.bias == "learned" and case.problem.head_dim == 32),
+        Case(_problem("backward", 16, 1024, 8, 8, 160), title="Stable Diffusion's widest heads"),
+        Case(_problem("forward", 1, 256, 32, 8, 128, causal=True), title="a short prompt", graphed=True),
+        Case(_problem("backward", 64, 257, 16, 16, 64), with_forward=True, title="ViT-L/14"),
+        *(Case(_problem("decode", *shape), title="a small decode") for shape in decodes),
+    ]
 
 
 def _deterministic() -> list[Case]:
@@ -222,6 +249,7 @@ SUITES = {
     "custom": _custom(),
     "bias": _bias(),
     "models": _models(),
+    "gaps": _gaps(),
     "peaks": _peaks(),
     "decode": _decode(),
     "caches": _caches(),

@@ -62,8 +62,8 @@ class Checker:
         """Run flashtune with the dropout mask that the references used."""
         with self._seeded():
             out, lse = self._inputs.run(return_lse=True)
-        results, leaves = {"out": out.detach(), "lse": lse.detach()}, self._inputs.leaves
-        if leaves:
+        results = {"out": out.detach()} | ({} if lse is None else {"lse": lse.detach()})  # SDPA gives no LSE
+        if leaves := self._inputs.leaves:
             incoming = [self._inputs.d_out, *([] if self._d_lse is None else [self._d_lse])]
             gradients = torch.autograd.grad([out, lse][: len(incoming)], list(leaves.values()), incoming)
             results |= {f"d_{name}": gradient for name, gradient in zip(leaves, gradients, strict=True)}

@@ -3,6 +3,7 @@
 import random
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import wraps
 from itertools import accumulate
 from math import prod
 from typing import Any
@@ -87,6 +88,7 @@ class Inputs:
         return function(*positional, **keywords, **more)
 
 
+@wraps(flex_attention)
 def _flex_attention(q: Tensor, k: Tensor, v: Tensor, softmax_scale: float | None = None, **keywords: Any) -> Any:
     """With flash-attn's axes."""
     q, k, v = (tensor.transpose(1, 2) for tensor in (q, k, v))

@@ -44,10 +44,12 @@ def _after_a_plain_kernel(spare: Tensor, attend: Attend) -> None:
     attend()
 
 
-def timed_work(sets: Sequence[Inputs], attends: Sequence[Attend], with_forward: bool = False) -> Work:
+def timed_work(
+    sets: Sequence[Inputs], attends: Sequence[Attend], with_forward: bool = False, graphed: bool = False
+) -> Work:
     """A backward pass is timed alone, with all its helper kernels, unless `with_forward`."""
     inputs, attend = sets[0], attends[0]
-    if _is_graphed(inputs.problem):
+    if graphed or _is_graphed(inputs.problem):
         calls = [partial(_after_a_plain_kernel, inputs.d_out.new_zeros(1), attend) for attend in attends]
         return Graphed(calls * ceil_div(_CALLS_IN_A_GRAPH, len(calls)))
     if inputs.problem.pass_ == "forward":
@@ -58,8 +60,9 @@ def timed_work(sets: Sequence[Inputs], attends: Sequence[Attend], with_forward: 
     return partial(torch.autograd.grad, attend(), leaves, inputs.d_out, retain_graph=True)
 
 
-def flashtune_work(sets: Sequence[Inputs], policy: Policy, with_forward: bool = False) -> Work:
+def flashtune_work(sets: Sequence[Inputs], policy: Policy, with_forward: bool = False, graphed: bool = False) -> Work:
     calls = (inputs.public_call() for inputs in sets)
+    attends = [partial(function, *args, **kwargs) for function, args, kwargs in calls]
     with using(policy):
-        work = timed_work(sets, [partial(function, *args, **kwargs) for function, args, kwargs in calls], with_forward)
+        work = timed_work(sets, attends, with_forward, graphed)
     return work if isinstance(work, Graphed) else using(policy)(work)

@@ -31,7 +31,7 @@ PARTS = {
 # These files ask nothing of a GPU, but for their tests that are marked `gpu`.
 _HOST_FILES = """
     bench cache_key ci cli cost emulation families hf_architectures hf_masks launcher lookup migration models
-    peers ptx run sass tables tuner workloads
+    peers ptx run sass sweep tables tuner workloads
 """
 # Tests that compile many kernels one after another, or that start processes. The longest come first.
 _LONG = """

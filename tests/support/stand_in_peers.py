@@ -24,6 +24,9 @@ def flash_attn_func(package, q, k, v, *, causal, window_size, softcap, determini
     assert all(size is None or size >= 0 for size in window_size) if package == "fa4" else None not in window_size
     window = [-1 if size is None else size for size in window_size]
     options = {"causal": causal, "window_size": window, "softcap": softcap, "deterministic": deterministic}
+    if "learnable_sink" in descales:
+        assert package == "fa4"
+        options["sinks"] = descales.pop("learnable_sink").float()
     out = _attend(package, flashtune.flash_attn_func, q, k, v, **options, **descales)
     return (out, None) if package == "fa4" else out
 

@@ -46,6 +46,7 @@ def test_detect_explains_that_there_is_no_gpu():
         (["tune", "--budget", "soon"], 2, "--budget"),
         (["tune", "--quick", "--model", "x"], 2, "only one"),
         (["bench", "--suite", "sideways"], 2, "choose from forward"),
+        (["bench", "--suite", "gaps", "--seed", "1"], 2, "pass --suite sweep too"),
         (["profiles", "show", "absent"], 1, "no profile 'absent'"),
         (["tune", "--nonsense"], 2, "--nonsense"),
         (["tune", "mine.yaml"], 2, "--config before a workload file"),

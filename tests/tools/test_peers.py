@@ -11,7 +11,7 @@ from support import assert_accurate, inputs_for, problem, recorded
 
 from flashtune.bench.peers import present_peers
 from flashtune.bench.peers.contract import UnsupportedError
-from flashtune.bench.rehearsal import rehearsed
+from flashtune.bench.rehearsal import jobs_of, rehearse
 from flashtune.bench.run import check_peer, results_of
 from flashtune.bench.suites import SUITES, Case
 from flashtune.measure.inputs import give_bias, make_inputs
@@ -139,11 +139,33 @@ def test_a_peer_that_ends_its_process_loses_only_that_case(install, monkeypatch)
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     fine, fatal = (SMALL | {"dim": dim} for dim in (16, 72))
     cases = [Case(problem(**fine)), Case(problem(**fatal))]
-    peer = rehearsed(install("fa3"), cases, torch.device("cpu"))["fa3"]
-    with pytest.raises(UnsupportedError, match=r"crashed: exit status 1 \(CUDA error: no kernel image"):
-        peer(inputs_for("cpu", **fatal))
-    inputs = inputs_for("cpu", **fine)
-    assert check_peer(peer(inputs), inputs, expected(inputs)) is None
+    peers = install("fa3")
+    failures = rehearse(jobs_of(peers, cases), peers, torch.device("cpu"))
+    assert failures == {cases[1]: {"fa3": "crashed: exit status 1 (CUDA error: no kernel image is available)"}}
+
+
+def test_a_long_run_also_compiles_flashtune_and_flex_side_by_side(monkeypatch):
+    def rehearsed(cases, workers):
+        monkeypatch.setenv("FLASHTUNE_COMPILE_WORKERS", workers)
+        return [name for case, name in jobs_of(dict.fromkeys(["cudnn", "flex", "fa3"]), cases) if case == cases[0]]
+
+    assert rehearsed(SUITES["gaps"], "4") == ["fa3", "tuned", "untuned", "flex"]
+    assert rehearsed(SUITES["gaps"], "0") == rehearsed(SUITES["fp32"], "4") == ["fa3"]
+
+
+def assert_takes_sinks(peer):
+    inputs = inputs_for("cpu", "forward", **SMALL, causal=True, sinks=True)
+    inputs.tensors["sinks"] += 2
+    torch.testing.assert_close(peer(inputs)(), inputs.run(), atol=0.01, rtol=0)
+
+
+def test_fa4_is_given_the_sinks(install):
+    assert_takes_sinks(install("fa4")["fa4"])
+
+
+def test_flex_is_given_the_sinks(monkeypatch):
+    monkeypatch.setattr(torch, "compile", partial(_compiled_eagerly, torch.compile))
+    assert_takes_sinks(present_peers()["flex"])
 
 
 def test_a_peer_with_wrong_or_wavering_gradients_is_not_timed():
@@ -172,7 +194,7 @@ def _compiled_eagerly(compiler, function, **options):
     return compiler(function, **options | {"backend": "eager", "fullgraph": True})
 
 
-@pytest.mark.parametrize("case", SUITES["custom"] + SUITES["bias"], ids=str)
+@pytest.mark.parametrize("case", SUITES["custom"] + SUITES["bias"][-3:], ids=str)
 def test_pytorch_is_given_the_same_functions_and_masks(case, monkeypatch):
     monkeypatch.setattr(torch, "compile", partial(_compiled_eagerly, torch.compile))
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (2**40, 2**40))

@@ -8,13 +8,15 @@ from ...measure.inputs import Inputs
 from ...measure.work import Attend
 from .contract import UnsupportedError, supports
 
+_FEATURES = ("window", "softcap", "alibi", "sinks", "varlen", "key-mask", "dense-mask", "score-mod", "mask-mod")
+
 
 def flex(inputs: Inputs, backend: str | None = None) -> Attend:
     """With `backend` "FLASH", PyTorch hands the functions to FlashAttention-4."""
     import torch._functorch.config
     from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
-    supports(inputs, "window", "softcap", "alibi", "varlen", "key-mask", "dense-mask", "score-mod", "mask-mod")
+    supports(inputs, *_FEATURES)
     problem, tensors = inputs.problem, inputs.tensors
     q, k, v = ((tensors[name][None] if problem.varlen else tensors[name]).transpose(1, 2) for name in "qkv")
     (left, right), shift = problem.window_size, k.shape[2] - q.shape[2]
@@ -60,8 +62,15 @@ def flex(inputs: Inputs, backend: str | None = None) -> Attend:
         options["block_mask"] = inputs.block_mask(True) or create_block_mask(given, *sizes, device=q.device)
     if backend:
         options["kernel_options"] = {"BACKEND": backend}
+
+    def with_sinks(q: Tensor, k: Tensor, v: Tensor, **named: Any) -> Tensor:
+        """A sink takes its share of each row's sum, which only scales the row."""
+        out, lse = flex_attention(q, k, v, return_lse=True, **named)
+        return (out * torch.sigmoid(lse - tensors["sinks"][:, None])[..., None]).to(out.dtype)
+
     torch._functorch.config.donated_buffer = False  # the backward pass is timed again and again on one graph
-    compiled = torch.compile(flex_attention, dynamic=False)
+    function: Any = with_sinks if problem.sinks else flex_attention
+    compiled = torch.compile(function, dynamic=False)
 
     def call() -> Tensor:
         out: Any = compiled(q, k, v, **options)

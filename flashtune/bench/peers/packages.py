@@ -44,6 +44,7 @@ def _flash_attn(version: int, module: Any, inputs: Inputs) -> Attend:
     q, k, v, more = _fa3_operands(inputs) if version == 3 else (tensors["q"], tensors["k"], tensors["v"], {})
     renamed = {"alibi_slopes": "alibi_slopes", "block_table": "page_table" if version == 3 else "block_table"}
     options |= {theirs: tensors[ours] for ours, theirs in renamed.items() if ours in tensors}
+    options |= {"learnable_sink": tensors["sinks"].bfloat16()} if problem.sinks else {}
     options |= {"dropout_p": problem.dropout} if problem.dropout else {}
     options |= {"deterministic": True} if problem.deterministic and inputs.leaves else {}
     if problem.varlen and problem.page_size and version == 3:  # its varlen function takes no pages
@@ -119,7 +120,7 @@ class _Build(NamedTuple):
 
 _FA3 = ("window", "varlen", "paged", "softcap")
 _FP8 = ("fp8", "fp8-queries")
-_FA4 = ("window", "varlen", "softcap", "dense-mask", "score-mod", "mask-mod")
+_FA4 = ("window", "varlen", "softcap", "sinks", "dense-mask", "score-mod", "mask-mod")
 # In order of preference. Two builds of FA3's operators cannot share a process, so the fullest comes first.
 _BUILDS = {
     "flash-attn-2": [_Build("flash_attn", partial(_flash_attn, 2), (*_FA3, "dropout", "alibi"))],

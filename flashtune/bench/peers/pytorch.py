@@ -78,9 +78,10 @@ def _backend(backend: SDPBackend, inputs: Inputs) -> Attend:
 
 
 def _fa2(inputs: Inputs) -> Attend:
-    """SDPA passes no window and no packed batch on to FlashAttention-2, so those go to its operator."""
+    """SDPA passes no window, packed batch or bottom-right mask on to FlashAttention-2, so those go to its operator."""
     problem, tensors = inputs.problem, inputs.tensors
-    if not problem.varlen and "window" not in problem.features:
+    is_bottom_right = _is_causal(problem) and problem.queries != problem.keys
+    if not (problem.varlen or "window" in problem.features or is_bottom_right):
         return _backend(SDPBackend.FLASH_ATTENTION, inputs)
     supports(inputs, "dropout", "window", "varlen")
     operands = [tensors.get(name) for name in ("q", "k", "v", "cu_seqlens_q", "cu_seqlens_k")]
