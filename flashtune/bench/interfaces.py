@@ -21,7 +21,8 @@ _SDPA_FEATURES = {"causal", "dropout", "key-mask", "dense-mask"}
 
 @functools.wraps(scaled_dot_product_attention)
 def _sdpa(q: Tensor, k: Tensor, v: Tensor, return_lse: bool = False, **keywords: Any) -> Any:
-    out = scaled_dot_product_attention(*(tensor.transpose(1, 2) for tensor in (q, k, v)), **keywords).transpose(1, 2)
+    q, k, v = (tensor.transpose(1, 2) for tensor in (q, k, v))
+    out = scaled_dot_product_attention(q, k, v, **keywords).transpose(1, 2)
     return (out, None) if return_lse else out
 
 

@@ -32,6 +32,12 @@ class Binary:
     triton_kernel: Any = None  # then Triton's `CompiledKernel`, if that can do the launch
     miscompilation: str | None = None
     missed_optimisations: tuple[str, ...] = ()
+    padding_bytes: int = 0  # of shared memory that it never touches, which keeps other programs off its SM
+
+    @property
+    def launch_bytes(self) -> int:
+        """The shared memory that a launch asks for."""
+        return self.shared_bytes + self.padding_bytes
 
     def refusal(self, device: Device) -> str | None:
         """Why it cannot run, if so. Compiling enforces no limit of the card's."""

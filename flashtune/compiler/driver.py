@@ -40,9 +40,9 @@ class Context:
         cuda, module, function, doing = libcuda(), c_void_p(), c_void_p(), f"loading {binary.name}"
         check(cuda.cuModuleLoadData(byref(module), binary.cubin), doing)
         check(cuda.cuModuleGetFunction(byref(function), module, binary.name.encode()), doing)
-        if binary.shared_bytes > 48 * 1024:
+        if binary.launch_bytes > 48 * 1024:
             check(cuda.cuFuncSetCacheConfig(function, _PREFER_SHARED), doing)
-            check(cuda.cuFuncSetAttribute(function, _MAX_DYNAMIC_SHARED, binary.shared_bytes), doing)
+            check(cuda.cuFuncSetAttribute(function, _MAX_DYNAMIC_SHARED, binary.launch_bytes), doing)
         self.loaded[binary] = function
         return function
 

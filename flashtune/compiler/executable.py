@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import triton
 
-from ..core.device import Device
+from ..core.device import Device, EmulatedDevice
 from ..core.errors import FlashtuneError, warn_once
 from ..core.plan import COUNTER, Plan, Pointer
 from .binary import Binary
@@ -16,6 +16,7 @@ from .compile import compile_launch
 from .driver import check, is_capturing, libcuda, open_gpu
 from .fallback import launch_with_triton
 from .launcher import ParameterBlock
+from .resources import with_true_occupancy
 from .signature import leaves
 
 Launcher = Callable[[Sequence[torch.Tensor]], None]  # takes the buffers in their order
@@ -36,6 +37,8 @@ def compile_plan(plan: Plan, device: Device) -> list[Binary]:
             warn_once("calling convention", f"{cause}, {effect}. Upgrade flashtune, or install an earlier Triton.")
         if refusal := binary.refusal(device):
             raise UnusableError(refusal)
+    if isinstance(device, EmulatedDevice):
+        return [with_true_occupancy(*pair, device) for pair in zip(plan.launches, binaries, strict=True)]
     return binaries
 
 

@@ -100,7 +100,7 @@ class ParameterBlock:
         self.descriptors: list[tuple[c_void_p, c_void_p]] = []  # what `cuTensorMapReplaceAddress` takes
         self.encodings: list[tuple[Any, ...]] = []  # what `cuTensorMapEncodeTiled` takes
         self.launches = [
-            binary.abi and self._add_launch(launch, binary.shared_bytes, binary.abi, own)
+            binary.abi and self._add_launch(launch, binary.launch_bytes, binary.abi, own)
             for launch, binary, own in zip(launches, binaries, parameters, strict=True)
         ]
         self.pack_numbers = struct.Struct(self._format).pack_into

@@ -26,9 +26,10 @@ class Device:
 
 @dataclass(frozen=True)
 class EmulatedDevice(Device):
-    """Another card's instructions and shared memory, on the SMs of the card at hand."""
+    """Another card's instructions, shared memory and occupancy, on the SMs of the card at hand."""
 
     host_capability: int
+    host_shared_per_sm: int
 
     @property
     def runs_on(self) -> int:

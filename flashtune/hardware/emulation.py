@@ -29,4 +29,5 @@ def planned_device(host: Device) -> Device:
         lacked = "shared memory" if has_instructions else "instructions"
         raise FlashtuneError(f"{VARIABLE} names {card.name}, but {host.name} lacks its {lacked}; unset the variable")
     name, shared = f"{card.name} (emulated on {host.name})", (card.shared_per_sm, card.shared_per_block)
-    return EmulatedDevice(name, card.capability, host.sms, *shared, host.l2_bytes, host.memory_bytes, host.capability)
+    of_the_host = host.l2_bytes, host.memory_bytes, host.capability, host.shared_per_sm
+    return EmulatedDevice(name, card.capability, host.sms, *shared, *of_the_host)

@@ -1,11 +1,19 @@
 """FLASHTUNE_EMULATE: another card's kernels on the GPU at hand, and never mistaken for that card."""
 
-import pytest
-from support import python
+import ctypes
+from itertools import product
 
+import pytest
+from support import problem, python
+
+from flashtune.compiler.driver import check, libcuda, open_gpu
+from flashtune.compiler.resources import Resources, resources_of
 from flashtune.core.errors import FlashtuneError
 from flashtune.hardware.cards import CARDS
+from flashtune.hardware.cuda import cuda_device
 from flashtune.hardware.emulation import planned_device
+from flashtune.runtime.describe import call_of
+from flashtune.runtime.dispatch import select
 
 H200 = CARDS["h200"].device
 
@@ -39,6 +47,32 @@ def test_what_cannot_be_emulated_is_refused(monkeypatch, card, host, said):
         planned_device(CARDS[host].device)
 
 
+@pytest.mark.parametrize(("card", "host"), [*product(["a100", "a10", "rtx4090", "h100"], ["h200"]), ("a10", "l4")])
+def test_padding_leaves_the_hosts_sm_as_many_programs_as_the_cards(monkeypatch, card, host):
+    monkeypatch.setenv("FLASHTUNE_EMULATE", card)
+    card, host = CARDS[card].device, CARDS[host].device
+    device = planned_device(host)
+    for threads, registers, shared in product((32, 128, 256), (24, 96, 255), range(0, card.shared_per_block, 1008)):
+        program = Resources(threads, registers, 0, shared)
+        padded = program._replace(shared_bytes=shared + program.padding_on(device))
+        assert padded.blocks_per_sm(host) == program.blocks_per_sm(card)
+        assert shared <= padded.shared_bytes <= host.shared_per_block
+        assert (padded == program) == (program.blocks_per_sm(host) == program.blocks_per_sm(card))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("pass_", ["forward", "backward", "decode"])
+def test_the_driver_agrees_on_the_occupancy(older_card, pass_):
+    device, gpu = planned_device(cuda_device(0)), open_gpu(0)
+    chosen = select(call_of(problem(pass_, queries=1 if pass_ == "decode" else 4096, keys=4096, dim=128)), device)
+    for launch, binary in zip(chosen.plan.launches, chosen.binaries, strict=True):
+        resources, blocks = resources_of(launch, binary), ctypes.c_int()
+        with gpu:
+            sizes = gpu.primary.load(binary), resources.threads, ctypes.c_size_t(binary.launch_bytes)
+            check(libcuda().cuOccupancyMaxActiveBlocksPerMultiprocessor(ctypes.byref(blocks), *sizes), "asking")
+        assert blocks.value == resources.blocks_per_sm(device), binary.name
+
+
 ASSEMBLE = """
 import os
 from support import problem
@@ -47,19 +81,21 @@ from flashtune.hardware.emulation import planned_device
 from flashtune.runtime import dispatch
 from flashtune.tune.space import all_candidates
 
-os.environ["FLASHTUNE_EMULATE"] = "a100"
-call = all_candidates(problem("forward", dim=32), CARDS["a100"].device)[0].call
-for device in (planned_device(CARDS["h200"].device), CARDS["a100"].device):
+os.environ["FLASHTUNE_EMULATE"] = "rtx4090"
+call = all_candidates(problem("forward", dim=256), CARDS["rtx4090"].device)[0].call
+for device in (planned_device(CARDS["h200"].device), CARDS["rtx4090"].device):
     chosen = dispatch.select(call, device)
-    flags = chosen.binaries[0].cubin[48:52]  # of the ELF header; one of its bytes is the architecture
-    print(chosen.choice.kernel, 90 in flags)
+    binary = chosen.binaries[0]
+    assert binary is dispatch.select(call, device).binaries[0]
+    flags = binary.cubin[48:52]  # of the ELF header; one of its bytes is the architecture
+    print(chosen.choice.kernel, 90 in flags, binary.launch_bytes > device.shared_per_block)
 """
 
 
 @pytest.mark.compiles
-def test_its_binaries_are_the_hosts_and_are_kept_apart_from_the_cards(tmp_path):
+def test_its_binaries_are_the_hosts_and_padded_and_are_kept_apart_from_the_cards(tmp_path):
     done = python("-c", ASSEMBLE, TRITON_CACHE_DIR=tmp_path)
-    assert done.stdout.splitlines() == ["ampere.forward True", "ampere.forward False"], done.stderr
+    assert done.stdout.splitlines() == ["ampere.forward True True", "ampere.forward False False"], done.stderr
 
 
 @pytest.mark.gpu

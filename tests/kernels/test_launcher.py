@@ -45,6 +45,15 @@ def at(**addresses):
     return {name: SimpleNamespace(data_ptr=lambda address=address: address) for name, address in addresses.items()}
 
 
+def test_a_launch_asks_for_a_binarys_padding_too(cuda):
+    cuda.formats["kernel"] = "P"
+    binary = Binary("kernel", b"", 20_000, 0, launcher.ABI(128, []), padding_bytes=30_000)
+    executable.make_executable(Plan([Launch(None, 1, (Pointer(COUNTER),))]), H100, torch.device("cuda", 0), [binary])(
+        {}
+    )
+    assert cuda.launches[-1].shared == 50_000
+
+
 def counting(cuda, index=0):
     """Runs a kernel whose one parameter is the tile counter, and returns what the driver saw."""
     run = bind(cuda, Launch(None, 1, (Pointer(COUNTER),)), "P", index=index)
