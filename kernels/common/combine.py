@@ -1,31 +1,31 @@
 """The combine kernel of split-KV: it joins the partial softmaxes of a sequence that several programs worked on."""
 
-from math import inf
-
 import triton
 import triton.language as tl
 
 from flashtune.core.call import Call
-from flashtune.core.plan import Constant, Plan, Pointer, ceil_div, padded_dim
+from flashtune.core.plan import Constant, Plan, ceil_div, padded_dim
 
 from .attention import Attention
 from .faults import OFFSETS, check_order
 from .numerics import INF, nan_if
 from .pdl import launch_dependents, wait_for_earlier_kernels
-from .sequences import Batch, Sequence, boundary, find_sequence
+from .sequences import Batch, Sequence, boundary, find_sequence, lse_index
 from .softmax import Softmax, Statistics, exp_below, finish_softmax, statistics_argument
 from .split_kv import SEQUENCES, SplitKV, blocks_before, blocks_of, find_split, fixed_split_size, partial_index
 from .tensors import Rows, Span, padded, rows_argument, store_rows, zero_tile
 
 ELEMENTS = 8192  # elements of partial results that a program loads in one step
+REGISTERS = 208  # for each thread. With no more, a program fits on an SM beside one of the Hopper decode kernel.
 MANY_ROWS, ROWS_TOGETHER = 512, 8
-FILL, MOST_FILLERS = tl.constexpr(2048), 1024  # elements that `fill_kernel` writes in a step, and its most programs
+FILLED_ROWS, MOST_FILLERS = tl.constexpr(8), 128  # rows that a filler writes in a step, and the most fillers
 
 
 def plan_combine(plan: Plan, call: Call, attention: Attention, splits: SplitKV, pdl: bool) -> None:
     """Launches programs for each sequence or for each border between two splits, whichever are fewer.
 
     With few rows, a program takes one row and many partial results in a step. With many, it takes several rows.
+    A packed batch gets further programs, the *fillers*, for the rows that the decode kernel does not write.
     """
     problem, width = call.problem, padded_dim(call.problem.v_dim)
     slots = 0 if splits.unsplit else problem.batch if splits.fixed_splits else min(problem.batch, splits.count - 1)
@@ -33,8 +33,15 @@ def plan_combine(plan: Plan, call: Call, attention: Attention, splits: SplitKV, 
     has_many_rows = splits.fixed_splits or call.beside_prefill or slots * rows > MANY_ROWS
     block = ROWS_TOGETHER if has_many_rows else 1
     tiling = map(Constant, (block, min(32, ELEMENTS // (block * width)), pdl))
-    arguments = rows_argument(call.views["out"]), statistics_argument(call), attention, splits, *tiling
-    plan.add(combine_kernel, slots * ceil_div(rows, block), *arguments, pdl=pdl)
+    combiners, all_rows = slots * ceil_div(rows, block), attention.batch.queries * problem.heads
+    fillers = min(ceil_div(all_rows, FILLED_ROWS.value), MOST_FILLERS) if problem.varlen else 0
+    results, roles = (
+        (rows_argument(call.views["out"]), statistics_argument(call)),
+        (fillers, int(call.beside_prefill)),
+    )
+    plan.add(
+        combine_kernel, combiners + fillers, *results, attention, splits, *roles, *tiling, registers=REGISTERS, pdl=pdl
+    )
 
 
 @triton.jit
@@ -64,6 +71,8 @@ def combine_kernel(
     statistics: Statistics,
     attention: Attention,
     splits: SplitKV,
+    fillers: tl.tensor,
+    beside_prefill: tl.tensor,
     ROWS: tl.constexpr,
     RESULTS: tl.constexpr,
     PDL: tl.constexpr,
@@ -75,15 +84,27 @@ def combine_kernel(
     """
     launch_dependents(PDL)
     batch, variant = attention.batch, attention.variant
+    program = tl.program_id(0)
+    if batch.cu_queries is not None:  # The fillers come first, so that they are done before the decode kernel is.
+        count, disordered = check_order(batch, tl.arange(0, OFFSETS))
+        if (program < fillers) | disordered:
+            if not disordered and beside_prefill == 0:
+                _fill_skipped_rows(out, statistics, splits, batch, count, program, fillers)
+            if disordered | (program == tl.num_programs(0) - 1):
+                wait_for_earlier_kernels(PDL)
+            if disordered & (program < fillers):
+                _fill(out, statistics, batch, Span(count * 0, count * 0, batch.queries), program, fillers, True)
+            return
+        program -= fillers
     programs = tl.cdiv(splits.queries * batch.heads, ROWS)
-    slot, first_row = tl.program_id(0) // programs, tl.program_id(0) % programs * ROWS
+    slot, first_row = program // programs, program % programs * ROWS
     if splits.fixed_splits is None:
         sequence, first, last = _splits_of(splits, batch, slot)
     else:
         sequence, first, last = _fixed_splits_of(splits, batch, slot)
     queries = Span(sequence.q.batch, sequence.q.start, tl.minimum(sequence.q.length, splits.queries))
     needed = (first < last) & (first_row // batch.heads < queries.length)
-    if needed | (tl.program_id(0) == 0):  # this kernel must not end before the decode kernel
+    if needed | (program == 0):  # this kernel must not end before the decode kernel
         wait_for_earlier_kernels(PDL)
     if not needed:
         return
@@ -108,31 +129,42 @@ def combine_kernel(
     store_rows(out, queries, rows, heads, state.out * factor[:, None])
 
 
-def plan_blank_rows(plan: Plan, call: Call, batch: Batch, pdl: bool) -> None:
-    """Decoding visits only the packed sequences that keep to `max_seqlen_q`, so all rows are filled beforehand.
-
-    Those that a sequence owns become NaN, and the others those of an empty row.
-    """
-    problem = call.problem
-    for name, blank, lines, width in (("out", 0.0, 1, problem.heads * problem.v_dim), ("lse", -inf, problem.heads, 1)):
-        if problem.varlen and not call.beside_prefill and name in call.views:
-            programs = lines * min(ceil_div(batch.queries * width, FILL.value), ceil_div(MOST_FILLERS, lines))
-            arguments = Pointer(call.views[name]), batch, lines, width, blank, Constant(pdl)
-            plan.add(fill_kernel, programs, *arguments, pdl=pdl)
+@triton.jit
+def _fill_skipped_rows(
+    out: Rows,
+    statistics: Statistics,
+    splits: SplitKV,
+    batch: Batch,
+    count: tl.tensor,
+    filler: tl.tensor,
+    fillers: tl.tensor,
+) -> None:
+    """Rows that none of the `count` sequences owns become empty, and a sequence past `max_seqlen_q` becomes NaN."""
+    zero = count * 0
+    begin, end = (
+        boundary(batch, batch.cu_queries, zero, batch.queries),
+        boundary(batch, batch.cu_queries, count, batch.queries),
+    )
+    _fill(out, statistics, batch, Span(zero, zero, begin), filler, fillers, False)
+    _fill(out, statistics, batch, Span(zero, end, batch.queries - end), filler, fillers, False)
+    for number in range(filler, count, fillers):
+        queries = find_sequence(batch, zero + number).q
+        if queries.length > splits.queries:
+            _fill(out, statistics, batch, queries, zero, zero + 1, True)
 
 
 @triton.jit
-def fill_kernel(
-    target: tl.tensor, batch: Batch, lines: tl.tensor, width: tl.tensor, blank: tl.tensor, PDL: tl.constexpr
+def _fill(
+    out: Rows, statistics: Statistics, batch: Batch, span: Span, first: tl.tensor, step: tl.tensor, NAN: tl.constexpr
 ) -> None:
-    """Fills `target`, a contiguous (lines, rows, width) tensor, with NaN in owned rows and `blank` in the others."""
-    line, first, step = tl.program_id(0) % lines, tl.program_id(0) // lines * FILL, tl.num_programs(0) // lines * FILL
-    size = batch.queries.to(tl.int64) * width
-    wait_for_earlier_kernels(PDL)
-    count, disordered = check_order(batch, tl.arange(0, OFFSETS))
-    begin = boundary(batch, batch.cu_queries, count * 0, batch.queries).to(tl.int64) * width
-    end = boundary(batch, batch.cu_queries, count, batch.queries).to(tl.int64) * width
-    for start in range(first, size, step):
-        index = start + tl.arange(0, FILL)
-        is_owned = disordered | ((index >= begin) & (index < end))
-        tl.store(target + line * size + index, nan_if(is_owned, blank), index < size)
+    """Writes NaN, or the results of an empty row, into every `step`th group of the span's rows."""
+    for start in range(first * FILLED_ROWS, span.length * batch.heads, step * FILLED_ROWS):
+        places = start + tl.arange(0, FILLED_ROWS)
+        rows, heads = places // batch.heads, places % batch.heads
+        store_rows(out, span, rows, heads, nan_if(NAN, zero_tile(out, FILLED_ROWS)))
+        wanted = (rows < span.length) & (statistics.wants_lse != 0)
+        tl.store(
+            statistics.lse + lse_index(batch, span, rows, heads),
+            nan_if(NAN, tl.full([FILLED_ROWS], -INF, tl.float32)),
+            wanted,
+        )

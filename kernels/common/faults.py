@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from .kv_layout import KVLayout, page_of
-from .numerics import INF, INTERPRETED, largest
+from .numerics import INF, INTERPRETED, largest, nan_if
 from .sequences import FAULTY, HOLES, Batch, Sequence, boundary
 from .tensors import Vector
 
@@ -74,18 +74,32 @@ def check_pages(
 
 @triton.jit
 def hide_absent_pages(
-    kv: KVLayout, sequence: Sequence, scores: tl.tensor, first_key: tl.tensor, columns: tl.tensor
+    kv: KVLayout,
+    sequence: Sequence,
+    scores: tl.tensor,
+    first_key: tl.tensor,
+    columns: tl.tensor,
+    flag: tl.tensor | None = None,
+    appended: tl.tensor | None = None,
 ) -> tl.tensor:
     """Mask the scores of keys in negative pages. The keys are `first_key + columns`, which broadcast to the scores.
+
+    A kernel that has not run `check_pages` passes a `flag` that some page may be absent, and the number of `appended`
+    tokens. A fault then makes all the scores NaN.
 
     It goes page by page, which is slow but takes no registers from a main loop. `_before` in blocks.py says why the
     bits of a column are taken apart.
     """
-    if kv.block_table is not None and sequence.holes != 0:
+    if kv.block_table is not None and (sequence.holes if flag is None else flag) != 0:
         first_key, entry = _opaque(first_key), _opaque(sequence.k.batch)
         end = tl.minimum(first_key + columns.shape[0] * columns.shape[1], sequence.key_end)
-        for page in range(first_key // kv.page_size, (end + kv.page_size - 1) // kv.page_size):
-            if page_of(kv.block_table, entry, _opaque(page), None) < 0:
+        end_page = tl.where(first_key < end, (end + kv.page_size - 1) // kv.page_size, 0)
+        for page in range(first_key // kv.page_size, end_page):
+            found = page_of(kv.block_table, entry, _opaque(page), None)
+            if found < 0:
                 rows = (columns & -7) + (first_key - page * kv.page_size + (columns & 6))
                 scores = tl.where(rows.to(tl.uint32) < kv.page_size, -INF, scores)
+            if flag is not None:
+                has_new_tokens = (appended > 0) & ((page + 1) * kv.page_size > sequence.key_end - appended)
+                scores = nan_if((found >= kv.entries) | ((found < 0) & has_new_tokens), scores)
     return scores

@@ -144,25 +144,28 @@ def backward_scores(
 
 @triton.jit
 def decode_scores(
-    attention: Attention, kv: KVLayout, qk: tl.tensor, block: ScoreBlock, SWAP_AB: tl.constexpr
+    attention: Attention, kv: KVLayout, qk: tl.tensor, block: ScoreBlock, absent: tl.tensor, SWAP_AB: tl.constexpr
 ) -> tl.tensor:
-    """Returns the scores of a Gluon decode kernel. Under swap-AB they are so few that every block is masked."""
+    """Returns the scores of a Gluon decode kernel. Under swap-AB they are so few that every block is masked.
+
+    `absent` says that some page may not exist. Pages come after the edge here, since a mask must not hide their NaN.
+    """
     at, batch, variant, sequence = block.at, attention.batch, attention.variant, block.at.sequence
     scores = read_mask(variant, modify_scores(variant, qk, at)[0], at)
     if SWAP_AB:
         if variant.draft is not None and block.first_key + qk.shape[0] > sequence.shift:
             scores = read_draft(variant.draft, batch, scores, at)
-        scores = hide_absent_pages(kv, sequence, scores, block.first_key, block.keys[:, None])
         begin, end = visible_keys(batch, sequence, at.query)
         scores = tl.where((at.key >= begin) & (at.key < end), scores, -INF)
+        keys = block.keys[:, None]
     else:  # with no window, every query sees all of a block that ends before the first query's position
         at_edge = block.first_key + qk.shape[1] > tl.minimum(sequence.shift, sequence.key_end)
         if batch.window_left is not None or at_edge:
             if variant.draft is not None:
                 scores = read_draft(variant.draft, batch, scores, at)
             scores = mask_block(batch, sequence, scores, block.first_query + block.queries, block.first_key, block.keys)
-        scores = hide_absent_pages(kv, sequence, scores, block.first_key, block.keys[None, :])
-    return scores
+        keys = block.keys[None, :]
+    return hide_absent_pages(kv, sequence, scores, block.first_key, keys, absent, batch.appended)
 
 
 @triton.jit

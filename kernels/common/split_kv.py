@@ -12,8 +12,6 @@ Every role of every decode kernel walks its split in the same way, one sequence'
     split = find_split(...)
     while has_work(batch, split):
         segment, split = next_segment(splits, batch, split)
-
-The role that computes the softmax passes each segment through `checked`, while the first keys are on their way.
 """
 
 from typing import NamedTuple
@@ -25,7 +23,7 @@ from flashtune.core.call import Call
 from flashtune.core.plan import Constant, Plan, Pointer, ceil_div, padded_dim
 
 from .blocks import visible_keys
-from .faults import check_order, check_pages
+from .faults import check_pages
 from .kv_layout import KVLayout
 from .sequences import FAULTY, Batch, Sequence, find_sequence
 from .softmax import Softmax
@@ -224,20 +222,17 @@ def next_segment(splits: SplitKV, batch: Batch, split: Split) -> tuple[Segment, 
 
 
 @triton.jit
-def is_disordered(batch: Batch, places: tl.tensor) -> tl.tensor:
-    """Whether a packed batch's offsets are out of order. `places` is as in faults.py, here and below."""
-    return batch.count != batch.count if batch.cu_queries is None else check_order(batch, places)[1]
-
-
-@triton.jit
 def checked(
-    splits: SplitKV, kv: KVLayout, batch: Batch, segment: Segment, disordered: tl.tensor, places: tl.tensor
+    splits: SplitKV, kv: KVLayout, batch: Batch, segment: Segment, end: tl.tensor, places: tl.tensor
 ) -> Segment:
-    """Marks the holes and the faults of the segment's own pages. The combine kernel spreads a NaN to the whole row."""
+    """Marks the holes and the faults of the segment's pages before block `end`. `places` is as in faults.py.
+
+    The combine kernel spreads a NaN to the whole row.
+    """
     old = segment.sequence
-    holes, faulty = old.holes, old.faulty | disordered
+    holes, faulty = old.holes, old.faulty
     if kv.block_table is not None:
-        end = tl.minimum(old.key_begin + segment.end * splits.block, old.key_end)
+        end = tl.minimum(old.key_begin + end * splits.block, old.key_end)
         holes = check_pages(kv, batch, old, old.key_begin + segment.first * splits.block, end, places)
         faulty |= holes == FAULTY
     sequence = Sequence(old.number, old.q, old.k, old.key_begin, old.key_end, old.shift, holes, faulty)

@@ -18,9 +18,11 @@ from .faults import OFFSETS, check_order, check_pages, entries_per_step
 from .kv_layout import KVLayout, kv_argument
 from .pdl import has_pdl, wait_for_earlier_kernels
 from .scheduler import Schedule, schedule_argument
-from .sequences import Batch, element, find_sequence
+from .sequences import Batch, boundary, element, find_sequence
 from .tensors import Vector, vector_argument
 
+# The kernel runs once and with a cold instruction cache, so its time grows with its code. Many warps keep that short.
+WARPS = 16
 OWN, OTHERS = tl.constexpr(16), tl.constexpr(128)  # sequences that a program ranks, and compares in a step
 
 
@@ -48,7 +50,7 @@ def plan_survey(plan: Plan, call: Call, device: Device, schedule: Schedule | Non
         ordered = ordered._replace(cu_keys=vector_argument(plan.scratch("int32", problem.batch + 1)))
     orderers = ceil_div(problem.batch + 2, OWN.value) if listing else int(problem.varlen)
     arguments = given, ordered, kv, states, listing, problem.decoded_queries, orderers, Constant(pdl)
-    plan.add(survey_kernel, orderers + (problem.batch if states else 0), *arguments, pdl=pdl)
+    plan.add(survey_kernel, orderers + (problem.batch if states else 0), *arguments, warps=WARPS, pdl=pdl)
     return attention._replace(batch=ordered._replace(page_states=states))
 
 
@@ -71,20 +73,17 @@ def survey_kernel(
     orderers: tl.tensor,
     PDL: tl.constexpr,
 ) -> None:
-    """The first `orderers` programs all write the same offsets, so that none waits for another before it lists tiles.
-
-    Each of the other programs checks the pages of one sequence.
-    """
+    """The first `orderers` programs list the tiles, and each of the others checks the pages of one sequence."""
     number = tl.program_id(0) - orderers
     wait_for_earlier_kernels(PDL)
     if given.cu_queries is not None and number < 0:
         count, disordered = check_order(given, tl.arange(0, OFFSETS))
-        _copy_offsets(given.cu_queries, ordered.cu_queries, given.count, count, disordered)
-        if given.paged is None:
-            _copy_offsets(given.cu_keys, ordered.cu_keys, given.count, count, disordered)
         if schedule is not None:
-            tl.debug_barrier()
-            _list_tiles(schedule.listed, schedule, ordered, tl.where(disordered, 0, decoded))
+            _list_tiles(schedule.listed, schedule, given, count, disordered, decoded)
+        if tl.program_id(0) == 0:
+            _copy_offsets(given.cu_queries, ordered.cu_queries, given.count, count, disordered)
+            if given.paged is None:
+                _copy_offsets(given.cu_keys, ordered.cu_keys, given.count, count, disordered)
     if kv is not None and states is not None and number >= 0:
         sequence, places = find_sequence(given, number), tl.arange(0, entries_per_step(kv.page_size))
         end = tl.where(sequence.q.length > decoded, sequence.key_end, 0)
@@ -103,23 +102,32 @@ def _copy_offsets(source: Vector, target: Vector, last: tl.tensor, count: tl.ten
 
 @triton.jit
 def _tiles_and_keys(
-    schedule: Schedule, batch: Batch, numbers: tl.tensor, decoded: tl.tensor
+    schedule: Schedule, batch: Batch, numbers: tl.tensor, count: tl.tensor, disordered: tl.tensor, decoded: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The rows that no sequence owns get tiles however few they are, so that they become zeros."""
+    """Those of the sequences as `_copy_offsets` leaves them, without waiting to read its copy.
+
+    The rows that no sequence owns get tiles however few they are, so that they become zeros.
+    """
     sequence = find_sequence(batch, tl.minimum(numbers, batch.count))
-    taken = (numbers < 0) | (numbers == batch.count) | ((numbers < batch.count) & (sequence.q.length > decoded))
-    return tl.where(taken, tl.cdiv(sequence.q.length, schedule.block), 0), sequence.key_end - sequence.key_begin
+    rows = tl.where((numbers < 0) | ((numbers < count) & (sequence.q.length > decoded)), sequence.q.length, 0)
+    rows = tl.where(
+        numbers == batch.count, batch.queries - boundary(batch, batch.cu_queries, count, batch.queries), rows
+    )
+    rows = tl.where(disordered, tl.where(numbers == 0, batch.queries, 0), rows)
+    return tl.cdiv(rows, schedule.block), sequence.key_end - sequence.key_begin
 
 
 @triton.jit
-def _list_tiles(listed: tl.tensor, schedule: Schedule, batch: Batch, decoded: tl.tensor) -> None:
+def _list_tiles(
+    listed: tl.tensor, schedule: Schedule, batch: Batch, count: tl.tensor, disordered: tl.tensor, decoded: tl.tensor
+) -> None:
     """The sequences with the most keys come first, and each one's last tile first."""
     own = tl.program_id(0) * OWN + tl.arange(0, OWN) - 1
-    own_tiles, own_keys = _tiles_and_keys(schedule, batch, own, decoded)
+    own_tiles, own_keys = _tiles_and_keys(schedule, batch, own, count, disordered, decoded)
     before, total = tl.zeros([OWN], tl.int32), tl.zeros([], tl.int32)
     for first in range(-1, batch.count + 1, OTHERS):
         other = first + tl.arange(0, OTHERS)
-        tiles, keys = _tiles_and_keys(schedule, batch, other, decoded)
+        tiles, keys = _tiles_and_keys(schedule, batch, other, count, disordered, decoded)
         ties = (keys[None, :] == own_keys[:, None]) & (other[None, :] < own[:, None])
         before += tl.sum(tl.where((keys[None, :] > own_keys[:, None]) | ties, tiles[None, :], 0), 1)
         total += tl.sum(tiles)

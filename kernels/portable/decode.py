@@ -13,8 +13,8 @@ from flashtune.core.problem import LATENT_DIMS, Problem
 
 from ..common import split_kv
 from ..common.attention import Attention, attention_argument
-from ..common.combine import plan_blank_rows, plan_combine
-from ..common.faults import OFFSETS, entries_per_step
+from ..common.combine import plan_combine
+from ..common.faults import entries_per_step
 from ..common.kv_layout import KVLayout, descale, kv_argument, quantised_argument, widen
 from ..common.numerics import clamp
 from ..common.pdl import has_pdl, wait_for_earlier_kernels
@@ -41,13 +41,12 @@ def decode_kernel(
     batch, kv_head = attention.batch, split_kv.own_kv_head(splits)
     rows, heads = split_kv.own_rows(splits, batch, tl.arange(0, ROWS))
     wait_for_earlier_kernels(PDL)
-    disordered = split_kv.is_disordered(batch, tl.arange(0, OFFSETS))
 
     split = split_kv.find_split(splits, batch, split_kv.own_split(splits), tl.arange(0, split_kv.SEQUENCES))
     while split_kv.has_work(batch, split):
         segment, split = split_kv.next_segment(splits, batch, split)
         places = tl.arange(0, entries_per_step(kv.page_size))
-        segment = split_kv.checked(splits, kv, batch, segment, disordered, places)
+        segment = split_kv.checked(splits, kv, batch, segment, segment.end, places)
         sequence, state = segment.sequence, empty_state(segment.sequence, out, ROWS)
         tile, tail = widen(load_rows(q, segment.queries, rows, heads), out.base.dtype.element_ty), None
         if q_tail is not None:
@@ -140,7 +139,6 @@ class Decode(Kernel):
         plan, rows, pdl = Plan(), tile_rows(call.problem), has_pdl(device)
         splits = split_kv.plan_splits(plan, call, rows, config.block_k, config.programs_per_sm * device.sms)
         attention = attention_argument(call, plan)
-        plan_blank_rows(plan, call, attention.batch, pdl)
         arguments = *_tensors(call, device), statistics_argument(call), attention, splits, Constant(rows), Constant(pdl)
         options = {"warps": config.warps, "stages": config.stages, "pdl": pdl, "label": call.problem.label}
         plan.add(decode_kernel, splits.count * splits.programs_each, *arguments, **options)

@@ -10,7 +10,6 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
 
 from ...common import split_kv
-from ...common.faults import OFFSETS, entries_per_step
 from ...common.gluon_base import Smem, indices, sync_warps
 from ...common.kv_layout import descale, descale_scores
 from ...common.numerics import INF
@@ -21,7 +20,7 @@ from ...common.softmax import Softmax, exp_below, finish_softmax, initial_sums
 from ...common.split_kv import Segment, Split, SplitKV
 from ...common.tensors import address_in, padded
 from ...common.variant import ScoreIndex
-from ..parts.kv_loader import TmaKV, load_kv_block
+from ..parts.kv_loader import TmaKV, absent_pages, load_kv_block
 from ..parts.mbarriers import allocate_barriers
 from ..parts.pipeline import Pipeline, tma_pipeline
 from ..parts.tiles import matrix
@@ -45,6 +44,8 @@ def decode_kernel(arguments: DecodeArguments, early_batch: Batch, tiling: Decode
     if tiling.swap_ab:
         p = gl.allocate_shared_memory(DTYPE, [tiling.rows, tiling.block_k], gl.NVMMASharedLayout(128, 16))
     smem = DecodeSmem(k, v, q, p)
+    if arguments.kv.layout.block_table is not None:
+        k_free.clear_flag()
     fence_async_shared()
     splits, batch = arguments.splits, arguments.attention.batch
     gl.warp_specialize(
@@ -65,21 +66,14 @@ def find_own_split(splits: SplitKV, batch: Batch) -> Split:
 
 
 @gluon.jit
-def _one_each(COUNT: gl.constexpr) -> gl.tensor:
-    return gl.arange(0, COUNT, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
-
-
-@gluon.jit
-def has_disordered_offsets(batch: Batch) -> gl.tensor:
-    return split_kv.is_disordered(batch, _one_each(OFFSETS))
-
-
-@gluon.jit
-def next_checked_segment(arguments: DecodeArguments, split: Split, disordered: gl.tensor) -> tuple[Segment, Split]:
+def next_checked_segment(arguments: DecodeArguments, split: Split) -> tuple[Segment, Split]:
+    """The producer checks the pages that it loads. That leaves those of new tokens before the first visible key."""
     splits, batch = arguments.splits, arguments.attention.batch
     segment, split = split_kv.next_segment(splits, batch, split)
-    places = _one_each(entries_per_step(arguments.kv.layout.page_size))
-    return split_kv.checked(splits, arguments.kv.layout, batch, segment, disordered, places), split
+    if batch.cu_queries is None and (batch.window_left is not None or batch.left_pad is not None):
+        places = gl.arange(0, 32 * gl.num_warps(), gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
+        segment = split_kv.checked(splits, arguments.kv.layout, batch, segment, segment.first, places)
+    return segment, split
 
 
 @gluon.jit
@@ -102,7 +96,7 @@ def _produce(kv: TmaKV, splits: SplitKV, batch: Batch, smem: DecodeSmem, K: gl.c
         for n in range(segment.first, segment.end):
             first_key = segment.sequence.key_begin + n * splits.block
             if K:
-                load_kv_block(k, kv.k, kv.layout, keys, kv_head, first_key)
+                load_kv_block(k, kv.k, kv.layout, keys, kv_head, first_key, FLAGS=True)
             if V:
                 load_kv_block(smem.v.in_step_with(k), kv.v, kv.layout, keys, kv_head, first_key)
             k = k.advance()
@@ -114,9 +108,9 @@ def _consume(arguments: DecodeArguments, smem: DecodeSmem, tiling: DecodeTiling)
     splits, batch = arguments.splits, arguments.attention.batch
     rows, heads = split_kv.own_rows(splits, batch, gl.arange(0, tiling.rows, gl.SliceLayout(0, LAYOUT)))
     wait_for_earlier_kernels()
-    split, disordered, k = find_own_split(splits, batch), has_disordered_offsets(batch), smem.k
+    split, k = find_own_split(splits, batch), smem.k
     while split_kv.has_work(batch, split):
-        segment, split = next_checked_segment(arguments, split, disordered)
+        segment, split = next_checked_segment(arguments, split)
         if tiling.swap_ab:
             factor = _load_queries(arguments, smem.q, segment, tiling)
             state = _empty_softmax(segment.sequence, tiling.rows, tiling.block_k, tiling.width)
@@ -200,7 +194,9 @@ def _attend(
     variant, kq = attention.variant, _multiply(k, smem.q, gl.zeros_like(state.row_sum), False, tiling)
     if tiling.fp8:  # an FMA, so that it is not fused with the subtraction of the maximum
         kq = gl.fma(kq, factor[None, :], gl.zeros_like(kq))
-    scores = decode_scores(attention, arguments.kv.layout, kq, block, SWAP_AB=True)
+    scores = decode_scores(
+        attention, arguments.kv.layout, kq, block, absent_pages(arguments.kv.layout, k), SWAP_AB=True
+    )
     row_max = gl.maximum(state.row_max, gl.max(scores, 0))
     rescale, p = exp_below(variant, state.row_max, row_max)[None, :], exp_below(variant, scores, row_max[None, :])
     smem.p.permute((1, 0)).store(p.to(smem.p.dtype))

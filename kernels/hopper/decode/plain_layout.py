@@ -12,6 +12,7 @@ from ...common.softmax import Softmax, exp_below, finish_softmax, initial_sums
 from ...common.split_kv import Segment
 from ...common.tensors import address_in, padded
 from ...common.variant import ScoreIndex
+from ..parts.kv_loader import absent_pages
 from ..parts.pipeline import Pipeline
 from ..parts.tiles import start_accumulate, start_mma_nt, wait_accumulate
 from ..parts.wgmma import MMA_ROWS, accumulator, conditional_rescale, mma_layout, scale_rows
@@ -27,7 +28,7 @@ def attend_plain_layout(
     for n in range(segment.first, segment.end):
         qk = warpgroup_mma_wait(0, deps=[start_mma_nt((smem.q,), k.wait_for_chunks(tiling.width))])
         k.release()
-        state, rescale, p = softmax_step(arguments, segment, state, qk, n)
+        state, rescale, p = softmax_step(arguments, segment, state, qk, n, k)
         out = add_values(out, rescale, p.to(smem.q.dtype), smem.v.in_step_with(k).wait_for_chunks(tiling.width))
         smem.v.in_step_with(k).release()
         k = k.advance()
@@ -51,7 +52,7 @@ def _own_rows(arguments: DecodeArguments, COLUMNS: gl.constexpr) -> tuple[gl.ten
 
 @gluon.jit
 def softmax_step(
-    arguments: DecodeArguments, segment: Segment, state: Softmax, qk: gl.tensor, n: gl.tensor
+    arguments: DecodeArguments, segment: Segment, state: Softmax, qk: gl.tensor, n: gl.tensor, k: Pipeline
 ) -> tuple[Softmax, gl.tensor, gl.tensor]:
     """Folds block `n` into the row maxima and sums. Returns the new state, the output's rescale factors, and P."""
     attention, first_key = arguments.attention, segment.sequence.key_begin + n * qk.shape[1]
@@ -59,7 +60,9 @@ def softmax_step(
     columns = indices(qk)[1]
     at = ScoreIndex(segment.sequence, heads[:, None], rows[:, None], (first_key + columns)[None, :])
     block = ScoreBlock(at, 0, rows, first_key, columns)
-    scores = decode_scores(attention, arguments.kv.layout, qk, block, SWAP_AB=False)
+    scores = decode_scores(
+        attention, arguments.kv.layout, qk, block, absent_pages(arguments.kv.layout, k), SWAP_AB=False
+    )
     row_max = gl.maximum(state.row_max, gl.max(scores, 1))
     rescale = exp_below(attention.variant, state.row_max, row_max)
     p = exp_below(attention.variant, scores, row_max[:, None])

@@ -11,7 +11,7 @@ from flashtune.core.plan import Plan, padded_dim
 from flashtune.core.problem import Problem
 
 from ...common.attention import attention_argument
-from ...common.combine import plan_blank_rows, plan_combine
+from ...common.combine import plan_combine
 from ...common.gluon_base import common_refusal
 from ...common.softmax import statistics_argument
 from ...common.split_kv import leaving_sms_to_prefill, plan_splits
@@ -94,7 +94,6 @@ class Decode(Kernel):
         splits = plan_splits(plan, call, rows, config.block_k, config.programs_per_sm * device.sms)
         splits = leaving_sms_to_prefill(splits, call, config.programs_per_sm == 1)
         attention, (q, out) = attention_argument(call, plan), rows_arguments(call, "q", "out")
-        plan_blank_rows(plan, call, attention.batch, pdl=True)
         kv = tma_kv_argument(call, device, config.block_k, (width, width), pointers=True)
         paged = problem.page_size > 0
         # These are the registers of a consumer's thread, and those of a producer's.

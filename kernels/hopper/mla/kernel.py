@@ -24,7 +24,7 @@ from ...common.sequences import Batch, readable_keys
 from ...common.split_kv import Segment, SplitKV
 from ...common.tensors import address_in
 from ..decode.arguments import DecodeArguments
-from ..decode.kernel import find_own_split, has_disordered_offsets, next_checked_segment
+from ..decode.kernel import find_own_split, next_checked_segment
 from ..decode.plain_layout import add_values, empty_rows, finish_rows, softmax_step, store_columns
 from ..parts.kv_loader import load_kv_block
 from ..parts.mbarriers import Barriers, allocate_barriers
@@ -61,6 +61,8 @@ def mla_kernel(arguments: DecodeArguments, tensors: gl.tuple) -> None:
     p = gl.allocate_shared_memory(DTYPE, [MMA_ROWS, BLOCK_K], _OPERAND)
     factors = gl.allocate_shared_memory(gl.float32, [MMA_ROWS], gl.SwizzledSharedLayout(1, 1, 1, [0]))
     exchange = Exchange(p, factors, barriers[3], barriers[4])
+    if arguments.kv.layout.block_table is not None:
+        barriers[0].clear_flag()
     fence_async_shared()
     gl.warp_specialize(
         [
@@ -85,7 +87,8 @@ def _produce(tensors: gl.tuple, layout: KVLayout, splits: SplitKV, batch: Batch,
         for n in range(segment.first, segment.end):
             first_key = segment.sequence.key_begin + n * BLOCK_K
             for index in gl.static_range(len(ranges)):
-                load_kv_block(ranges[index].in_step_with(k), tensors[index], layout, keys, kv_head, first_key)
+                pipeline = ranges[index].in_step_with(k)
+                load_kv_block(pipeline, tensors[index], layout, keys, kv_head, first_key, FLAGS=index == 0)
             k = k.advance()
 
 
@@ -93,9 +96,9 @@ def _produce(tensors: gl.tuple, layout: KVLayout, splits: SplitKV, batch: Batch,
 def _score(arguments: DecodeArguments, q: gl.tuple, ranges: gl.tuple, exchange: Exchange) -> None:
     splits, batch, k = arguments.splits, arguments.attention.batch, ranges[0]
     wait_for_earlier_kernels()
-    split, disordered, sent = find_own_split(splits, batch), has_disordered_offsets(batch), 0
+    split, sent = find_own_split(splits, batch), 0
     while split_kv.has_work(batch, split):
-        segment, split = next_checked_segment(arguments, split, disordered)
+        segment, split = next_checked_segment(arguments, split)
         _load_queries(arguments, q, segment)
         state = empty_rows(segment, BLOCK_K)
         for n in range(segment.first, segment.end):
@@ -105,7 +108,7 @@ def _score(arguments: DecodeArguments, q: gl.tuple, ranges: gl.tuple, exchange: 
                 qk = warpgroup_mma(q[index], keys.permute((1, 0)), qk, is_async=True)
             qk = warpgroup_mma_wait(0, deps=[qk])
             k.release()
-            state, rescale, p = softmax_step(arguments, segment, state, qk, n)
+            state, rescale, p = softmax_step(arguments, segment, state, qk, n, k)
             _send(exchange, sent, rescale, p.to(exchange.p.dtype))
             k, sent = k.advance(), sent + 1
         _send(exchange, sent, finish_rows(arguments, segment, state, BLOCK_K), None)

@@ -8,7 +8,7 @@ from flashtune.core.plan import Plan, ceil_div
 from flashtune.core.problem import Problem
 
 from ...common.attention import attention_argument
-from ...common.combine import plan_blank_rows, plan_combine
+from ...common.combine import plan_combine
 from ...common.gluon_base import common_refusal
 from ...common.kv_layout import kv_argument
 from ...common.softmax import statistics_argument
@@ -48,7 +48,6 @@ def plan(call: Call, device: Device) -> Plan:
     found = Plan()
     splits = plan_splits(found, call, MMA_ROWS.value, BLOCK_K.value, _programs(call.problem, device))
     attention, (q, out) = attention_argument(call, found), rows_arguments(call, "q", "out")
-    plan_blank_rows(found, call, attention.batch, pdl=True)
     kv = TmaKV(None, None, kv_argument(call, device)._replace(k=None, v=None))  # type: ignore[arg-type]
     ranges = (call.views["k"].columns(first, min(first + HALF.value, DIM.value)) for first in FIRST_COLUMNS.value)
     tensors = tuple(block_tma_argument(call, index, BLOCK_K.value, index.shape[-1]) for index in ranges)

@@ -44,6 +44,7 @@ def gather_block(
     head: gl.tensor,
     first_key: gl.tensor,
     NARROW: gl.constexpr,
+    FLAGS: gl.constexpr,
 ) -> None:
     """One warp loads the block. Rows past the sequence's end and columns past the head dim are zeros, as with TMA."""
     ROW_GROUPS: gl.constexpr = pipeline.buffers.shape[4] // ROWS
@@ -63,6 +64,12 @@ def gather_block(
             wanted = (rows >= 0) & (columns < source.dim - atom * ATOM)
             target = row_groups.index((pipeline.slot() * ATOMS + atom) * ROW_GROUPS + row_group)
             start_copy(target, gl.max_contiguous(gl.multiple_of(at + atom * ATOM, [16, 16]), [1, 8]), wanted)
+    if FLAGS:
+        keys = first_key + gl.arange(0, ROWS, _BY_LANE)
+        is_absent = keys != keys
+        for row_group in gl.static_range(ROW_GROUPS):
+            is_absent |= (places[row_group] < 0) & (keys < span.length - row_group * ROWS)
+        pipeline.empty.set_flag_if(is_absent)
     async_copy.mbarrier_arrive(pipeline.full_barrier())  # each lane holds the phase open until its copies have landed
     sync_warps()
     mbarrier.arrive(pipeline.full_barrier())

@@ -83,15 +83,17 @@ def load_kv_block(
     first_key: gl.tensor,
     key_begin: gl.tensor | None = None,
     NARROW: gl.constexpr = False,
+    FLAGS: gl.constexpr = False,
 ) -> None:
     """Loads a block, with zeros past the span's end, in pages that do not exist, and in a page before `key_begin`.
 
-    `NARROW` pages are FP8, and fill only the first half of the slot's columns.
+    `NARROW` pages are FP8, and fill only the first half of the slot's columns. With `FLAGS`, a page that does not
+    exist sets the program's flag.
     """
     if layout.block_table is None:
         pipeline.load(tensor, span, head, first_key)
     elif tensor.rows is not None:
-        gather_block(pipeline, tensor, tensor.rows, layout, span, head, first_key, NARROW)
+        gather_block(pipeline, tensor, tensor.rows, layout, span, head, first_key, NARROW, FLAGS)
     else:
         ROWS: gl.constexpr = tensor.descriptor.block_shape[3]
         PAGES: gl.constexpr = pipeline.buffers.shape[4] // ROWS
@@ -106,6 +108,8 @@ def load_kv_block(
         pages, _, is_stored = locate(layout, span, keys, keys < span.length)
         pages = gl.where(is_stored, pages, -1)
         pipeline.acquire()
+        if FLAGS:
+            pipeline.empty.set_flag_if((pages < 0) & (keys < span.length))
         mbarrier.expect(pipeline.full_barrier(), tensor.descriptor.block_type.nbytes * PAGES * FILLED)
         for row_group in range(PAGES):
             key = first_key + row_group * ROWS
@@ -119,3 +123,9 @@ def load_kv_block(
                     at = [gl.where((key < key_begin) & (page >= 0), cut[axis], at[axis]) for axis in (0, 1, 2, 3, 4)]
                 target = row_groups.index((pipeline.slot() * ATOMS + atom) * PAGES + row_group)
                 tma_load(tensor.descriptor, at, pipeline.full_barrier(), target)
+
+
+@gluon.jit
+def absent_pages(layout: KVLayout, pipeline: Pipeline) -> gl.tensor:
+    """Whether a load with `FLAGS` has met a page that does not exist, up to the block that was last waited for."""
+    return gl.to_tensor(0) if layout.block_table is None else pipeline.empty.flag()

@@ -11,10 +11,13 @@ from .compat import aggregate
 from .warps import uniform
 
 SPARE_BYTES = 256
+_FLAG = gl.constexpr(-8)  # The last eight of them hold a flag, for the kernels that need one.
 _INIT = gl.constexpr("mov.u32 id, %tid.x; setp.eq.u32 p, id, 0; @p mbarrier.init.shared.b64 [at+{}], $3;")
 _ARRIVE = gl.constexpr("elect.sync _|p, -1; @p mbarrier.arrive.shared.b64 _, [at+{}];")
 _ARRIVE_IF = gl.constexpr("elect.sync _|p, -1; setp.ne.and.b32 p, $3, 0, p; @p mbarrier.arrive.shared.b64 _, [at+{}];")
 _WAIT = gl.constexpr("again: mbarrier.try_wait.parity.shared.b64 p, [at+{}], $3; @!p bra.uni again;")
+_SET_IF = gl.constexpr("setp.ne.b32 p, $3, 0; @p st.volatile.shared.b32 [at+{}], 1;")
+_CLEAR = gl.constexpr("st.volatile.shared.b32 [at+{}], 0;")
 
 
 @gluon.constexpr_function
@@ -50,12 +53,29 @@ class Barriers:
         """Waits until the phase of that parity is over. On a new barrier a wait for parity 1 passes at once."""
         self.run(_WAIT, index, phase)
 
+    @gluon.jit
+    def clear_flag(self) -> None:
+        """A program has one flag, which any of its `Barriers` reaches. It is cleared before the roles split."""
+        Barriers(self.base, _FLAG, self.count).run(_CLEAR, 0, 0)
+
+    @gluon.jit
+    def set_flag_if(self, condition: gl.tensor) -> None:
+        """Any lane's `condition` sets it. Whoever waits for a later arrival of this warp then finds it set."""
+        lanes = condition.to(gl.int32)
+        Barriers(self.base + lanes * 0, _FLAG, self.count).run(_SET_IF, lanes * 0, lanes)
+
+    @gluon.jit
+    def flag(self) -> gl.tensor:
+        """Warps may read it at different times, so no branch on it may hold a barrier."""
+        TEXT: gl.constexpr = "ld.volatile.shared.b32 $0, [$1];"
+        return gl.inline_asm_elementwise(TEXT, "=r,r,~{memory}", [self.base + _FLAG], gl.int32, False, 1)
+
 
 @gluon.constexpr_function
 def _offset(wanted: tuple[tuple[int, int], ...], request: int) -> int:
     sizes = [8 * int(count) for count, _ in wanted]
-    if sum(sizes) > SPARE_BYTES:
-        raise ValueError(f"the mbarriers need {sum(sizes)} bytes, of {SPARE_BYTES}")
+    if sum(sizes) > SPARE_BYTES + _FLAG.value:
+        raise ValueError(f"the mbarriers need {sum(sizes)} bytes, of {SPARE_BYTES + _FLAG.value}")
     return sum(sizes[:request]) - SPARE_BYTES
 
 
