@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from .api.merge import merge_attention
     from .api.sdpa import scaled_dot_product_attention
     from .explanation import explain
-    from .integrations.switch import disable, enable
+    from .integrations.switch import disable, enable, stats
 
 __version__ = "0.3.0"
 
@@ -38,10 +38,11 @@ __all__ = [
     "flex_attention",
     "merge_attention",
     "scaled_dot_product_attention",
+    "stats",
 ]
 _HOMES = {
     **dict.fromkeys(__all__, "api.flash_attn"),
-    **dict.fromkeys(("disable", "enable"), "integrations.switch"),
+    **dict.fromkeys(("disable", "enable", "stats"), "integrations.switch"),
     "explain": "explanation",
     "flex_attention": "api.flex",
     "merge_attention": "api.merge",
@@ -55,7 +56,7 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module(f".{name}", __name__)
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    if name not in ("disable", "enable"):
+    if _HOMES[name] != "integrations.switch":
         importlib.import_module("torch")  # first, since the switch then imports the very modules that need it
     value = globals()[name] = getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)
     return value

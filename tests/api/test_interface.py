@@ -137,3 +137,14 @@ def test_explain_has_no_effect(kernel_device):
     assert "decode" in str(flashtune.explain(flash_attn_with_kvcache, q, cache, cache, q, q, cache_seqlens=9))
     assert "dropout" in str(flashtune.explain(cache, cache, cache, 0.5))
     assert torch.equal(cache, before[0]) and torch.equal(torch.get_rng_state(), before[1])
+
+
+def test_stats_counts_the_calls_that_ran_and_those_passed_on(switched, cpu_path):
+    assert flashtune.stats() == {"ran": 0, "passed_on": {}}
+    x = torch.zeros(1, 2, 8, 64, **switched)
+    torch.nn.functional.scaled_dot_product_attention(x, x, x)
+    scaled_dot_product_attention(x, x, x)
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        torch.nn.functional.scaled_dot_product_attention(x, x, x)
+    flashtune.stats()["passed_on"].clear()
+    assert flashtune.stats() == {"ran": 2, "passed_on": {"sdpa_kernel asks for the math back end": 1}}

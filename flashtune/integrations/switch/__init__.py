@@ -1,12 +1,14 @@
 """The switch: flashtune in place of PyTorch's attention and of flash-attn, for a whole process."""
 
 import importlib
+import re
 import sys
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, suppress
 from typing import Any, get_args
 
 from ..._importing import when_imported
+from ...core.counts import OURS, counts
 from .flash_attn import Mode, offer
 
 _GRAPH_CACHE = "torch._functorch._aot_autograd.autograd_cache"
@@ -52,6 +54,9 @@ def _switch_to(mode: Mode | None) -> None:
     take_over("torch.nested._internal.ops", _installer("jagged"))
     take_over("torch.nn.attention.varlen", _installer("flash_operators"))
     take_over("torch.nn.attention.flex_attention", _installer("flex"))
+    take_over("transformers.modeling_utils", _take_over_transformers)
+    take_over("diffusers.models.attention_processor", _installer("deferred", "diffusers"))
+    take_over("diffusers.models.attention", _installer("diffusers"))
     take_over("torch._dynamo", _compile_again)
     take_over(_GRAPH_CACHE, _tag_cached_graphs)
 
@@ -64,6 +69,16 @@ def disable() -> None:
         undo.close()
 
 
+def stats() -> dict[str, Any]:
+    """Where this process's attention calls have gone so far, as `flashtune run` reports at the end.
+
+    "ran" is the number of calls that flashtune ran, by name or under the switch. "passed_on" has, for each reason, the
+    number that the switch left to PyTorch.
+    """
+    reasons = dict(counts.most_common())
+    return {"ran": reasons.pop(OURS, 0), "passed_on": reasons}
+
+
 def is_on() -> bool:
     return _undo is not None
 
@@ -74,6 +89,13 @@ def _installer(*modules: str) -> Callable[[ExitStack], None]:
             importlib.import_module(f".{module}", __name__).install(undo)
 
     return install
+
+
+def _take_over_transformers(undo: ExitStack) -> None:
+    """In an older release, or one that has moved what these modules use, only the calls of SDPA are taken over."""
+    if [*map(int, re.findall(r"\d+", sys.modules["transformers"].__version__)[:2])] >= [5, 17]:
+        with suppress(ImportError, AttributeError):
+            _installer("ftune", "deferred", "transformers")(undo)
 
 
 def _compile_again(undo: ExitStack) -> None:

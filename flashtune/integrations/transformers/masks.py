@@ -54,7 +54,7 @@ def _document_offsets(
     return torch.nn.functional.pad(starts, (0, 1), value=batch * length).int()
 
 
-def _compact(
+def compact(
     pattern: Pattern, function: Callable[..., Any], padding: Any, q_offset: Any, kv_offset: int, more: dict[str, Any]
 ) -> bool:
     """Fills `pattern` in. False if numbers and vectors will not do."""
@@ -130,7 +130,7 @@ def make_mask(
     if isinstance(attention_mask, Pattern):  # `generate` made it ahead of the call
         return attention_mask
     pattern = Pattern(torch.Size((batch_size, 1, q_length, kv_length)), dtype, torch.device(device))
-    if _compact(pattern, mask_function, attention_mask, q_offset, kv_offset, more):
+    if compact(pattern, mask_function, attention_mask, q_offset, kv_offset, more):
         return pattern
     pattern = Pattern(pattern.shape, dtype, pattern.device)
     pattern.function = _traced(pattern, mask_function, attention_mask, q_offset, kv_offset)

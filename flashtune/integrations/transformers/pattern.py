@@ -39,14 +39,15 @@ class Pattern:
 
     def dense(self) -> Tensor:
         """The additive mask. It is kept and attention follows it, since the model may write into it."""
-        visible = self._visible() if self.full is None else self.full
+        visible = self.visible() if self.full is None else self.full
         if visible.dtype == torch.bool:
             zero = torch.zeros((), dtype=self.dtype, device=self.device)
             visible = torch.where(visible, zero, torch.finfo(self.dtype).min)
         self.full = visible
         return visible
 
-    def _visible(self) -> Tensor:
+    def visible(self) -> Tensor:
+        """The bool mask."""
         batch, _, queries, keys = self.shape
         if self.function is not None:
             return _evaluated(self.function, self.shape, self.device)
