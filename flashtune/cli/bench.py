@@ -1,5 +1,6 @@
 """flashtune bench"""
 
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -12,6 +13,7 @@ from .output import counted, figure, print_json, print_table, progress, say, siz
 if TYPE_CHECKING:
     from ..bench.suites import Case
 
+_ROUNDS = 3
 _SUITES = (
     "forward, backward, deterministic, dims, older, fp32, features, custom, bias, models, gaps, peaks, decode, "
     "caches, serving, prefix, mla, fp8 and sweep"
@@ -20,6 +22,12 @@ _SWEEP, _SEED, _COUNT = "sweep", 0, 100
 
 
 def bench(
+    command: Annotated[
+        list[str] | None, typer.Argument(metavar="[-- COMMAND]", help="A program to time without and with the switch.")
+    ] = None,
+    rounds: Annotated[
+        int | None, typer.Option(metavar="N", min=2, help=f"Run the program so often each way. {_ROUNDS} by default.")
+    ] = None,
     suites: Annotated[
         list[str] | None,
         typer.Option("--suite", metavar="NAME", help=f"One or more of {_SUITES}."),
@@ -43,7 +51,21 @@ def bench(
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Time flashtune, tuned and untuned, beside the peers present."""
+    """Time flashtune, tuned and untuned, beside the peers present; or time your own program.
+
+    `flashtune bench -- python train.py` runs the program without and with the switch, in turn.
+    """
+    if command:
+        from .bench_program import bench_program
+
+        if sys.argv[-len(command) - 1 :] != ["--", *command]:
+            raise UsageError(f"unexpected {command[0]!r}; put -- before a program, or --suite before a suite")
+        if suites or quick or config or models or peers or plot or baseline or device != "0":
+            raise UsageError("with a program, bench takes only --rounds and --json")
+        return bench_program(command, rounds or _ROUNDS, as_json)
+    if rounds or sys.argv[-1] == "--":
+        raise UsageError("name the program to time, as in `flashtune bench -- python train.py`")
+
     from ..bench.baseline import compare, read_baseline
     from ..bench.plot import check_plottable, draw
 

@@ -33,7 +33,7 @@ def run(
 
     The program runs unchanged, as in `flashtune run -- python train.py`.
     """
-    from ..core.counts import OURS
+    from ..integrations.switch import summarise
     from ..integrations.switch.tally import read_counts
     from ..program import FLASH_ATTN_VARIABLE, SWITCH_VARIABLE
     from ..program.run import run_program
@@ -41,10 +41,13 @@ def run(
     os.environ[FLASH_ATTN_VARIABLE] = flash_attn.value
     with tempfile.TemporaryDirectory(prefix="flashtune-run-", ignore_cleanup_errors=True) as folder:
         status = run_program(command, [SWITCH_VARIABLE], Path(folder))
-        counts = read_counts(Path(folder))
-    ours = counts.pop(OURS, 0)
+        calls = summarise(read_counts(Path(folder)))
     with suppress(OSError):  # The terminal may be gone, and the exit status must still be the program's.
-        remark(f"flashtune ran {counted(ours, 'attention call')}, and passed on {counts.total():,}")
-        for reason, count in counts.most_common():
-            remark(f"  {count:,}: {reason}")
+        for line in describe_calls(**calls):
+            remark(line)
     raise typer.Exit(status)
+
+
+def describe_calls(ran: int, passed_on: dict[str, int]) -> list[str]:
+    total = f"flashtune ran {counted(ran, 'attention call')}, and passed on {sum(passed_on.values()):,}"
+    return [total, *(f"  {count:,}: {reason}" for reason, count in passed_on.items())]

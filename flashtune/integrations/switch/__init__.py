@@ -3,6 +3,7 @@
 import importlib
 import re
 import sys
+from collections import Counter
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, suppress
 from typing import Any, get_args
@@ -75,7 +76,11 @@ def stats() -> dict[str, Any]:
     "ran" is the number of calls that flashtune ran, by name or under the switch. "passed_on" has, for each reason, the
     number that the switch left to PyTorch.
     """
-    reasons = dict(counts.most_common())
+    return summarise(counts)
+
+
+def summarise(calls: Counter[str]) -> dict[str, Any]:
+    reasons = dict(calls.most_common())
     return {"ran": reasons.pop(OURS, 0), "passed_on": reasons}
 
 

@@ -16,6 +16,7 @@ from ...runtime.request import Options, Tensors
 from ...runtime.routes import Route
 from . import verdict
 from .checkpointing import posing_as
+from .multi_head import seeing_padding
 
 # By back end, whether the output has its heads before its positions. With any other it is laid out like the query.
 _HEADS_OUTER = {MATH: True, EFFICIENT: False}
@@ -29,7 +30,7 @@ class _Taken(NamedTuple):
 
 
 def install(undo: ExitStack) -> None:
-    hook.join(_route, undo)
+    hook.join(partial(seeing_padding, _route), undo)
 
 
 def asks_for_math() -> bool:

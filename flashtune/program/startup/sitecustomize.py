@@ -1,4 +1,4 @@
-"""Python imports this at start-up in every process under `flashtune trace` or `run`. It does not import torch."""
+"""Python imports this at start-up in every process under `flashtune trace`, `run` or `bench`. It imports no torch."""
 
 import atexit
 import functools
@@ -36,6 +36,13 @@ def _call(module: str, function: str, *arguments: str) -> None:
         print(f"flashtune: cannot attach to process {os.getpid()}: {error!r}", file=sys.stderr)
 
 
+def _load(path: str) -> Any:
+    """By its path, since this process may have no flashtune, or another."""
+    module = types.ModuleType(f"_flashtune_{os.path.basename(path)}")
+    importlib.machinery.SourceFileLoader(module.__name__, f"{_PACKAGE}/{path}.py").exec_module(module)
+    return module
+
+
 def _give_way() -> None:
     """The user's own sitecustomize takes this module's place. If there is none, `site` expects the ImportError."""
     sys.path[:] = [path for path in sys.path if path != _HERE]
@@ -44,9 +51,7 @@ def _give_way() -> None:
 
 
 if __name__ == "sitecustomize":
-    # By its path, since this process may have no flashtune, or another.
-    _importing: Any = types.ModuleType("_flashtune_importing")
-    importlib.machinery.SourceFileLoader(_importing.__name__, f"{_PACKAGE}/_importing.py").exec_module(_importing)
+    _importing = _load("_importing")
     if "FLASHTUNE_TRACE_DIR" in os.environ:
         for _module, _watch in _WATCHES.items():
             _importing.when_imported(_module, functools.partial(_call, "flashtune.trace.hooks", _watch))
@@ -57,4 +62,8 @@ if __name__ == "sitecustomize":
         _mode = os.environ.get("FLASHTUNE_RUN_FLASH_ATTN", "auto")
         _call("flashtune", "enable", _mode)
         atexit.register(_call, "flashtune.program.hint", "name_the_flag", _mode)
+    if _folder := os.environ.get("FLASHTUNE_BENCH_DIR"):
+        # The switch's own hook is the one to join, since its actions must come first.
+        _hooks = sys.modules.get("flashtune._importing", _importing)
+        _hooks.when_imported("torch", lambda: _load("program/clock").Clock(_folder).watch())
     _give_way()
