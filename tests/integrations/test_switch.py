@@ -249,3 +249,19 @@ def test_a_measurement_decides(judge, card):
     files.update(CARDS[card].device, entries, print)
     assert judge(card, Options()) is None
     assert "PyTorch was faster" in judge(card, Options(training=True))
+
+
+def test_the_verdict_holds_while_a_cache_grows(judge):
+    def measured(keys, theirs):
+        timed = entry(problem("decode", 4, 1, keys, heads=16, dim=128))
+        return replace(timed, pytorch_us=theirs, triton=installed_triton())
+
+    def verdicts(card):
+        return {judge(card, Options(), queries=1, length=keys) for keys in (1, 2, 3, 64, 512, 1000, 4096, 9000, 32768)}
+
+    assert len(verdicts("a100")) == 1
+    files.update(CARDS["h100"].device, [measured(512, 0.5), measured(4096, 1.5), measured(32768, 0.5)], print)
+    assert verdicts("h100") == {None}
+    files.update(CARDS["h100"].device, [measured(4096, 0.8)], print)
+    (reason,) = verdicts("h100")
+    assert "faster by 25% when `tune` timed decode" in reason

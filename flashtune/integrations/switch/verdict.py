@@ -2,6 +2,7 @@
 
 import functools
 import os
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -28,6 +29,7 @@ _ON_THE_CPU = "the tensors are not on a GPU"
 _TRACED = FakeTensor, FunctionalTensor
 _KNOWN = {Tensor, torch.nn.Parameter, *_TRACED}  # classes
 _MARGIN = 1.1  # by so much must PyTorch have won on another shape, for that to count against this one
+_FEW_QUERIES, _USUAL_CACHE = 16, 4096  # Calls with so few queries are judged as if they had so many keys.
 
 # Triton's interpreter stands in for a GPU in tests, where speed does not matter.
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
@@ -131,27 +133,39 @@ def problem_refusal(problem: Problem, device: Device | None) -> str:
 
 
 def _speed_refusal(calls: list[Call], device: Device, against_pytorch: bool) -> str:
-    saved = 0.0
-    for call in calls:
-        if speedup := against_pytorch and _measured_speedup(call, device):
+    saved, loss = 0.0, ""
+    for call in map(_at_a_usual_cache_length, calls):
+        speedup, source = _measured_speedup(call, device) if against_pytorch else (0.0, "")
+        if speedup:
             saved += (speedup - 1) * (2.5 if call.problem.pass_ == "backward" else 1)  # by its share of the FLOPs
+            loss = f"PyTorch was faster by {1 / speedup - 1:.0%} when `tune` timed {source}" if speedup < 1 else loss
         elif reason := _fast_refusal(call, device):
             return reason
-    return "PyTorch was faster when this shape, or the nearest one, was tuned" if saved < 0 else ""
+    return loss if saved < 0 else ""
 
 
-def _measured_speedup(call: Call, device: Device) -> float:
-    """Over PyTorch, by the stored entry that the call would take; or 0."""
+def _at_a_usual_cache_length(call: Call) -> Call:
+    """All steps over a growing cache get one verdict, so that a generation does not change kernels halfway."""
+    problem = call.problem
+    is_a_step = problem.queries == 1 or (0 < problem.queries <= _FEW_QUERIES and problem.keys > problem.queries)
+    if not is_a_step or "row_max" in call.views or problem.step:
+        return call
+    return replace(call, problem=replace(problem, keys=_USUAL_CACHE).routed(True, call.top_left, call.invariant))
+
+
+def _measured_speedup(call: Call, device: Device) -> tuple[float, str]:
+    """Over PyTorch, by the stored entry that the call would take, or else 0; and that entry's problem in words."""
     from ...runtime.dispatch import able_kernels, fitting_matches
 
-    if device.capability < 80:
-        return 0.0
-    able = [kernel.name for kernel in able_kernels(call, device)]
-    for match in fitting_matches(call.problem, device):
-        if match.entry.choice.kernel in able:
-            speedup = match.entry.pytorch_us / max(match.entry.time_us, 0.01)
-            return 1.0 if not match.exact and 1 / _MARGIN < speedup < 1 else speedup
-    return 0.0
+    if device.capability >= 80:
+        able = [kernel.name for kernel in able_kernels(call, device)]
+        for match in fitting_matches(call.problem, device):
+            if (entry := match.entry).choice.kernel in able:
+                speedup = entry.pytorch_us / max(entry.time_us, 0.01)
+                if match.exact:
+                    return speedup, str(entry.problem)
+                return 1.0 if 1 / _MARGIN < speedup < 1 else speedup, f"the nearest shape, {entry.problem}"
+    return 0.0, ""
 
 
 def _fast_refusal(call: Call, device: Device) -> str:
