@@ -149,7 +149,7 @@ def switched(monkeypatch):
 
     if HAS_GPU and torch.cuda.get_device_capability()[0] not in (8, 9, 12):
         pytest.skip("on this card the switch passes every call on")
-    monkeypatch.setattr("flashtune.integrations.switch.verdict._measured_speedup", lambda *_: 0.0)
+    monkeypatch.setattr("flashtune.integrations.switch.verdict._measured_speedup", lambda *_: (0.0, ""))
     counts.clear()
     flashtune.enable()
     yield {"device": "cuda", "dtype": torch.float16} if HAS_GPU else {"device": "cpu", "dtype": torch.float32}

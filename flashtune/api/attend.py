@@ -18,6 +18,7 @@ from .subclasses import CAUSAL_BIAS, DISTRIBUTED, kind_of, without_causal_bias
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Pass = Callable[[Tensors, Options], Tensors]
+_SEED = (3,)  # the shape of a dropout seed
 _is_alias_of = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 
@@ -78,8 +79,11 @@ def route_of(tensors: Tensors, options: Options) -> routes.Route:
     def by_name(step: Callable[[Tensors, Options], Any]) -> routes.Route:
         return lambda *inputs: step(dict(zip(names, inputs, strict=True)), options)
 
-    if casts or (options.dropout > 0 and "seed" not in tensors):
+    if casts:
         return by_name(lambda given, options: attend(_cast_and_seeded(given, options, casts), options))
+    if options.dropout > 0 and "seed" not in tensors:
+        seeded = route_of(tensors | {"seed": tensors["q"].new_empty(_SEED, dtype=torch.int32)}, options)
+        return lambda *inputs: seeded(*inputs, draw_seed(inputs[0]))
     if torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors.values()):
         if has_gradient(tensors, options):
             return autograd.recording(tensors, options)
@@ -151,7 +155,7 @@ def _cast_and_seeded(tensors: Tensors, options: Options, casts: dict[str, torch.
 
 
 def draw_seed(q: Tensor) -> Tensor:
-    return torch.randint(-(2**31), 2**31 - 1, (3,), dtype=torch.int32, device=q.device)
+    return torch.randint(-(2**31), 2**31 - 1, _SEED, dtype=torch.int32, device=q.device)
 
 
 def autocast(tensors: Tensors, options: Options) -> None:

@@ -75,6 +75,7 @@ PADDING = torch.ones(2, 1, 1, 256, dtype=torch.bool)
 PATHS = {
     "inference": (lambda: step(flashtune.scaled_dot_product_attention, *draw()), 7),
     "training": (lambda: step(flashtune.scaled_dot_product_attention, *draw(grad=True)), 15),
+    "dropout": (lambda: step(flashtune.scaled_dot_product_attention, *draw(grad=True), dropout_p=0.1), 17),
     "masked": (lambda: step(flashtune.scaled_dot_product_attention, *draw(), PADDING), 7),
     "flash-attn": (lambda: step(flashtune.flash_attn_func, *draw()), 11),
     "packed": (lambda: step(flashtune.flash_attn_varlen_func, *(x[0] for x in draw()), OFFSETS, OFFSETS, 3, 3), 16),

@@ -19,7 +19,7 @@ from flashtune.hardware.cards import CARDS
 from flashtune.integrations.switch import verdict
 from flashtune.runtime.request import Options
 from flashtune.runtime.shape_class import Layout
-from flashtune.store import files
+from flashtune.store import files, lookup
 from flashtune.store.lookup import installed_triton
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -263,5 +263,6 @@ def test_the_verdict_holds_while_a_cache_grows(judge):
     files.update(CARDS["h100"].device, [measured(512, 0.5), measured(4096, 1.5), measured(32768, 0.5)], print)
     assert verdicts("h100") == {None}
     files.update(CARDS["h100"].device, [measured(4096, 0.8)], print)
+    lookup.forget()
     (reason,) = verdicts("h100")
     assert "faster by 25% when `tune` timed decode" in reason
