@@ -22,6 +22,8 @@ _LINE = re.compile(r"^(?:(\.L_x_\d+):|\s+/\*([0-9a-f]+)\*/\s+(@\S+ )?\s*([\w.]+)
 _REGISTER = re.compile(r"[-~]?(U?)R(\d+)")
 _SPILL_SLOT = re.compile(r"\[R1(?:\+(0x[0-9a-f]+))?\]")
 _WGMMA = re.compile(r"[HQ]GMMA\.64x(\d+)x\S+ R\d+, (R\d+\S*, )?gdesc\[UR(\d+)\]")
+# A commit that ptxas cannot attach to a WGMMA becomes one that touches nothing, and only ends the group.
+_COMMIT = "HGMMA.64x8x16.F16 RZ, gdesc[URZ], RZ, !UPT, gsb0"
 _UNIFORM, _STACK = 256, 512  # sets of registers are bit masks. The uniform ones come second, and spill slots last.
 # These give the sum of their inputs: additions, moves and spills.
 _SUM = re.compile(r"(U?(MOV|IADD3)|VIADD|R2UR|CS2R|LDL|STL|IMAD\.IADD)\b|IMAD(?!\.WIDE|\.HI)\S* R\d+, RZ, RZ,")
@@ -117,7 +119,8 @@ def _parse(sass: str) -> list[Instruction]:
         operands = text.strip().split(", ")
         is_jump = opcode.startswith(("BRA", "BRX", "JM"))
         jumps = [labels[label] for label in re.findall(r"\.L_x_\d+", text)] if is_jump or "CALL" in opcode else []
-        if (is_jump and not jumps) or (("GMMA" in opcode or "gdesc" in text) and not _WGMMA.match(f"{opcode} {text}")):
+        is_mma, whole = "GMMA" in opcode or "gdesc" in text, f"{opcode} {text.strip()}"
+        if (is_jump and not jumps) or (is_mma and not _WGMMA.match(whole) and whole != _COMMIT):
             raise ValueError(f"{opcode} at 0x{address} has an unknown form")
         ends = opcode.startswith(("EXIT", "RET", "BRX", "BPT")) or (opcode == "BRA" and len(operands) == 1)
         onward = [n + 1] if (predicate or not ends) and n + 1 < len(lines) else []

@@ -29,7 +29,7 @@ CASES = [
     ("h100", "fp8", [*["hopper.forward"] * 3, "hopper.decode"]),
     ("a100", "fp8", [*["portable.forward"] * 3, "portable.decode"]),
     ("rtx4090", "mla", [*DECODE, "portable.decode", "merge"]),
-    ("h100", "dims", ["hopper.forward", *HOPPER, *HOPPER]),
+    ("h100", "dims", ["hopper.forward", *HOPPER * 3]),
     ("h100", "uneven", HOPPER + PORTABLE),
     ("rtx4090", "caches", [*DECODE, "ampere.forward", "portable.decode"]),
     ("rtx4090", "wide", AMPERE + PORTABLE * 2),

@@ -150,6 +150,14 @@ def test_operands_are_in_use_until_their_wait(left_in_flight, write, is_fault):
     assert (fault is not None) == is_fault
 
 
+def test_a_commit_of_its_own_ends_a_group_and_needs_no_descriptor():
+    """The backward pass at head dim 160 has them."""
+    commit, begun = "HGMMA.64x8x16.F16 RZ, gdesc[URZ], RZ, !UPT, gsb0", [*DESCRIPTOR, MMA.format("R4")]
+    assert fault_of(*begun, commit, WAIT.format(1), "MOV R4, RZ") is None
+    assert "overwrites" in fault_of(*begun, commit, WAIT.format(2), "MOV R4, RZ")
+    assert "unknown form" in fault_of(*begun, commit.replace("RZ, gdesc", "R8, gdesc"))
+
+
 def test_an_operand_is_followed_round_a_loop():
     loop = [".L_x_0:", "MOV R4, R40", MMA.format("R4")]
     assert "MOV at 0x0003" in fault_of(*DESCRIPTOR, *loop, "@P0 BRA `(.L_x_0)", WAIT.format(0))
