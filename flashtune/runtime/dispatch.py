@@ -25,6 +25,7 @@ from ..core.sizes import is_among
 from ..hardware.cards import INTERPRETER
 from ..hardware.cuda import cuda_device
 from ..hardware.emulation import planned_device
+from ..kernels.common.head_splits import is_starved
 from ..kernels.common.numerics import INTERPRETED
 from ..kernels.portable.append import plan_append
 from ..kernels.registry import is_stale, kernels_for
@@ -181,6 +182,7 @@ def fitting_matches(problem: Problem, device: Device) -> Iterator[Match]:
 
     An entry applies only if both problems have the same default kernel, and its kernel the same default config.
     Where those differ, as when only one problem has enough tiles to fill the card, the best configs differ too.
+    Nor does a backward pass that can do without splitting its heads speak for one that cannot.
     """
     named = {kernel.name: kernel for kernel in kernels_for(device, problem.pass_)}
     own_default = functools.cache(lambda kernel: _default(kernel, problem, device))
@@ -206,7 +208,7 @@ def _rounded(problem: Problem, device: Device) -> Problem:
 
 def _default(kernel: Kernel, problem: Problem, device: Device) -> list[Any]:
     drawbacks = [other.drawback(problem, device) for other in kernels_for(device, problem.pass_)]
-    return [*drawbacks, *kernel.configs(problem, device)[:1]]
+    return [*drawbacks, *kernel.configs(problem, device)[:1], is_starved(problem, device)]
 
 
 _stored_default = functools.lru_cache(512)(_default)

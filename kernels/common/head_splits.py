@@ -27,11 +27,22 @@ class HeadSplits(NamedTuple):
     d_v: View
 
 
+def _tiles(problem: Problem, block: int) -> int:
+    return problem.batch * problem.kv_heads * ceil_div(problem.keys, block)
+
+
 def wanted_splits(problem: Problem, device: Device, block: int) -> int:
     """Returns the fewest equal splits of a group of query heads that give the card enough tiles."""
-    tiles = problem.batch * problem.kv_heads * ceil_div(problem.keys, block)
+    tiles = _tiles(problem, block)
     even = (n for n in range(1, problem.group) if problem.group % n == 0 and n * tiles >= TILES_PER_SM * device.sms)
     return next(even, problem.group)
+
+
+def is_starved(problem: Problem, device: Device) -> bool:
+    """Whether a backward pass that kept its groups whole would leave SMs idle for much of its time."""
+    if problem.pass_ != "backward" or problem.group == 1:
+        return False
+    return 2 * _tiles(problem, 128) < 3 * device.sms
 
 
 def split_options(problem: Problem, device: Device) -> tuple[bool, ...]:

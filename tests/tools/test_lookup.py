@@ -9,9 +9,12 @@ import triton
 from support import ROOT, entry, problem
 
 from flashtune.cli.profiles import describe_profile
+from flashtune.core.kernel import Choice
 from flashtune.core.profile import Profile
 from flashtune.hardware.cards import CARDS
 from flashtune.kernels.registry import bare_code, is_stale, source_hash
+from flashtune.runtime.describe import call_of
+from flashtune.runtime.dispatch import first_candidate
 from flashtune.store import codec, files, lookup, nearest
 
 H100, H200 = CARDS["h100"].device, CARDS["h200"].device
@@ -51,6 +54,19 @@ def test_an_entry_serves_its_own_score_mod_and_prefers_its_own_mask_mod(bundle):
     files.update(H100, map(entry, stored))
     found = [match.entry.problem for match in lookup.matches(custom("score * 0.25", "key < 70"), H100)]
     assert found == [stored[1], stored[0]] and found[1].density == 0.5
+
+
+def test_a_backward_pass_with_few_tiles_borrows_no_config_that_keeps_its_groups_whole(bundle, monkeypatch):
+    monkeypatch.setattr("flashtune.kernels.common.gluon_base.INTERPRETED", False)
+
+    def splits(**sizes):
+        return first_candidate(call_of(replace(tuned, **sizes)), H200)[1].split_heads
+
+    tuned = problem(batch=1, queries=4096, heads=32, kv_heads=8, causal=True)
+    whole = Choice.from_dict("hopper.backward", {"block_q": 128, "stages": 2, "split_heads": False})
+    bundle(H200, [replace(on("3.8.0", tuned), choice=whole)])
+    assert not splits() and not splits(queries=5000, keys=5000)
+    assert splits(heads=14, kv_heads=2) and splits(batch=4, queries=1024, keys=1024, heads=71, kv_heads=1)
 
 
 def test_a_profile_keeps_an_entry_for_each_minor_release():
