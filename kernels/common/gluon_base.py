@@ -2,9 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language._core import builtin
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
 from flashtune.core.call import Call, View
@@ -16,6 +18,12 @@ from .numerics import INTERPRETED
 Smem = gl.shared_memory_descriptor
 sync_warps = getattr(gl, "barrier", None) or gl.thread_barrier  # syncs the CTA, or under warp specialisation one role
 start_copy = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared  # the name in Triton 3.6
+
+
+@builtin
+def reinterpret(buffer: Any, dtype: Any, shape: Any, layout: Any, _semantic: Any = None) -> Any:
+    method = getattr(buffer, "reinterpret", None) or buffer._reinterpret
+    return method(dtype, shape, layout, _semantic=_semantic)
 
 
 @dataclass(frozen=True)

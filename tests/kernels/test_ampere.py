@@ -5,6 +5,9 @@ import torch
 from support import assert_accurate, inputs_for, problem
 
 from flashtune.bench.run import results_of
+from flashtune.core.kernel import Choice
+from flashtune.hardware.cards import CARDS
+from flashtune.kernels.ampere.backward.plan import Backward, Config, tiling_of
 from flashtune.measure.accuracy import Checker
 from flashtune.measure.inputs import raise_scores
 from flashtune.runtime import passes
@@ -32,6 +35,32 @@ def test_every_config_meets_the_accuracy_rule(ampere_device, pass_, dim, v_dim):
     for policy in every_policy(problem(pass_, **shape), ampere_device):
         with passes.using(policy):
             assert checker.refusal(checker.flashtune_results()) is None, policy.forced
+
+
+@pytest.mark.parametrize("features", [{"window": (70, 20), "dropout": 0.2}, {"varlen": True, "softcap": 5.0}], ids=str)
+def test_d_s_may_borrow_the_buffer_of_d_out(ampere_device, features):
+    """Over several steps and heads, each of which must get its own dO back."""
+    shape = {"batch": 2, "queries": 140, "heads": 2, "kv_heads": 1, "dim": 128} | features
+    config = Config(128, 64, 8, 8)
+    assert tiling_of(problem(**shape), config).d_s_borrows
+    with passes.using(passes.Policy({"backward": Choice.of(Backward(), config)}, use_profiles=False, poison=True)):
+        assert_accurate(inputs_for(ampere_device, **shape))
+
+
+@pytest.mark.parametrize(
+    ("card", "dim", "heads", "default"),
+    [
+        ("rtx4090", 80, 16, Config(128, 64, 8, 4)),
+        ("rtx4090", 96, 16, Config(128, 64, 8, 8)),
+        ("rtx4090", 96, 1, Config(64, 64, 4, 2)),
+        ("rtx4090", 128, 16, Config(64, 64, 4, 2)),
+        ("a100", 96, 16, Config(64, 64, 4, 2)),
+    ],
+    ids=lambda value: str(value).upper(),
+)
+def test_eight_warps_replace_a_lone_program_of_four(card, dim, heads, default):
+    configs = Backward().configs(problem(queries=4096, heads=heads, dim=dim), CARDS[card].device)
+    assert configs[0] == default and Config(128, 64, 8, 8) in configs
 
 
 @pytest.mark.parametrize("split", [False, True])

@@ -48,6 +48,9 @@ class Smem:
     def permute(self, order):
         return Smem(self.data.transpose(order), self.dtype)
 
+    def reinterpret(self, dtype, shape, layout):
+        return Smem(self.data.reshape(_plain(shape)), dtype)
+
     def load(self, layout):
         return _tensor(self.data.copy(), self.dtype)
 
@@ -129,7 +132,7 @@ def install(monkeypatch):
     ampere.kernels()
     language, copies = Language(), Copies()
     replaced = {"gl": language, "async_copy": copies, "mma_v2": numerics.dot, "sync_warps": lambda: None, "tl": tl}
-    replaced["start_copy"] = copies.start
+    replaced |= {"start_copy": copies.start, "reinterpret": Smem.reinterpret}
     for module in [gluon_base, *(m for name, m in sys.modules.items() if name.startswith(ampere.__name__))]:
         for name, value in (vars(module) | {"tl": tl}).items():
             if name in replaced:

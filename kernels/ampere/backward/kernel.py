@@ -2,6 +2,9 @@
 
 The scores are transposed, [keys, queries]. If each warp holds whole rows of them, P and dS stay in registers for dV
 and dK. Otherwise they pass through shared memory, and each warp has a near-square subtile of every MMA.
+
+At head dim 128, K, V, Q and dO of such a step take 96 KiB, which is all that a consumer card has. dS then borrows the
+buffer of dO, which is free by then. The next dO can only follow dQ, so it arrives while the next P is computed.
 """
 
 from dataclasses import dataclass
@@ -44,6 +47,7 @@ class BackwardTiling(Config, Tiling):
     dim: int  # as `covered_dim` gives it
     v_dim: int
     sum_warps: int  # warps along the keys of the dK and dV accumulators
+    d_s_borrows: bool  # the buffer of dO
 
 
 class BackwardTensors(NamedTuple):
@@ -107,15 +111,18 @@ def backward_kernel(tensors: BackwardTensors, attention: Attention, schedule: Sc
     d_k = mma.accumulators(tiling.block_k, tiling.dim, tiling.sum_warps)
     d_v = mma.accumulators(tiling.block_k, tiling.v_dim, tiling.sum_warps)
     now = first_query_step(batch, blocks, first_head, tiling.block_k, tiling.block_q)
-    _fetch(tensors, tile, buffers, now, steps * 0, steps)
+    _fetch(tensors, tile, buffers, now, steps * 0, steps, tiling)
     for n in range(steps):
         following = next_query_step(batch, blocks, now, first_head, tensors.heads)
         tiles.wait_for_copies(0)
+        if tiling.d_s_borrows:
+            _fetch_rows(buffers.d_out, tensors.d_out, tile, now, n, steps)
+            tiles.commit_copies()
         if tiling.stages == 2:
-            _fetch(tensors, tile, buffers, following, n + 1, steps)
+            _fetch(tensors, tile, buffers, following, n + 1, steps, tiling)
         d_k, d_v = _add_to_dk_dv(d_k, d_v, attention, tile, buffers, now, n, tiling)
         if tiling.stages == 1:
-            _fetch(tensors, tile, buffers, following, n + 1, steps)
+            _fetch(tensors, tile, buffers, following, n + 1, steps, tiling)
         _add_to_dq(tensors, tile, buffers.d_s, now, tiling)
         now = following
     tiles.wait_for_copies(0)
@@ -133,7 +140,7 @@ def _allocate(tensors: BackwardTensors, tiling: BackwardTiling) -> Buffers:
     q = tiles.allocate_tiles(tensors.q, tiling.stages, tiling.block_q, tiling.dim)
     d_out = tiles.allocate_tiles(tensors.d_out, tiling.stages, tiling.block_q, tiling.v_dim)
     statistics = gl.allocate_shared_memory(gl.float32, SLOTS, gl.SwizzledSharedLayout(4, 1, 1, [1, 0]))
-    d_s = tiles.allocate(q[0].dtype, SCORES)
+    d_s = tiles.reuse(d_out[0].index(0), SCORES) if tiling.d_s_borrows else tiles.allocate(q[0].dtype, SCORES)
     p = d_s if tiling.key_warps == tiling.warps else tiles.allocate(d_s.dtype, SCORES)
     return Buffers(q, d_out, statistics, p, d_s)
 
@@ -149,15 +156,27 @@ def _statistics(buffers: Buffers, n: gl.tensor) -> Smem:
 
 
 @gluon.jit
+def _fetch_rows(stages: gl.tuple, tensor: Rows, tile: KeyTile, step: QueryStep, n: gl.tensor, steps: gl.tensor) -> None:
+    tiles.fetch_queries(
+        stage(stages, n), tensor, tile.sequence.q, step.head, step.block * stages[0].shape[1], n < steps
+    )
+
+
+@gluon.jit
 def _fetch(
-    tensors: BackwardTensors, tile: KeyTile, buffers: Buffers, step: QueryStep, n: gl.tensor, steps: gl.tensor
+    tensors: BackwardTensors,
+    tile: KeyTile,
+    buffers: Buffers,
+    step: QueryStep,
+    n: gl.tensor,
+    steps: gl.tensor,
+    tiling: BackwardTiling,
 ) -> None:
     """Start copying what the `n`th step needs, or zeros past the last."""
     BLOCK: gl.constexpr = tensors.by_queries.block
-    tiles.fetch_queries(stage(buffers.q, n), tensors.q, tile.sequence.q, step.head, step.block * BLOCK, n < steps)
-    tiles.fetch_queries(
-        stage(buffers.d_out, n), tensors.d_out, tile.sequence.q, step.head, step.block * BLOCK, n < steps
-    )
+    _fetch_rows(buffers.q, tensors.q, tile, step, n, steps)
+    if not tiling.d_s_borrows:
+        _fetch_rows(buffers.d_out, tensors.d_out, tile, step, n, steps)
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, 4], [2, 16], [gl.num_warps(), 1], [1, 0])
     rows, columns = indices(gl.zeros([STATISTICS, BLOCK], gl.int32, LAYOUT))
     at = tensors.scratch.statistics + _slot(tensors, tile, step) * (STATISTICS * BLOCK)
@@ -212,6 +231,8 @@ def _add_to_dk_dv(
         philox = seed_philox(attention.dropout, attention.batch, tile.sequence, now.head)
         keep = kept(philox, now.block * tiling.block_q, columns[None, :], tile.first_key, rows[:, None])
         kept_p = gl.where(keep, p, 0.0)
+    if tiling.d_s_borrows:
+        tiles.wait_for_copies(0)
     if WHOLE_ROWS:
         d_v = mma.accumulate_chunks(d_v, mma.as_operand(mma.round_pairs(kept_p, DTYPE)), d_out)
     else:
@@ -221,6 +242,8 @@ def _add_to_dk_dv(
     if attention.dropout is not None:
         d_p = gl.where(keep, with_gain(attention.dropout, d_p), 0.0)
     d_s = mma.round_pairs(p * derivative * (d_p - _for_columns(statistics, p, DELTA)), DTYPE)
+    if tiling.d_s_borrows:
+        sync_warps()  # all warps are done with dO
     buffers.d_s.store(d_s)
     if WHOLE_ROWS:
         d_k = mma.accumulate_chunks(d_k, mma.as_operand(d_s), q)

@@ -5,7 +5,7 @@ from dataclasses import asdict, replace
 from flashtune.core.call import Call
 from flashtune.core.device import Device
 from flashtune.core.kernel import Footprint, Kernel
-from flashtune.core.plan import Constant, Plan, Pointer
+from flashtune.core.plan import Constant, Plan, Pointer, ceil_div
 from flashtune.core.problem import Problem
 
 from ...common.block_lists import plan_block_lists
@@ -38,6 +38,7 @@ CONFIGS = {
     256: [
         Config(64, 64, 4, 2),
         Config(128, 64, 8, 4),
+        Config(128, 64, 8, 8),
         Config(64, 64, 4, 4),
         Config(128, 64, 8, 4, stages=2),
         Config(128, 64, 8, 8, v_in_registers=True),
@@ -46,13 +47,17 @@ CONFIGS = {
     ],
     512: [Config(64, 64, 8, 4), Config(64, 32, 8, 4), Config(32, 32, 4, 2), Config(32, 64, 8, 2)],
 }
+# Where an SM holds a single program of four warps, nothing hides its waits, and these are faster if they fit.
+EIGHT_WARPS = Config(128, 64, 8, 4), Config(128, 64, 8, 8)
 
 
 def tiling_of(problem: Problem, config: Config) -> BackwardTiling:
     dim, v_dim = covered_dim(problem.head_dim), covered_dim(problem.v_dim)
     square = squarest(config.block_k, chunk_width(max(dim, v_dim), 0), config.warps)
     sum_warps = config.warps if config.key_warps == config.warps else square
-    return BackwardTiling(**asdict(replace(config, split_heads=False)), dim=dim, v_dim=v_dim, sum_warps=sum_warps)
+    borrows = replace(config, split_heads=False) == Config(128, 64, 8, 8) and v_dim == config.block_k
+    derived = {"dim": dim, "v_dim": v_dim, "sum_warps": sum_warps, "d_s_borrows": borrows}
+    return BackwardTiling(**asdict(replace(config, split_heads=False)), **derived)  # type: ignore[arg-type]
 
 
 class Backward(Kernel):
@@ -75,14 +80,21 @@ class Backward(Kernel):
             shares_dq = squarest(config.block_q, chunk_width(dim, chunk_count(dim) - 1), config.warps)
             return bool(shares_dq) and self.footprint(problem, config).shared_bytes <= device.shared_per_block
 
+        def is_alone(config: Config) -> bool:
+            return 2 * (self.footprint(problem, config).shared_bytes + 1024) > device.shared_per_sm
+
         found = list(filter(feasible, next(configs for width, configs in CONFIGS.items() if width >= dim + v_dim)))
+        fills_the_card = problem.batch * problem.heads * ceil_div(problem.keys, 128) >= device.sms
+        if found and is_alone(found[0]) and fills_the_card:
+            # A borrowed buffer costs two more barriers, so there it is for the tuner to decide.
+            found.sort(key=lambda config: config not in EIGHT_WARPS or tiling_of(problem, config).d_s_borrows)
         return [replace(config, split_heads=split) for split in split_options(problem, device) for config in found]
 
     def footprint(self, problem: Problem, config: Config) -> Footprint:
         tiling, keys, queries, warps = tiling_of(problem, config), config.block_k, config.block_q, config.warps
         dim, v_dim, whole_rows = tiling.dim, tiling.v_dim, config.key_warps == warps
         scores = (1 if whole_rows else 2) * keys * queries
-        swept = config.stages * queries * (dim + v_dim + 2 * STATISTICS.value) + scores
+        swept = config.stages * queries * (dim + v_dim + 2 * STATISTICS.value) + scores * (not tiling.d_s_borrows)
         shared = 2 * (keys * dim + (max(keys * v_dim, swept) if config.v_in_registers else keys * v_dim + swept))
         operands = (
             operand_bytes(keys, queries, dim, config.key_warps, warps, config.k_in_registers),

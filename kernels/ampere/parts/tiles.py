@@ -10,7 +10,7 @@ from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
 from flashtune.core.call import Call
 
-from ...common.gluon_base import Smem, rows_refusal, start_copy, sync_warps
+from ...common.gluon_base import Smem, reinterpret, rows_refusal, start_copy, sync_warps
 from ...common.kv_layout import KVLayout, locate
 from ...common.numerics import round_to
 from ...common.sequences import Sequence, key_exists
@@ -59,6 +59,12 @@ def _copy_layout(columns: int, warps: int) -> gl.BlockedLayout:
 @gluon.jit
 def allocate(DTYPE: gl.constexpr, SHAPE: gl.constexpr) -> Smem:
     return gl.allocate_shared_memory(DTYPE, SHAPE, _swizzled(SHAPE[-1]))
+
+
+@gluon.jit
+def reuse(buffer: Smem, SHAPE: gl.constexpr) -> Smem:
+    """Returns the memory of `buffer` as a tile of another shape, which has as many elements."""
+    return reinterpret(buffer, buffer.dtype, SHAPE, _swizzled(SHAPE[-1]))
 
 
 @gluon.jit

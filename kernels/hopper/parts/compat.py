@@ -8,18 +8,14 @@ from triton.experimental.gluon.language._core import builtin
 from triton.experimental.gluon.language.nvidia.hopper import tma
 from triton.language.core import _aggregate
 
+from ...common.gluon_base import reinterpret as reinterpret
+
 
 @builtin
 def _reduce_add(descriptor: Any, coordinates: Any, source: Any, _semantic: Any = None) -> None:
     coordinates = _semantic._convert_to_ir_values(coordinates, require_i64=False)
     add = ir.DESCRIPTOR_REDUCE_KIND.ADD
     _semantic.builder.create_async_tma_reduce(add, descriptor.handle, coordinates, source.handle)
-
-
-@builtin
-def reinterpret(buffer: Any, dtype: Any, shape: Any, layout: Any, _semantic: Any = None) -> Any:
-    method = getattr(buffer, "reinterpret", None) or buffer._reinterpret
-    return method(dtype, shape, layout, _semantic=_semantic)
 
 
 if TYPE_CHECKING:
