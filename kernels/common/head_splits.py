@@ -3,6 +3,7 @@
 Each program then writes a partial dK and dV, and a second kernel adds those in fp32, in a fixed order.
 """
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import triton
@@ -43,6 +44,22 @@ def is_starved(problem: Problem, device: Device) -> bool:
     if problem.pass_ != "backward" or problem.group == 1:
         return False
     return 2 * _tiles(problem, 128) < 3 * device.sms
+
+
+def by_tokens(call: Call) -> Problem:
+    """A packed batch as one sequence with about as many tiles. Each of its own leaves half a tile empty."""
+    problem = call.problem
+    return replace(problem, batch=1, keys=call.views["k"].shape[1] + 64 * problem.batch) if problem.varlen else problem
+
+
+def has_hidden_shortage(call: Call, device: Device) -> bool:
+    """Whether a packed batch needs splits although its problem, which knows only the longest length, seems not to.
+
+    Under a narrow window, one head's sweep is too short to repay a program of its own.
+    """
+    if not call.problem.varlen or 0 <= call.problem.window[0] < 256:
+        return False
+    return is_starved(by_tokens(call), device) and not is_starved(call.problem, device)
 
 
 def split_options(problem: Problem, device: Device) -> tuple[bool, ...]:

@@ -22,7 +22,7 @@ from flashtune.hardware.cards import CARDS
 from flashtune.measure.ceilings import Ceilings
 from flashtune.measure.inputs import make_inputs
 from flashtune.measure.timing import Timing
-from flashtune.runtime.describe import call_of
+from flashtune.runtime.describe import call_of, input_layouts
 from flashtune.runtime.dispatch import first_candidate
 
 pytestmark = pytest.mark.usefixtures("cpu_path")
@@ -68,6 +68,17 @@ def test_every_draw_can_be_planned(card, monkeypatch):
         call, device = call_of(case.problem), CARDS[card].device
         kernel, config = first_candidate(call, device)
         assert any(launch.label for launch in kernel.plan(call, config, device).launches), case
+
+
+@pytest.mark.parametrize("card", ["h100", "a100"])
+@pytest.mark.parametrize(("tokens", "is_split"), [(8192, True), (60_000, False)])
+def test_a_packed_batch_splits_its_heads_by_the_tokens_that_it_really_has(card, tokens, is_split, monkeypatch):
+    monkeypatch.setattr("flashtune.kernels.common.gluon_base.INTERPRETED", False)
+    wanted = problem(batch=60, queries=1024, heads=8, kv_heads=1, dim=128, causal=True, varlen=True)
+    call, device = call_of(wanted, input_layouts(wanted, (tokens, tokens))), CARDS[card].device
+    kernel, config = first_candidate(call, device)
+    assert not config.split_heads
+    assert any("sum_heads" in launch.name for launch in kernel.plan(call, config, device).launches) == is_split
 
 
 def test_the_draws_reach_every_dense_attention_function_and_are_right_through_it():
@@ -149,14 +160,14 @@ def made_up_times(monkeypatch):
 
 
 def test_the_report_lists_the_worst_first(made_up_times, capsys):
-    bench(["sweep"], seed=5, count=3, as_json=True)
+    bench(suites=["sweep"], seed=5, count=3, as_json=True)
     report, drawn = json.loads(capsys.readouterr().out), sweep(5, 4)
     assert report["sweep"] == {"seed": 5, "count": 3}
     assert [(case["case"], case["speedup"]) for case in report["cases"]] == [
         (str(drawn[number]), speedup) for number, speedup in ((2, 0.7), (0, 1.5), (1, None))
     ]
     with pytest.raises(FlashtuneError, match="failed or broke the accuracy rule"):
-        bench(["sweep"], seed=5, count=4)
+        bench(suites=["sweep"], seed=5, count=4)
     shown = capsys.readouterr().out
     assert sorted(range(4), key=lambda number: shown.index(drawn[number].title)) == [3, 2, 0, 1]
     assert "4 problems of seed 5" in shown and "tuned FAILED (crashed)" in shown

@@ -12,7 +12,14 @@ from ...common.block_lists import plan_block_lists
 from ...common.block_map import varies_by_head
 from ...common.finite_keys import plan_finite_keys
 from ...common.gluon_base import common_refusal
-from ...common.head_splits import plan_head_splits, plan_head_sums, split_options, wanted_splits
+from ...common.head_splits import (
+    by_tokens,
+    has_hidden_shortage,
+    plan_head_splits,
+    plan_head_sums,
+    split_options,
+    wanted_splits,
+)
 from ...common.kv_layout import kv_argument
 from ...common.prepare import STATISTICS, Scratch, plan_prepare
 from ...common.scheduler import schedule_argument
@@ -118,7 +125,8 @@ class Backward(Kernel):
         scratch = Scratch(statistics, None, sums, *map(Constant, (tiling.dim, 0, False)))
         plan_prepare(plan, call, attention, scratch, by_queries, pdl=False)
 
-        splits = wanted_splits(problem, device, config.block_k) if config.split_heads else 1
+        is_split = config.split_heads or has_hidden_shortage(call, device)
+        splits = wanted_splits(by_tokens(call), device, config.block_k) if is_split else 1
         if varies_by_head(call):
             splits = problem.group
         split, heads = plan_head_splits(plan, call, splits, "float32"), problem.group // splits

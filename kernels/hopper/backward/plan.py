@@ -16,7 +16,7 @@ from ...common.block_lists import plan_block_lists
 from ...common.block_map import varies_by_head
 from ...common.finite_keys import plan_finite_keys
 from ...common.gluon_base import common_refusal
-from ...common.head_splits import HeadSplits, plan_head_splits, plan_head_sums, split_options
+from ...common.head_splits import HeadSplits, has_hidden_shortage, plan_head_splits, plan_head_sums, split_options
 from ...common.prepare import STATISTICS, Scratch, plan_prepare
 from ...common.scheduler import Schedule, schedule_argument
 from ...common.survey import plan_survey
@@ -127,7 +127,7 @@ class Backward(Kernel):
         cleared = Pointer(sums, aligned=True) if wide or not tiling.counted else None
         layout = map(Constant, (tiling.dim, COUNTERS.value, True))
         scratch = Scratch(Pointer(statistics, aligned=True), counters, cleared, *layout)
-        splits = problem.group if config.split_heads or varies_by_head(call) else 1
+        splits = problem.group if config.split_heads or varies_by_head(call) or has_hidden_shortage(call, device) else 1
         split = plan_head_splits(plan, call, splits, problem.dtype)
         tensors = _tensors(call, tiling, by_queries, statistics, sums, counters, split)
         swept = _swept_bytes(problem) * tensors.heads
