@@ -1,0 +1,121 @@
+"""The host side of top-k attention's forward pass: its configs and its launches."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import islice
+
+from flashtune.core.call import Call
+from flashtune.core.device import Device
+from flashtune.core.kernel import Footprint, Kernel
+from flashtune.core.plan import Constant, Plan, Pointer, ceil_div, padded_dim
+from flashtune.core.problem import Problem
+
+from ...common.softmax import statistics_argument
+from ...common.tensors import rows_argument
+from ..budget import fits
+from .chunks import tile_columns
+from .forward import Splits, combine_kernel, forward_kernel
+from .lists import MOST_MEMBERS
+from .query_tiles import operands_argument, plan_tiling, tile_count, tile_shape
+from .work import gathering_us, listing_bytes, union_share, units_in_sight
+
+_FEWEST_STEPS = 2  # of a split
+_MOST_SPLITS = 32
+_COMBINED_ROWS = 4
+
+
+@dataclass(frozen=True)
+class Config:
+    strategy: str  # "gather" or "union"
+    block_q: int  # rows, each of which is one head of one query
+    block_k: int
+    warps: int
+    stages: int
+    swap_ab: bool = False
+
+
+SMALLEST = Config("gather", 16, 16, 8, 1)
+
+
+def query_tiles(problem: Problem, device: Device) -> Iterator[tuple[str, int, int]]:
+    """The strategy, rows and warps of each tile of queries that is worth a try, in either pass."""
+    dim, v_dim = tile_columns(problem)
+    held = dim if problem.pass_ == "backward" else v_dim
+    if problem.dtype == "float32":
+        most = 32 if max(dim, v_dim) <= 128 else 16
+    elif device.capability // 10 in (9, 10):
+        most = 128 if held <= 256 else 64
+    else:  # `mma.sync` also needs Q in registers
+        most = 128 if held <= 128 else 64 if held <= 256 else 16
+
+    def warps(rows: int) -> int:
+        return 8 if rows == 128 or rows * held > 64 * 256 else 4
+
+    gathered = min(padded_dim(problem.group), most)
+    yield "gather", gathered, warps(gathered)
+    for rows in dict.fromkeys(min(rows, most, padded_dim(MOST_MEMBERS * problem.group)) for rows in (128, 64)):
+        if rows >= 2 * problem.group and problem.queries > 1:
+            yield "union", rows, warps(rows)
+
+
+def sweep_footprint(problem: Problem, config: Config, flops_of_a_pair: int, held_columns: int) -> Footprint:
+    """Of a tile of queries that keeps `held_columns` of each row in shared memory, and sweeps its keys."""
+    dim, v_dim = tile_columns(problem)
+    key_bytes = (dim + v_dim * (not problem.k_is_v)) * problem.item_bytes
+    queries, _ = tile_shape(problem, config.strategy, config.block_q)
+    swept = units_in_sight(problem) * union_share(problem, queries) * problem.topk_block + config.block_k
+    keys = tile_count(problem, config.strategy, config.block_q) * swept
+    held = config.block_q * (held_columns + config.block_k) * problem.item_bytes
+    shared = held + max(config.stages - 1, 1) * config.block_k * key_bytes  # one stage waits for the indices
+    # Two warp groups that share 64 rows both compute all their scores.
+    share = 0.3 if config.block_q < 64 else 0.35 if config.block_q < 16 * config.warps else 0.55
+    share *= config.block_k / (config.block_k + 8)
+    moved = keys * key_bytes + (listing_bytes(problem) if queries > 1 else 0)
+    sizes = config.block_q, config.block_k, config.warps, config.stages
+    return Footprint(*sizes, shared, share, flops=keys * config.block_q * flops_of_a_pair, l2_bytes=moved)
+
+
+class Forward(Kernel):
+    family, pass_ = "portable", "topk_forward"
+
+    def configs(self, problem: Problem, device: Device) -> list[Config]:
+        def feasible(config: Config) -> bool:
+            accumulators = config.block_q * (tile_columns(problem)[1] + 1.25 * config.block_k)
+            return fits(problem, device, self.footprint(problem, config), accumulators)
+
+        found: list[Config] = []
+        for strategy, rows, warps in query_tiles(problem, device):
+            blocks = (32, 16) if problem.dtype == "float32" else (64, 128, 32, 16)
+            plain = [*islice(filter(feasible, (Config(strategy, rows, keys, warps, 3) for keys in blocks)), 2)]
+            swaps = device.capability // 10 == 9 and rows < 64
+            found += [replace(config, swap_ab=True) for config in plain if swaps and config.block_k >= 64] + plain
+        firsts = {(config.strategy, config.block_q): config for config in reversed(found)}
+        times = {tile: gathering_us(problem, self.footprint(problem, one), device) for tile, one in firsts.items()}
+        return [*sorted(found, key=lambda config: times[config.strategy, config.block_q]), SMALLEST]
+
+    def footprint(self, problem: Problem, config: Config) -> Footprint:
+        dim, v_dim = tile_columns(problem)
+        return sweep_footprint(problem, config, 2 * (dim + v_dim), dim)
+
+    def plan(self, call: Call, config: Config, device: Device) -> Plan:
+        problem, plan = call.problem, Plan()
+        operands, tiles = operands_argument(call, plan), tile_count(problem, config.strategy, config.block_q)
+        tiling = plan_tiling(plan, problem, operands, config.strategy, config.block_q, config.block_k)
+        resident = min(max(device.shared_per_sm // (self.footprint(problem, config).shared_bytes + 2048), 1), 2)
+        steps = ceil_div(problem.topk * problem.topk_block, config.block_k)
+        count = 1 if call.invariant else min(resident * device.sms // tiles, steps // _FEWEST_STEPS, _MOST_SPLITS)
+        splits = _plan_splits(plan, problem, count) if count > 1 else None
+        results = rows_argument(call.views["out"]), statistics_argument(call)
+        options = {"warps": config.warps, "stages": config.stages, "label": problem.label}
+        arguments = operands, tiling, *results, splits, Constant(config.swap_ab)
+        plan.add(forward_kernel, tiles * max(count, 1), *arguments, **options)
+        if splits:
+            programs = problem.batch * ceil_div(problem.queries * problem.heads, _COMBINED_ROWS)
+            plan.add(combine_kernel, programs, *results, operands.attention, splits, Constant(_COMBINED_ROWS))
+        return plan
+
+
+def _plan_splits(plan: Plan, problem: Problem, count: int) -> Splits:
+    rows = problem.batch * count, problem.queries, problem.heads
+    out = rows_argument(plan.scratch("float32", *rows, problem.v_dim))
+    return Splits(out, Pointer(plan.scratch("float32", *rows)), Pointer(plan.scratch("float32", *rows)), count)

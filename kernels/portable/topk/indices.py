@@ -1,0 +1,47 @@
+"""The caller's indices. Every one is checked here, so that no value can send a kernel out of bounds.
+
+An index names a *unit*: `block_size` keys in a row, or a single key.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from flashtune.core.call import Call
+from flashtune.core.plan import Constant, ceil_div
+
+from ...common.sequences import Batch
+from ...common.tensors import Rows, mask_argument
+
+
+class Indices(NamedTuple):
+    rows: Rows  # (batch, queries, KV heads or 1, topk)
+    heads: tl.tensor  # the size of that third axis
+    topk: tl.tensor
+    units: tl.tensor
+    block_size: tl.constexpr
+
+
+def indices_argument(call: Call) -> Indices:
+    problem, view = call.problem, call.views["indices"]
+    units = ceil_div(problem.keys, problem.topk_block)
+    return Indices(mask_argument(view), view.shape[2], problem.topk, units, Constant(problem.topk_block))
+
+
+@triton.jit
+def position_of(batch: Batch, query: tl.tensor) -> tl.tensor:
+    """The last key that a query may see under the causal mask."""
+    return query + (batch.keys - batch.queries)
+
+
+@triton.jit
+def load_units(
+    indices: Indices, batch: Batch, row: tl.tensor, places: tl.tensor, wanted: tl.tensor, query: tl.tensor
+) -> tl.tensor:
+    """Reads `places` of the row of indices at address `row`. Gives -1 for one that shows the query no key."""
+    given = tl.load(row + places.to(tl.int64) * indices.rows.column, wanted, -1)
+    is_valid, units = (given >= 0) & (given < indices.units), given.to(tl.int32)
+    if batch.window_right is not None:
+        is_valid &= tl.where(is_valid, units, 0) * indices.block_size <= position_of(batch, query)
+    return tl.where(is_valid, units, -1)
