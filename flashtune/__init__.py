@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from .api.flex import flex_attention
     from .api.merge import merge_attention
     from .api.sdpa import scaled_dot_product_attention
+    from .api.topk import topk_attention, topk_indices
     from .explanation import explain
     from .integrations.switch import disable, enable, stats
 
@@ -39,6 +40,8 @@ __all__ = [
     "merge_attention",
     "scaled_dot_product_attention",
     "stats",
+    "topk_attention",
+    "topk_indices",
 ]
 _HOMES = {
     **dict.fromkeys(__all__, "api.flash_attn"),
@@ -47,6 +50,7 @@ _HOMES = {
     "flex_attention": "api.flex",
     "merge_attention": "api.merge",
     "scaled_dot_product_attention": "api.sdpa",
+    **dict.fromkeys(("topk_attention", "topk_indices"), "api.topk"),
 }
 
 

@@ -11,6 +11,7 @@ from .api.flash_attn import flash_attn_func
 from .api.sdpa import scaled_dot_product_attention
 from .integrations.switch.sdpa import judge
 from .intercept import sdpa as hook
+from .ops import topk
 from .ops.operators import APPEND, ATTENTION, FLEX_ATTENTION
 from .runtime import passes
 from .runtime.describe import calls_of, problem_of
@@ -77,7 +78,7 @@ def explain(*args: Any, **kwargs: Any) -> Explanation:
     device, policy, explained = device_of(q.device), passes.active, {}
     options = for_backward(options, [name for name, tensor in tensors.items() if tensor.requires_grad])
     for call in calls_of(tensors, options, policy.forced_pass(options)):
-        selection = select(call, device, policy.forced.get(call.problem.pass_), policy.use_profiles)
+        selection = select(call, device, policy.forced.get(call.problem.operation), policy.use_profiles)
         explained[call.problem.pass_] = PassExplanation(str(call.problem), **selection.described())
     return Explanation(device.name, explained)
 
@@ -93,6 +94,9 @@ class _Interceptor(TorchDispatchMode):
         for operator in (ATTENTION, FLEX_ATTENTION):
             if func is operator.overload:
                 raise _Reached(operator.unflatten(args))
+        for overload, request in ((topk.ATTENTION, topk.attention_request), (topk.INDEXER, topk.indexer_request)):
+            if func is overload:
+                raise _Reached(request(*args))
         if func is APPEND.overload:
             return APPEND.fake(*args)
         if func.overloadpacket is torch.ops.aten.randint:

@@ -1,6 +1,7 @@
 """Errors and warnings that are meant for the user's eyes."""
 
 import warnings
+from typing import NamedTuple
 
 
 class FlashtuneError(RuntimeError):
@@ -17,6 +18,13 @@ class HostError(FlashtuneError):
 
 class FlashtuneWarning(UserWarning):
     """Something was passed over, and the results are still right."""
+
+
+class Violation(NamedTuple):
+    """A rule that a problem breaks."""
+
+    field: str  # of `Problem`: the one to change
+    message: str
 
 
 _said: set[str] = set()

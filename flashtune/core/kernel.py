@@ -21,13 +21,15 @@ class Footprint(NamedTuple):
     programs_per_sm: int = 1  # when decoding
     operand_bytes: float = 0.0  # that pass between shared memory and registers in a step, where the layouts are known
     registers: int = 255  # of a thread
+    flops: float = 0.0  # this and the next are of the whole call, for a kernel whose work depends on its config
+    l2_bytes: float = 0.0
 
 
 class Kernel(ABC):
     """One pass of one family. Its configs are frozen dataclasses of ints, bools and strings."""
 
     family: ClassVar[str]
-    pass_: ClassVar[str]
+    pass_: ClassVar[str]  # a problem's `operation`
 
     @property
     def name(self) -> str:

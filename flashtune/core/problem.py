@@ -6,9 +6,10 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import pairwise
 from math import inf
-from typing import NamedTuple
 
 from ..formulas.text import fingerprint, formula_refusal
+from . import topk_rules
+from .errors import Violation
 from .prefixes import Prefixes, prefixes_text, shared_pages
 from .score_terms import MASK, SCORE_TERMS, ScoreTerm
 
@@ -24,13 +25,6 @@ UNKNOWN_FUNCTION = "?"  # in place of a formula, for a function that PyTorch ran
 Step = tuple[tuple[int, int, int], ...]  # (count, queries, keys) for each kind of sequence in a serving step
 _SHORT_DTYPES = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32", "float64": "fp64"}
 _SIZES = ("batch", "heads", "kv_heads", "queries", "keys", "head_dim", "v_dim")
-
-
-class Violation(NamedTuple):
-    """A rule that a problem breaks."""
-
-    field: str  # of `Problem`: the one to change
-    message: str
 
 
 @dataclass(frozen=True)
@@ -66,6 +60,25 @@ class Problem:
     draft: bool = False  # a mask among the last keys, for a tree of speculative tokens
     step: Step = ()  # the lengths to measure a paged, packed batch with. A call cannot know them either.
     shared: Prefixes = ()  # likewise, the prefixes whose pages its sequences share
+    topk: int = 0  # the indices of a query, each of which names `topk_block` keys; 0 is dense attention
+    topk_block: int = 1
+    topk_per_head: bool = False  # each KV head has its own indices, or each head of an indexer
+    k_is_v: bool = False  # with `topk`: V is K, or its first columns
+    overlap: float = field(default=0.0, compare=False)  # the share of its indices that a query's neighbours have too
+    indexer: bool = False  # it picks the indices, and does not attend
+    compress_ratio: int = 1  # this and the next are as in `topk_indices`
+    local_blocks: int = 0
+
+    @property
+    def operation(self) -> str:
+        """What a kernel must be written for: the pass, unless the problem has top-k indices."""
+        return "indexer" if self.indexer else f"topk_{self.pass_}" if self.topk else self.pass_
+
+    @property
+    def first_position(self) -> int:
+        """Where query 0 stands, in tokens. Compressed keys may have left out the last few tokens."""
+        whole = self.compress_ratio > 1 and self.keys == self.queries // self.compress_ratio
+        return 0 if whole else self.keys * self.compress_ratio - self.queries
 
     @property
     def group(self) -> int:
@@ -138,6 +151,8 @@ class Problem:
     @property
     def visible_pairs(self) -> float:
         """The area of one head's visible scores. A causal square counts as exactly half, as is the custom."""
+        if self.topk:
+            return topk_rules.scored_pairs(self)
         left, right = self.window_size
         diagonal = self.keys - self.queries
 
@@ -154,7 +169,7 @@ class Problem:
     def flops(self) -> float:
         if self.step:
             return self.useful_work(self.lengths)[0]
-        forward = 2 * self.batch * self.heads * self.visible_pairs * (self.head_dim + self.v_dim)
+        forward = 2 * self.batch * self.heads * self.visible_pairs * (self.head_dim + self.v_dim * (not self.indexer))
         return 2.5 * forward if self.pass_ == "backward" else forward
 
     @property
@@ -164,6 +179,8 @@ class Problem:
             return int(self.useful_work(self.lengths or [(self.queries, self.keys)] * self.batch)[1])
         left = self.window[0]
         keys = self.keys if left < 0 else min(self.keys, left + self.queries)
+        if self.topk and not self.indexer:
+            keys = min(keys, self.queries * self.topk * self.topk_block)
         of_a_query = self.head_dim * (1 if self.fp8_queries else self.item_bytes) + self.v_dim * self.item_bytes
         once = self.queries * self.heads * of_a_query + keys * self._key_bytes
         return self.batch * once * (2 if self.pass_ == "backward" else 1)
@@ -171,7 +188,7 @@ class Problem:
     @property
     def _key_bytes(self) -> int:
         """Of one position in K and V."""
-        return self.kv_heads * (self.head_dim + self.v_dim * (not self.is_latent)) * self.kv_item_bytes
+        return self.kv_heads * (self.head_dim + self.v_dim * (not (self.is_latent or self.k_is_v))) * self.kv_item_bytes
 
     def _repeated_keys(self, lengths: list[tuple[int, int]]) -> int:
         """The keys that a sequence sees in pages which another has read already."""
@@ -213,6 +230,10 @@ class Problem:
             "fp8-queries": self.fp8_queries,
             "draft": self.draft,
             "deterministic": self.deterministic,
+            "topk": self.topk > 0,
+            "per-head": self.topk_per_head,
+            "k-is-v": self.k_is_v and not self.indexer,
+            "indexer": self.indexer,
         }
         return tuple(name for name, is_on in on.items() if is_on)
 
@@ -228,6 +249,8 @@ class Problem:
         Decoding is for so few queries that the keys must be split, or the heads packed, to fill a card. If results
         must be `invariant` with the batch, only a sequence's own queries may decide that.
         """
+        if self.topk:
+            return self.in_pass("backward" if self.pass_ == "backward" else "forward")
         few_rows = self.queries <= 16 or self.queries * self.heads <= 128 * self.kv_heads
         few_tiles = self.batch * self.heads * self.queries <= 48 * 128 and self.keys >= 2048
         decodes = self.keys >= 4 * self.queries and (few_rows or few_tiles)
@@ -267,12 +290,13 @@ class Problem:
         for name in _SIZES:
             if getattr(self, name) < 1:
                 return f"{name} is {getattr(self, name)}; expected a number from 1 to 2^31 - 1"
-        violation = self.violation(on_gpu=True)
+        violation = self.violation(on_gpu=True) or topk_rules.stray_setting(self)
         return violation.message if violation else None
 
     def violation(self, on_gpu: bool) -> Violation | None:
         """The first rule that it breaks. The CPU path has none of the kernels' limits of size."""
-        return self._of_sizes(on_gpu) or self._of_numbers() or self._of_caches() or self._of_functions()
+        found = self._of_sizes(on_gpu) or self._of_numbers() or self._of_caches() or self._of_functions()
+        return found or (topk_rules.violation(self) if self.topk else None)
 
     def _of_sizes(self, on_gpu: bool) -> Violation | None:
         if self.heads != self.kv_heads and (self.kv_heads == 0 or self.heads % self.kv_heads != 0):
@@ -289,7 +313,7 @@ class Problem:
     def _is_mla_decode(self) -> bool:
         is_plain = self.mask == "none" and not (self.score_mod or self.mask_mod)
         has_cache = self.page_size > 0 or not (self.varlen or self.fp8_queries)
-        return self.is_latent and self.pass_ == "decode" and is_plain and has_cache
+        return self.is_latent and (self.pass_ == "decode" or self.topk > 0) and is_plain and has_cache
 
     def _of_numbers(self) -> Violation | None:
         if not 0 <= self.dropout < 1:
@@ -377,6 +401,7 @@ class Problem:
             "score-mod": f"score={fingerprint(self.score_mod)}",
             "mask-mod": f"mask={fingerprint(self.mask_mod)}",
         }
+        valued["topk"] = topk_rules.text(self)
         features = (valued.get(name, name) for name in self.features if dtype != "fp8" or "fp8" not in name)
         step = [f"step={step_text(self.step).replace(' ', '')}"] if self.step else []
         step += [f"shared={prefixes_text(self.shared).replace(' ', '')}"] if self.shared else []

@@ -10,6 +10,7 @@ from ..api.attend import draw_seed
 from ..runtime.request import output_dtype
 from .inputs import Inputs
 from .reference import reference
+from .topk import indexer_refusal
 
 _LARGE_SCORES = 2**28
 _STATISTICS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -82,3 +83,20 @@ class Checker:
                 if not found <= allowed:
                     return f"{name}: {label} error {found:.3g}, where {allowed:.3g} is allowed"
         return None
+
+
+class IndexChecker:
+    """What `Checker` is for attention. An indexer's result is called `out`."""
+
+    def __init__(self, inputs: Inputs) -> None:
+        self._inputs = inputs
+
+    def flashtune_results(self) -> dict[str, Tensor]:
+        return {"out": self._inputs.run()}
+
+    def refusal(self, results: dict[str, Tensor], skip: tuple[str, ...] = ()) -> str | None:
+        return indexer_refusal(self._inputs.problem, self._inputs.tensors, results["out"])
+
+
+def checker_for(inputs: Inputs) -> Checker | IndexChecker:
+    return IndexChecker(inputs) if inputs.problem.indexer else Checker(inputs)

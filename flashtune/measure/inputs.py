@@ -13,11 +13,13 @@ from torch import Tensor
 
 from ..api.flash_attn import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
 from ..api.flex import attend_under_mask, flex_attention
+from ..api.topk import topk_attention, topk_indices
 from ..core.prefixes import shared_pages
 from ..core.problem import FP8, Problem
 from ..runtime.describe import block_density, input_layouts
 from ..runtime.request import BLOCK_LISTS, FUNCTION_INPUTS
 from .functions import Functions, Mod, block_lists, functions_of, stand_in
+from .topk import random_indices
 
 
 @dataclass
@@ -38,7 +40,8 @@ class Inputs:
 
     @property
     def leaves(self) -> dict[str, Tensor]:
-        return {name: tensor for name, tensor in self.tensors.items() if tensor.requires_grad}
+        derived = "v" if self.problem.k_is_v else None  # Its gradient is part of K's.
+        return {name: tensor for name, tensor in self.tensors.items() if tensor.requires_grad and name != derived}
 
     @property
     def density(self) -> float:
@@ -66,6 +69,8 @@ class Inputs:
     def public_call(self) -> tuple[Callable[..., Any], list[Tensor], dict[str, Any]]:
         problem, named = self.problem, {n: tensor for n, tensor in self.tensors.items() if n not in FUNCTION_INPUTS}
         positional = [named.pop(name) for name in "qkv"]
+        if problem.topk:
+            return self._topk_call(positional, named | self.extra)
         if self.functions.score_mod or "kv_indices" in self.tensors:
             functions = {"score_mod": self.mods[0], "block_mask": self.block_mask()}
             return _flex_attention, positional, functions | self.extra
@@ -82,6 +87,16 @@ class Inputs:
             keywords |= {"max_seqlen_q": problem.queries, "max_seqlen_k": problem.keys}
             keywords |= {"seqused_k": keywords.pop("cache_seqlens", None), "cu_seqlens_k": named.get("cu_seqlens_k")}
         return flash_attn_varlen_func if problem.varlen else flash_attn_func, positional, keywords
+
+    def _topk_call(self, qkv: list[Tensor], named: dict[str, Any]) -> tuple[Callable[..., Any], list[Any], Any]:
+        problem, (q, k, v) = self.problem, qkv
+        named |= {"causal": problem.causal, "block_size": problem.topk_block}
+        if problem.indexer:
+            named |= {"compress_ratio": problem.compress_ratio, "local_blocks": problem.local_blocks}
+            return topk_indices, [q, k[:, :, 0], named.pop("weights", None), problem.topk], named
+        if problem.k_is_v:
+            v = k if problem.head_dim == problem.v_dim else k[..., : problem.v_dim]
+        return topk_attention, [q, k, v], named | {"deterministic": problem.deterministic}
 
     def run(self, **more: Any) -> Any:
         function, positional, keywords = self.public_call()
@@ -182,6 +197,8 @@ def make_inputs(
         if name == "block_table":
             table = torch.randperm(prod(shape), generator=generator, device=device).int().view(shape)
             return _with_shared_pages(table, problem, list(zip(q_lengths, k_lengths, strict=True)))
+        if name == "indices":
+            return random_indices(problem, shape, generator)
         if name == "draft_mask":
             return _random_trees(batch, problem.queries, generator)
         if dtype == "bool":  # a key mask

@@ -10,6 +10,7 @@ from ..core.score_terms import MASK, SCORE_TERMS
 from ..runtime.request import FUNCTION_INPUTS
 from .functions import listed_scores
 from .inputs import Inputs
+from .topk import named_keys
 
 _Slices = tuple[slice, ...]
 _SCORES_IN_A_BLOCK = 2**26
@@ -30,7 +31,8 @@ def dropout_keeps(seed: list[int], flat_head: Tensor, query: Tensor, key: Tensor
 def _blocks(inputs: Inputs, tensors: dict[str, Tensor]) -> Iterator[tuple[_Slices, _Slices, list[Tensor]]]:
     """Some queries of sequences of equal lengths: their place in the output and in the scores, and their Q, K and V."""
     problem, (q, k, v) = inputs.problem, (tensors[name] for name in "qkv")
-    alone = problem.varlen or inputs.cached
+    v = k[..., : problem.v_dim] if problem.k_is_v else v
+    alone = problem.varlen or inputs.cached or problem.topk > 0
     together = 1 if alone else max(1, _SCORES_IN_A_BLOCK // max(problem.heads * problem.queries * problem.keys, 1))
     q_start = k_start = 0
     for first in range(0, problem.batch, together):
@@ -70,6 +72,8 @@ def _attend(
     visible = (distance <= right) | (right < 0)
     if "cache_leftpad" in tensors:
         visible = visible & (key >= tensors["cache_leftpad"][numbers])
+    if problem.topk:
+        visible = visible & named_keys(problem, tensors["indices"][at[0], at[2]])
     if problem.draft:
         draft = tensors["draft_mask"].expand(problem.batch, problem.queries, problem.queries)[numbers, None]
         seen = torch.cat([draft.new_ones(*draft.shape[:3], len(key)), draft], 3)[..., problem.queries :]

@@ -139,6 +139,8 @@ def _check_rules(expect: _Expect, problem: Problem) -> None:
         problem = replace(problem, pass_="backward")
     elif (options.cached or "block_table" in tensors) and not options.dropout:
         problem = replace(problem, pass_="decode")
+    if options.topk:  # It takes MLA's latent in any pass. Its other rules come later.
+        problem = replace(problem, topk=1)
     if options.sdpa and options.dropout == 1:  # PyTorch's function, unlike flash-attn's, may drop everything.
         problem = replace(problem, dropout=0.0)
     if (violation := problem.violation(tensors["q"].is_cuda)) is None:
@@ -147,7 +149,7 @@ def _check_rules(expect: _Expect, problem: Problem) -> None:
     if field == "kv_heads":
         expect.shape("k", False, f"a number of heads that divides the {problem.heads} of {expect.name('q')}")
     if field in ("head_dim", "v_dim"):
-        dims = f"a head dim from 1 to {MAX_HEAD_DIM}, or over a cache 576 with a V dim of 512"
+        dims = f"a head dim from 1 to {MAX_HEAD_DIM}, or over a cache or with indices 576 with a V dim of 512"
         expect.shape("q" if field == "head_dim" else "v", False, dims)
     if field == "dtype":
         raise TypeError(f"{expect.name('q')} has dtype {tensors['q'].dtype}, but {message}")

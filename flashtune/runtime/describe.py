@@ -18,12 +18,14 @@ from .request import (
     BLOCK_LISTS,
     OPERANDS,
     SCORE_TENSORS,
+    TOPK_INPUTS,
     Options,
     Tensors,
     dtype_name,
     has_gradient,
     output_dtype,
 )
+from .topk import as_rows, check_topk, indexer_result, topk_inputs, topk_of
 
 Layouts = dict[str, View]  # whole buffers, with their axes as the caller has them
 
@@ -36,7 +38,7 @@ def problem_of(tensors: Tensors, options: Options, pass_: str | None = None) -> 
     causal = options.causal or options.right == 0
     left, right = (min(max(size, -1), _WIDEST_WINDOW) for size in (options.left, options.right))
     problem = replace(
-        check(tensors, options),
+        check_topk(tensors, options, options.topk) if options.topk else check(tensors, options),
         pass_=pass_ or "forward",
         causal=causal,
         window=(left, -1 if causal else right),
@@ -132,9 +134,9 @@ def input_layouts(problem: Problem, tokens: tuple[int, int] | None = None) -> La
         found["sinks"] = "float32", (problem.heads,)
     if problem.dropout:
         found["seed"] = "int32", (3,)
-    found |= _of_functions(problem)
+    found |= topk_inputs(problem) if problem.topk else _of_functions(problem)
     layouts = {name: View.dense(name, dtype, shape) for name, (dtype, shape) in found.items()}
-    return _with_values_in_keys(layouts) if problem.is_latent else layouts
+    return _with_values_in_keys(layouts) if (problem.k_is_v if problem.topk else problem.is_latent) else layouts
 
 
 def _of_functions(problem: Problem) -> dict[str, tuple[str, tuple[int, ...]]]:
@@ -167,8 +169,11 @@ def result_layouts(pass_: str, inputs: Mapping[str, Any], options: Options) -> L
 
     if pass_ == "append":
         results = [rows("rotated_q", q)] if "rotary_cos" in inputs else []
+    elif options.topk and options.topk.picks:
+        results = [indexer_result(q, "weights" in inputs, options.topk.picks)]
     elif pass_ == "backward":  # a packed input gets one packed gradient, so that autograd has nothing to concatenate
-        results = [rows(f"d_{name}", inputs[name].shape) for name in "qkv" if name in inputs]
+        names = "qk" if options.topk and options.topk.is_joint else "qkv"
+        results = [rows(f"d_{name}", inputs[name].shape) for name in names if name in inputs]
         results.append(View.dense("delta", wide, per_row))
         if options.mask_gradient:
             mask = inputs["attn_mask"]
@@ -189,6 +194,8 @@ def result_layouts(pass_: str, inputs: Mapping[str, Any], options: Options) -> L
 def call_of(problem: Problem, inputs: Layouts | None = None, options: Options = _DEFAULTS) -> Call:
     """The call that kernels plan for. It needs no tensors: by default the inputs are those of `input_layouts`."""
     buffers = input_layouts(problem) if inputs is None else inputs
+    if problem.topk and not options.topk:
+        options = options._replace(topk=topk_of(problem))
     if problem.pass_ == "backward" and "d_out" not in buffers:
         saved = result_layouts("forward", buffers, options._replace(training=True, wants_lse=False))
         buffers = buffers | saved | {"d_out": saved["out"]._replace(buffer="d_out")}
@@ -215,6 +222,8 @@ def _kernel_views(name: str, whole: View, buffers: Layouts, problem: Problem, op
     prefix, operand = name.removesuffix(stem), OPERANDS[stem]
     if stem == "statistics":
         return {"row_max": whole.select(0, 0), "log_sum": whole.select(0, 1)}
+    if stem in TOPK_INPUTS:
+        return {name: as_rows(name, whole)}
     if operand.fit is not None:
         shape = tuple(getattr(problem, axis) for axis in ("batch", *(a for a in operand.axes if a != "batch")))
         if stem == MASK.argument:  # its gradient is summed over the axes that it broadcasts along

@@ -80,7 +80,7 @@ def barred_families() -> list[str]:
 
 def usable_kernels(problem: Problem, device: Device) -> list[Kernel]:
     """The kernels of the problem's pass that the card and FLASHTUNE_KERNELS allow, the preferred one first."""
-    barred, kernels = barred_families(), kernels_for(device, problem.pass_)
+    barred, kernels = barred_families(), kernels_for(device, problem.operation)
     if not kernels:
         found = f"{device.name} has {device.capability / 10}"
         raise FlashtuneError(f"flashtune needs compute capability 8.0 or later; {found}")
@@ -100,7 +100,7 @@ def select(
 ) -> Selection:
     """Never launches or synchronises. It compiles, since only that shows whether a config fits."""
     problem = call.problem
-    every, kernels = kernels_for(device, problem.pass_), usable_kernels(problem, device)
+    every, kernels = kernels_for(device, problem.operation), usable_kernels(problem, device)
     refusals = {kernel.name: "FLASHTUNE_KERNELS rules it out" for kernel in every if kernel not in kernels}
     refusals |= {kernel.name: refusal for kernel in kernels if (refusal := kernel.refusal(call, device))}
     able = {kernel.name: kernel for kernel in kernels if kernel.name not in refusals}
@@ -184,7 +184,7 @@ def fitting_matches(problem: Problem, device: Device) -> Iterator[Match]:
     Where those differ, as when only one problem has enough tiles to fill the card, the best configs differ too.
     Nor does a backward pass that can do without splitting its heads speak for one that cannot.
     """
-    named = {kernel.name: kernel for kernel in kernels_for(device, problem.pass_)}
+    named = {kernel.name: kernel for kernel in kernels_for(device, problem.operation)}
     own_default = functools.cache(lambda kernel: _default(kernel, problem, device))
     for match in matches(_rounded(problem, device), device):
         kernel = named.get(match.entry.choice.kernel)
@@ -207,7 +207,7 @@ def _rounded(problem: Problem, device: Device) -> Problem:
 
 
 def _default(kernel: Kernel, problem: Problem, device: Device) -> list[Any]:
-    drawbacks = [other.drawback(problem, device) for other in kernels_for(device, problem.pass_)]
+    drawbacks = [other.drawback(problem, device) for other in kernels_for(device, problem.operation)]
     return [*drawbacks, *kernel.configs(problem, device)[:1], is_starved(problem, device)]
 
 

@@ -19,6 +19,7 @@ from ..core.errors import FlashtuneError, warn_once
 from ..core.kernel import Choice
 from ..cpu import append as cpu_append
 from ..cpu import attention as cpu_attention
+from ..cpu import topk as cpu_topk
 from . import routes
 from .describe import call_of, decode_call, layouts_of, problem_of, result_layouts
 from .request import Options, Tensors
@@ -33,7 +34,7 @@ _empty_on_current_gpu = torch._C._dynamo.guards._empty_strided_cuda  # type: ign
 class Policy:
     """How calls choose their kernels. The tuner, the benchmark and the tests use their own."""
 
-    forced: Mapping[str, Choice] = field(default_factory=dict)  # by pass; a call that it does not fit fails
+    forced: Mapping[str, Choice] = field(default_factory=dict)  # by operation; a call that it does not fit fails
     use_profiles: bool = True
     poison: bool = False  # fill results and scratch with NaN first, so that an unwritten element shows
     known: routes.Recent = field(default_factory=routes.Recent)
@@ -185,7 +186,7 @@ def _prepare(layouts: Any, options: Options, pass_: str, tf32: bool, policy: Pol
     numbers: tuple[Any, ...] = ()
     launch: Callable[[Tensors], None] | None = None
     if pass_ != "append" and (0 in q.shape or call.problem.batch == 0):
-        recipe, launch = recipe._replace(kernel=None), partial(_fill_empty, (*made, *["out"] * (pass_ == "forward")))
+        recipe, launch = recipe._replace(kernel=None), partial(_fill_empty, (*made, *["out"] * ("out" in layouts and pass_ == "forward")))
     elif uses_kernels(q):
         from ..compiler.executable import Executable
         from . import ahead, dispatch  # these load Triton
@@ -194,7 +195,7 @@ def _prepare(layouts: Any, options: Options, pass_: str, tf32: bool, policy: Pol
         if pass_ == "append":
             selection = dispatch.select_append(call, device, options.cache_length, options.interleaved)
         else:
-            forced, is_usual = policy.forced.get(call.problem.pass_), policy.use_profiles and not policy.forced
+            forced, is_usual = policy.forced.get(call.problem.operation), policy.use_profiles and not policy.forced
             on_miss = partial(ahead.start, pass_, layouts, options, tf32, device) if q.is_cuda and is_usual else None
             selection = dispatch.select(call, device, forced, policy.use_profiles, on_miss)
             if rest := decode_call(call):
@@ -210,6 +211,8 @@ def _prepare(layouts: Any, options: Options, pass_: str, tf32: bool, policy: Pol
         else:
             executable = Executable(plan, selection.binaries, (*layouts, *made), q.device)
             recipe, numbers = recipe._replace(launcher=executable.bind), executable.layout
+    elif options.topk:
+        launch = partial(cpu_topk.run, call)
     elif pass_ == "append":
         launch = partial(cpu_append.append, call, options.cache_length, options.interleaved)
     elif pass_ == "backward":

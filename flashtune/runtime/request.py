@@ -13,6 +13,17 @@ from ..formulas.graph import MOST_TENSORS
 Tensors = dict[str, torch.Tensor]
 
 
+class TopK(NamedTuple):
+    """The options of top-k attention, and of the indexer."""
+
+    block: int = 1
+    k_is_v: bool = False  # V is K, or its first columns
+    is_joint: bool = False  # and there is no d_v, since d_k includes it
+    picks: int = 0  # the indices that the indexer gives each query
+    compress_ratio: int = 1
+    local_blocks: int = 0
+
+
 class Options(NamedTuple):
     scale: float | None = None
     causal: bool = False
@@ -40,6 +51,7 @@ class Options(NamedTuple):
     captured_gradients: int = 0  # a bit for each tensor of `score_mod` that needs one
     some_keys: bool = False  # The backward pass sees only some keys, but the output and statistics of all.
     training: bool = False  # keep what the backward pass needs
+    topk: TopK | None = None
 
 
 class Operand(NamedTuple):
@@ -78,7 +90,13 @@ BLOCK_LISTS = {
 }
 SCORE_TENSORS, MASK_TENSORS = ([f"{role}_{n}" for n in range(MOST_TENSORS)] for role in ("score_mod", "mask_mod"))
 FUNCTION_INPUTS = BLOCK_LISTS | dict.fromkeys((*SCORE_TENSORS, *MASK_TENSORS), Operand((), "any"))
+TOPK_INPUTS = {
+    "indices": Operand(("batch", "queries", "kv_heads", "topk"), "any"),
+    "weights": Operand(("batch", "queries", "heads")),
+    "key_range": Operand(("batch", "queries", "ends"), "int32"),
+}
 OPERANDS = {
+    **TOPK_INPUTS,
     **INPUTS,
     **FUNCTION_INPUTS,
     **APPENDED,
@@ -94,6 +112,8 @@ def axes_of(name: str, tensors: Tensors, options: Options) -> list[str]:
     """What each axis of a tensor or its gradient counts in this request. One that broadcasts may lack the first."""
     name = name.removeprefix("d_")
     axes = list(OPERANDS[name].axes)
+    if name == "indices" and len(tensors[name].shape) == 3:
+        axes.remove("kv_heads")
     if name in ("k", "v") and ("block_table" in tensors or "cache_batch_idx" in tensors):
         axes[0] = "slots"
     elif "cu_seqlens_q" in tensors and ("dim" in axes or name in ("lse", "delta", "statistics")):
@@ -130,6 +150,8 @@ def output_dtype(q_dtype: torch.dtype | str) -> str:
 
 def has_gradient(tensors: Tensors, options: Options) -> bool:
     """Whether there is a backward pass."""
+    if options.topk:
+        return not options.topk.picks
     return not (options.cached or "block_table" in tensors or has_fp8_keys(tensors, options))
 
 

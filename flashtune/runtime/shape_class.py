@@ -17,7 +17,7 @@ from .routes import Recent
 
 Result = TypeVar("Result")
 _LENGTHS = slice(Options._fields.index("max_seqlen_q"), Options._fields.index("cache_length") + 1)  # three options
-_COMPILED_IN = ("heads", "kv_heads", "dim", "parts", "pairs", "words")  # axes
+_COMPILED_IN = ("heads", "kv_heads", "dim", "parts", "pairs", "words", "topk", "ends")  # axes
 
 
 class Layout(NamedTuple):

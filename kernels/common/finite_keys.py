@@ -20,17 +20,23 @@ from .tensors import Rows, Span, load_rows, rows_argument, store_rows
 
 def plan_finite_keys(plan: Plan, call: Call, tile: int) -> Call:
     """The call with copies in place of K and V, if a kernel whose tiles have `tile` keys needs them."""
-    problem, views = call.problem, dict(call.views)
+    problem, views = call.problem, call.views
     block, is_copy = problem.block_size[1], views["k"].buffer == "scratch"
     if "kv_indices" not in views or block % tile == 0 or block >= problem.keys or is_copy:
         return call
+    return plan_finite_copies(plan, call, tile)
+
+
+def plan_finite_copies(plan: Plan, call: Call, tile: int) -> Call:
+    problem, views = call.problem, dict(call.views)
     entries = problem.batch if problem.batch > 1 and (views["k"].strides[0] or views["v"].strides[0]) else 1
     for name in "kv":
         dtype, (*_, dim) = views[name].dtype, views[name].shape
         copy = plan.scratch(dtype, entries, problem.kv_heads, problem.keys, 8 * ceil_div(dim, 8)).columns(0, dim)
         views[name] = copy.permute(0, 2, 1, 3).expand(views[name].shape).without_idle_strides()
     is_forward, block_map, map_rows = problem.pass_ != "backward", None, 0
-    if is_forward and entries == 1 and 16 * problem.queries <= problem.keys:  # a pool of pages, of which few are read
+    is_pool = "kv_indices" in views and entries == 1 and 16 * problem.queries <= problem.keys  # of pages, few read
+    if is_forward and is_pool:
         block_map, grid = plan_block_map(plan, call, None, 0, 0)
         map_rows = prod(grid[:3])
     tensors = (rows_argument(one[name]) for one in (call.views, views) for name in "kv")

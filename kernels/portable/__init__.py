@@ -14,5 +14,6 @@ def kernels() -> list[Kernel]:
     from .backward import Backward
     from .decode import Decode
     from .forward_plan import Forward
+    from .topk import backward_plan, forward_plan, indexer_plan
 
-    return [Forward(), Backward(), Decode()]
+    return [Forward(), Backward(), Decode(), forward_plan.Forward(), backward_plan.Backward(), indexer_plan.Indexer()]

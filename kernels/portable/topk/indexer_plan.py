@@ -52,7 +52,7 @@ class Indexer(Kernel):
     def footprint(self, problem: Problem, config: Config) -> Footprint:
         dim, sizes = padded_dim(problem.head_dim), (config.block_q, config.block_k, config.warps, config.stages)
         shared = (config.block_q + config.stages * config.block_k) * dim * problem.item_bytes
-        pairs, rows = problem.batch * problem.dense_pairs, padded_dim(problem.heads, 1)
+        pairs, rows = problem.batch * problem.visible_pairs, padded_dim(problem.heads, 1)
         ranks = pairs * (problem.heads / problem.topk_block if problem.topk_per_head else 1)
         moved = pairs * rows / config.block_q * dim * problem.item_bytes + 48 * ranks  # a rank is read a dozen times
         return Footprint(*sizes, shared, 0.6, flops=2 * pairs * rows * dim, l2_bytes=moved)

@@ -7,6 +7,7 @@ from flashtune.core.device import Device
 from flashtune.core.kernel import Footprint
 from flashtune.core.plan import ceil_div
 from flashtune.core.problem import Problem
+from flashtune.core.topk_rules import candidate_pairs
 
 ATOMIC_COST = 2  # An atomic addition takes L2 about as long as two reads.
 # An SM's FLOPs in a cycle, by compute capability, and the bytes that L2 can give it.
@@ -17,7 +18,7 @@ _FP32_SLOWDOWN = 6
 
 def units_in_sight(problem: Problem) -> float:
     """The units that a query could name, on average."""
-    return max(problem.dense_pairs / max(problem.queries, 1) / problem.topk_block, 1)
+    return max(candidate_pairs(problem) / max(problem.queries, 1) / problem.topk_block, 1)
 
 
 def union_share(problem: Problem, members: int) -> float:
