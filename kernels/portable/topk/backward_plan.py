@@ -24,12 +24,14 @@ from . import forward_plan
 from .by_keys import KeyTiling, by_keys_kernel, key_tile_shape
 from .by_queries import by_queries_kernel
 from .chunks import chunk_width, tile_columns
-from .forward_plan import query_tiles, sweep_footprint
+from .forward_plan import buffers, query_tiles, sweep_footprint
 from .gradients import Saved, delta_kernel, round_kernel
 from .lists import COLUMNS, cleared, plan_lists
 from .query_tiles import Operands, operands_argument, plan_tiling, tile_count
 from .work import ATOMIC_COST, gathering_us, listing_bytes, union_share, units_in_sight
 
+# Rows or keys in a step, and stages. The first that fits is taken.
+_STEPS = [(64, 5), (32, 5), (64, 3), (32, 3), (32, 1), (16, 3), (16, 1)]
 _ROWS_OF_A_LIST = 4096  # on average, where lists are cut into spans
 _ROUNDED = 4096  # elements that a program rounds
 
@@ -82,7 +84,7 @@ def _by_keys_footprint(problem: Problem, config: Config) -> Footprint:
     listed = problem.queries * units_in_sight(problem) / units * union_share(problem, units)
     rows, row_bytes = problem.batch * problem.heads * listed * programs, (dim + v_dim) * problem.item_bytes
     held = config.block_k * (dim + v_dim * (not problem.k_is_v) + adds * config.block_q) * problem.item_bytes
-    shared = held + max(config.stages - 1, 1) * config.block_q * row_bytes + adds * config.block_q * 512
+    shared = held + buffers(config.stages, config.block_k) * config.block_q * row_bytes + adds * config.block_q * 512
     flops = rows * config.block_k * 2 * (2 * dim + 2 * v_dim + adds * dim)
     moved = rows * (row_bytes + adds * 4 * dim * ATOMIC_COST) + listing_bytes(problem)
     share = 0.25 if config.block_k < 64 else 0.3 if config.block_k < 16 * config.warps else 0.5
@@ -100,7 +102,7 @@ def _query_sweeps(problem: Problem, device: Device, adds: bool) -> list[QuerySwe
 
     found: list[QuerySweep] = []
     for strategy, rows, warps in query_tiles(problem, device):
-        sweeps = (QuerySweep(strategy, rows, keys, warps, stages) for keys in (64, 32, 16) for stages in (3, 1))
+        sweeps = (QuerySweep(strategy, rows, keys, warps, stages) for keys, stages in _STEPS)
         found += islice(filter(feasible, sweeps), 1)
     return sorted(found, key=lambda sweep: gathering_us(problem, _by_queries_footprint(problem, sweep, adds), device))
 
@@ -116,7 +118,7 @@ def _key_sweeps(problem: Problem, device: Device, strategy: str) -> list[Config]
     for keys in (128, 64, 32, 16):
         if key_tile_shape(problem, keys)[0] * problem.topk_block > keys // 2:
             warps = 8 if keys * sum(tile_columns(problem)) > 64 * 256 else 4
-            found += islice(filter(feasible, (Config(strategy, rows, keys, warps, 3) for rows in (64, 32, 16))), 1)
+            found += islice(filter(feasible, (Config(strategy, rows, keys, warps, n) for rows, n in _STEPS)), 1)
     return sorted(found, key=lambda config: gathering_us(problem, _by_keys_footprint(problem, config), device))[:2]
 
 
@@ -155,10 +157,11 @@ class Backward(Kernel):
         sums = {name: cleared(plan, "float32", *views[name].shape) for name in added if name in views}
         d_q, d_k, d_v = (_optional_rows(sums.get(name, views.get(name))) for name in ("d_q", "d_k", "d_v"))
         if config.sweeps_keys:
-            _plan_by_keys(plan, problem, config, operands, span, saved, d_q if "d_q" in sums else None, d_k, d_v)
+            targets = d_q if "d_q" in sums else None, d_k, d_v
+            _plan_by_keys(plan, problem, config, device, operands, span, saved, *targets)
         if sweep := config.query_sweep:
-            targets = (None, None) if config.sweeps_keys else (d_k, d_v)
-            _plan_by_queries(plan, problem, sweep, device, operands, saved, d_q, *targets)
+            targets = (d_q, None, None) if config.sweeps_keys else (d_q, d_k, d_v)
+            _plan_by_queries(plan, problem, sweep, device, operands, saved, *targets)
         for name, view in sums.items():
             (batch, positions, heads, dim), target = view.shape, rows_argument(views[name])
             block = _ROUNDED // padded_dim(dim)
@@ -180,20 +183,26 @@ def _span(problem: Problem, config: Config) -> int:
     return span if span < problem.queries else 0
 
 
-def _plan_by_keys(plan: Plan, problem: Problem, config: Config, operands: Operands, span: int, *tensors: Any) -> None:
+def _swaps(problem: Problem, device: Device, rows: int, warps: int) -> Constant:
+    """Whether a product that is added atomically has too few rows for its warp groups' WGMMAs."""
+    return Constant(device.capability // 10 == 9 and problem.dtype != "float32" and rows < 16 * warps)
+
+
+def _plan_by_keys(plan: Plan, problem: Problem, config: Config, device: Device, operands: Operands, span: int, *tensors: Any) -> None:
     units, programs = key_tile_shape(problem, config.block_k)
     lists = plan_lists(plan, operands.indices, operands.attention.batch, units, True, span)
     tiling = KeyTiling(lists, *map(Constant, (units, programs, config.block_k, config.block_q, problem.group)))
     programs *= problem.batch * problem.kv_heads * lists.spans * lists.tiles
     options = {"warps": config.warps, "stages": config.stages, "label": problem.label}
-    plan.add(by_keys_kernel, programs, operands, tiling, *tensors, Constant(span > 0), **options)
+    swaps = _swaps(problem, device, config.block_q, config.warps)
+    plan.add(by_keys_kernel, programs, operands, tiling, *tensors, Constant(span > 0), swaps, **options)
 
 
 def _plan_by_queries(
     plan: Plan, problem: Problem, sweep: QuerySweep, device: Device, operands: Operands, *tensors: Any
 ) -> None:
     tiling = plan_tiling(plan, problem, operands, sweep.strategy, sweep.block_q, sweep.block_k)
-    swaps = device.capability // 10 == 9 and problem.dtype != "float32" and sweep.block_k < 16 * sweep.warps
+    swaps = _swaps(problem, device, sweep.block_k, sweep.warps)
     options = {"warps": sweep.warps, "stages": sweep.stages, "label": problem.label}
     programs = tile_count(problem, sweep.strategy, sweep.block_q)
-    plan.add(by_queries_kernel, programs, operands, tiling, *tensors, Constant(swaps), **options)
+    plan.add(by_queries_kernel, programs, operands, tiling, *tensors, swaps, **options)

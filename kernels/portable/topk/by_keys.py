@@ -34,14 +34,11 @@ def key_tile_shape(problem: Problem, block_k: int) -> tuple[int, int]:
 
 
 @triton.jit
-def _without_non_finite_keys(k: tl.tuple) -> tuple[tl.tuple, tl.tensor]:
-    """A key that no one names may hold NaN, and in dS K, 0 × NaN is NaN. Also gives which keys are finite."""
-    is_finite, cleaned = tl.full([k[0].shape[0]], 1, tl.int1), ()
+def _are_finite(k: tl.tuple) -> tl.tensor:
+    finite = tl.full([k[0].shape[0]], 1, tl.int32)
     for n in tl.static_range(len(k)):
-        finite = tl.abs(k[n].to(tl.float32)) < INF
-        is_finite &= tl.min(finite.to(tl.int32), 1) != 0
-        cleaned += (tl.where(finite, k[n], tl.zeros_like(k[n])),)
-    return cleaned, is_finite
+        finite &= tl.min((tl.abs(k[n].to(tl.float32)) < INF).to(tl.int32), 1)
+    return finite != 0
 
 
 @triton.jit
@@ -65,6 +62,7 @@ def by_keys_kernel(
     d_k: Rows,
     d_v: Rows | None,
     ADD: tl.constexpr,
+    SWAP: tl.constexpr,
 ) -> None:
     """Under `ADD`, several spans of queries add to `d_k` and `d_v`. Without `d_v`, V is K, and dV is added to dK.
 
@@ -80,17 +78,15 @@ def by_keys_kernel(
         if length == 0:
             return
 
-    OWNED: tl.constexpr = tiling.units * indices.block_size
+    UNIT: tl.constexpr = operands.indices.block_size
+    OWNED: tl.constexpr = tiling.units * UNIT
     offsets = tl.program_id(0) % tiling.programs * tiling.block_k + tl.arange(0, tiling.block_k)
     exists = offsets < tl.minimum(batch.keys - tile * OWNED, OWNED)
     keys = tl.where(exists, tile * OWNED + offsets, batch.keys)
+    if dq_sums is not None:  # A key that no one names may hold NaN, and in dS K, 0 × NaN is NaN.
+        exists &= _are_finite(load_keys_and_values(operands, sequence, keys, kv_head, exists)[0])
     k, v = load_keys_and_values(operands, sequence, keys, kv_head, exists)
-    if dq_sums is not None:
-        k, is_finite = _without_non_finite_keys(k)
-        exists &= is_finite
-        if operands.v is None:
-            v = k
-    own_bit = tl.where(exists, 1 << tl.minimum(offsets // indices.block_size, 31), 0)
+    own_bit = tl.where(exists, 1 << tl.minimum(offsets // UNIT, 31), 0)
     k_total = zero_chunks(operands.k, tiling.block_k, operands.width)
     v_total = zero_chunks(saved.d_out, tiling.block_k, operands.width)
 
@@ -99,8 +95,10 @@ def by_keys_kernel(
         places = (first_row + tl.arange(0, tiling.block_q)) // tiling.group
         head = kv_head * tiling.group + (first_row + tl.arange(0, tiling.block_q)) % tiling.group
         query = tl.load(lists.columns + start + places, places < length, batch.queries)
-        visible = tl.load(lists.members + start + places, places < length, 0)[None, :] & own_bit[:, None] != 0
-        if batch.window_right is not None and indices.block_size > 1:
+        visible = exists[:, None]  # Past the list's end, a row's log-sum makes its P zero.
+        if tiling.units > 1:
+            visible = tl.load(lists.members + start + places, places < length, 0)[None, :] & own_bit[:, None] != 0
+        if batch.window_right is not None and UNIT > 1:
             visible &= keys[:, None] <= position_of(batch, query)[None, :]
         rows = load_query_block(operands, saved, queries, query, head)
         p, d_scores = score_gradients(operands, rows, k, v, visible, True)
@@ -109,7 +107,7 @@ def by_keys_kernel(
         if dq_sums is not None:
             d_scores, starts = tl.trans(round_to(d_scores, k[0].dtype)), address(dq_sums, sequence, query, head)
             for n in tl.static_range(len(k)):
-                d_q = product(mma, d_scores, k[n], None, False) * attention.variant.scale
+                d_q = product(mma, d_scores, k[n], None, SWAP) * attention.variant.scale
                 add_chunk(dq_sums, starts, places < length, d_q, operands.width, n)
 
     k_total, span = scaled(k_total, attention.variant.scale), Span(sequence, sequence * 0, batch.keys)

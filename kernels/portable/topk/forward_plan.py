@@ -19,6 +19,9 @@ from .lists import MOST_MEMBERS
 from .query_tiles import operands_argument, plan_tiling, tile_count, tile_shape
 from .work import gathering_us, listing_bytes, union_share, units_in_sight
 
+# Keys in a step, and stages. Only with five does a block's load overlap the arithmetic of the block before it.
+_STEPS = [(64, 5), (128, 5), (32, 5), (64, 3), (32, 3), (16, 3)]
+_FP32_STEPS = [(32, 3), (16, 3)]
 _FEWEST_STEPS = 2  # of a split
 _MOST_SPLITS = 32
 _COMBINED_ROWS = 4
@@ -30,11 +33,16 @@ class Config:
     block_q: int  # rows, each of which is one head of one query
     block_k: int
     warps: int
-    stages: int
+    stages: int  # as Triton counts them: see `buffers`
     swap_ab: bool = False
 
 
 SMALLEST = Config("gather", 16, 16, 8, 1)
+
+
+def buffers(stages: int, mma_rows: int) -> int:
+    """The gathered blocks in shared memory. Half the stages wait for indices, and a WGMMA holds one block more."""
+    return max((stages - 1) // 2 + (mma_rows >= 64), 1)
 
 
 def query_tiles(problem: Problem, device: Device) -> Iterator[tuple[str, int, int]]:
@@ -66,7 +74,7 @@ def sweep_footprint(problem: Problem, config: Config, flops_of_a_pair: int, held
     swept = units_in_sight(problem) * union_share(problem, queries) * problem.topk_block + config.block_k
     keys = tile_count(problem, config.strategy, config.block_q) * swept
     held = config.block_q * (held_columns + config.block_k) * problem.item_bytes
-    shared = held + max(config.stages - 1, 1) * config.block_k * key_bytes  # one stage waits for the indices
+    shared = held + buffers(config.stages, config.block_k if config.swap_ab else config.block_q) * config.block_k * key_bytes
     # Two warp groups that share 64 rows both compute all their scores.
     share = 0.3 if config.block_q < 64 else 0.35 if config.block_q < 16 * config.warps else 0.55
     share *= config.block_k / (config.block_k + 8)
@@ -85,10 +93,11 @@ class Forward(Kernel):
 
         found: list[Config] = []
         for strategy, rows, warps in query_tiles(problem, device):
-            blocks = (32, 16) if problem.dtype == "float32" else (64, 128, 32, 16)
-            plain = [*islice(filter(feasible, (Config(strategy, rows, keys, warps, 3) for keys in blocks)), 2)]
-            swaps = device.capability // 10 == 9 and rows < 64
-            found += [replace(config, swap_ab=True) for config in plain if swaps and config.block_k >= 64] + plain
+            steps = _FP32_STEPS if problem.dtype == "float32" else _STEPS
+            plain = [Config(strategy, rows, keys, warps, stages) for keys, stages in steps]
+            if device.capability // 10 == 9 and rows < 64 and problem.dtype != "float32":
+                found += filter(feasible, [replace(plain[0], swap_ab=True)])
+            found += islice(filter(feasible, plain), 3)
         firsts = {(config.strategy, config.block_q): config for config in reversed(found)}
         times = {tile: gathering_us(problem, self.footprint(problem, one), device) for tile, one in firsts.items()}
         return [*sorted(found, key=lambda config: times[config.strategy, config.block_q]), SMALLEST]

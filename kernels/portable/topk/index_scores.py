@@ -147,13 +147,14 @@ def block_scores_kernel(
     begin, last = _own_steps(first, end, BLOCKS * BLOCK_SIZE, splits)
     best, columns = tl.full([band.queries * HEADS, BLOCKS], -INF, tl.float32), tl.arange(0, BLOCK_K)
     for step in range(begin * PARTS, last * PARTS):
-        first_block, offsets = step // PARTS * BLOCKS, step % PARTS * SLOT + columns % SLOT
+        first_block, part = step // PARTS * BLOCKS, step - step // PARTS * PARTS
+        offsets = part * SLOT + columns % SLOT
         keys = tl.where(offsets < BLOCK_SIZE, (first_block + columns // SLOT) * BLOCK_SIZE + offsets, candidates.keys)
         k_tile = load_tile(k, address(k, sequence, keys, sequence * 0), keys < candidates.keys)
         is_candidate = (keys[None, :] >= first[:, None]) & (keys[None, :] < end[:, None])
         dots = tl.where(is_candidate, matmul(mma, q_tile, tl.trans(k_tile), None), -INF)
         largest = tl.max(dots.reshape([band.queries * HEADS, BLOCKS, SLOT]), 2)
-        best = tl.where(step % PARTS == 0, largest, tl.maximum(best, largest))
+        best = tl.where(part == 0, largest, tl.maximum(best, largest))
         blocks = first_block + tl.arange(0, BLOCKS)[None, :]
-        is_due = valid[:, None] & (blocks < band.pitch) & (step % PARTS == PARTS - 1)
+        is_due = valid[:, None] & (blocks < band.pitch) & (part == PARTS - 1)
         tl.store(rows[:, None] + blocks, tl.where(blocks >= first_local, FORCED, _ranks(best)), is_due)

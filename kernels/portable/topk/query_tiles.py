@@ -133,18 +133,23 @@ def load_keys_and_values(
 @triton.jit
 def gather_keys(operands: Operands, tiling: Tiling, tile: QueryTile, first_slot: tl.tensor) -> KeyBlock:
     """A key that none of the tile's queries sees is not read, so it may hold NaN."""
-    batch, indices = operands.attention.batch, operands.indices
-    slots = first_slot + tl.arange(0, tiling.block_k)
-    places, offsets = slots // indices.block_size, slots % indices.block_size
+    UNIT: tl.constexpr = operands.indices.block_size
+    batch, indices, columns = operands.attention.batch, operands.indices, tl.arange(0, tiling.block_k)
+    if UNIT % tiling.block_k == 0:  # The block lies in one unit, so one index serves all its keys.
+        slots = tile.first * 0 + first_slot
+        places, offsets = slots // UNIT, slots % UNIT + columns
+    else:
+        slots = first_slot + columns
+        places, offsets = slots // UNIT, slots % UNIT
     if tiling.lists is None:
         units = load_units(indices, batch, tile.source, places, slots < tile.slots, tile.first)
         viewers = (units >= 0).to(tl.int32)
     else:
         units = tl.load(tiling.lists.columns + tile.source + places, slots < tile.slots, 0)
         viewers = tl.load(tiling.lists.members + tile.source + places, slots < tile.slots, 0)
-    keys = units * indices.block_size + offsets
-    if indices.block_size > 1:  # A unit's first key exists and is visible, but its others may not be.
-        viewers = tl.where(offsets < batch.keys - units * indices.block_size, viewers, 0)
+    keys = units * UNIT + offsets
+    if UNIT > 1:  # A unit's first key exists and is visible, but its others may not be.
+        viewers = tl.where(offsets < batch.keys - units * UNIT, viewers, 0)
         if batch.window_right is not None:
             too_early = keys - position_of(batch, tile.first)  # so many of the tile's queries stand before the key
             viewers = tl.where(too_early < 32, viewers & (-1 << clamp(too_early, 0, 31)), 0)
