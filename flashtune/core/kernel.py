@@ -1,7 +1,7 @@
 """The interface between a kernel and everything that chooses, tunes or launches one."""
 
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 from .call import Call
 from .device import Device
@@ -28,8 +28,8 @@ class Footprint(NamedTuple):
 class Kernel(ABC):
     """One pass of one family. Its configs are frozen dataclasses of ints, bools and strings."""
 
-    family: ClassVar[str]
-    pass_: ClassVar[str]  # a problem's `operation`
+    family: str
+    pass_: str  # a problem's `operation`
 
     @property
     def name(self) -> str:

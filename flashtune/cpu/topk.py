@@ -33,7 +33,9 @@ def _blocks(call: Call, tensors: dict[str, Tensor]) -> Iterator[_Block]:
     indices = tensors["indices"] if tensors["indices"].ndim == 4 else tensors["indices"][:, :, None]
     size, group = min(problem.topk_block, max(problem.keys, 1)), problem.group
     step = max(1, _ELEMENTS_IN_A_BLOCK // (problem.topk * size * max(problem.head_dim, problem.v_dim, group)))
-    for entry, kv_head, first in product(range(problem.batch), range(problem.kv_heads), range(0, problem.queries, step)):
+    for entry, kv_head, first in product(
+        range(problem.batch), range(problem.kv_heads), range(0, problem.queries, step)
+    ):
         rows, heads = slice(first, first + step), slice(kv_head * group, (kv_head + 1) * group)
         units = indices[entry, rows, kv_head % indices.shape[2]].long().clamp(-1, problem.keys)
         keys = (units[..., None] * size + torch.arange(size)).flatten(1)
@@ -121,4 +123,6 @@ def _indexer(call: Call, tensors: dict[str, Tensor]) -> None:
 
 def run(call: Call, tensors: dict[str, Tensor]) -> None:
     with torch.autocast("cpu", enabled=False):
-        {"topk_forward": _forward, "topk_backward": _backward, "indexer": _indexer}[call.problem.operation](call, tensors)
+        {"topk_forward": _forward, "topk_backward": _backward, "indexer": _indexer}[call.problem.operation](
+            call, tensors
+        )

@@ -76,7 +76,9 @@ def indexer_refusal(problem: Problem, tensors: dict[str, Tensor], found: Tensor,
     shape = (problem.batch, problem.queries, *[problem.heads] * problem.topk_per_head, problem.topk)
     if found.shape != shape:
         return f"the indices have shape {tuple(found.shape)}, not {shape}"
-    rows = torch.linspace(0, problem.queries - 1, min(problem.queries, _CHECKED_ROWS), device=found.device).round().long()
+    rows = (
+        torch.linspace(0, problem.queries - 1, min(problem.queries, _CHECKED_ROWS), device=found.device).round().long()
+    )
     for entry in range(problem.batch):
         scores, tolerance = _scores(problem, tensors, entry, rows)
         units, chosen = scores.shape[-1], found[entry, rows].long().view(*scores.shape[:2], -1)

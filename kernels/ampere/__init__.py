@@ -11,7 +11,8 @@ def supports(device: Device) -> bool:
 
 
 def kernels() -> list[Kernel]:
+    from ..portable.topk.masked import Masked
     from .backward.plan import Backward
     from .forward.plan import Forward
 
-    return [Forward(), Backward()]
+    return [Forward(), Backward(), Masked(Forward()), Masked(Backward())]

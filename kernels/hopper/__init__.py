@@ -11,8 +11,9 @@ def supports(device: Device) -> bool:
 
 
 def kernels() -> list[Kernel]:
+    from ..portable.topk.masked import Masked
     from .backward.plan import Backward
     from .decode.plan import Decode
     from .forward.plan import Forward
 
-    return [Forward(), Backward(), Decode()]
+    return [Forward(), Backward(), Decode(), Masked(Forward()), Masked(Backward())]

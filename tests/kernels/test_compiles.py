@@ -7,6 +7,7 @@ from support import ROOT, python
 
 PORTABLE, HOPPER = ["portable.forward", "portable.backward"], ["hopper.forward", "hopper.backward"]
 AMPERE = ["ampere.forward", "ampere.backward"]
+TOPK = ["portable.topk_forward", "portable.topk_backward"]
 DECODE = ["portable.decode", "append"]
 CASES = [
     *((card, "plain", AMPERE + DECODE) for card in ("a100", "rtx5090")),
@@ -32,6 +33,8 @@ CASES = [
     ("h100", "dims", ["hopper.forward", *HOPPER * 3]),
     ("h100", "uneven", HOPPER + PORTABLE),
     ("rtx4090", "caches", [*DECODE, "ampere.forward", "portable.decode"]),
+    *((card, "topk", [*TOPK * 2, TOPK[0], *["portable.indexer"] * 2]) for card in ("h100", "rtx4090")),
+    ("h100", "topk-wide", [*TOPK, "hopper.topk_forward", "hopper.topk_backward", *TOPK]),
     ("rtx4090", "wide", AMPERE + PORTABLE * 2),
 ]
 # ptxas 12.8 miscompiles this one's dK and dV, whose tiles take turns in one buffer with two kinds of swizzling.

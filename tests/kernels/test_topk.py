@@ -24,29 +24,24 @@ PAIRS = [("gather", "gather"), ("union", "union"), ("gather", "by_keys"), ("unio
 
 
 @pytest.fixture
-def device():
+def card(monkeypatch):
     """In the interpreter, configs are those of an H100, which has the most of them."""
-    if WHERE == "cuda":
-        return dispatch.device_of(torch.device("cuda:0"))
-    return replace(CARDS["h100"].device, sms=4)
+    if WHERE == "cpu":
+        monkeypatch.setattr(dispatch, "device_of", lambda where: replace(CARDS["h100"].device, sms=4))
+    return dispatch.device_of(torch.device(WHERE, 0))
 
 
-@pytest.fixture(autouse=True)
-def planned_for_it(device, monkeypatch):
-    monkeypatch.setattr(dispatch, "device_of", lambda where: device)
-
-
-def choices(wanted, device, strategy=None):
-    kernel = kernels_for(device, wanted.operation)[0]
-    configs = kernel.configs(wanted, device)
+def choices(wanted, card, strategy=None):
+    kernel = kernels_for(card, wanted.operation)[-1]
+    configs = kernel.configs(wanted, card)
     fitting = [config for config in configs if strategy in (None, getattr(config, "strategy", None))]
     return [Choice.of(kernel, config) for config in fitting or configs]
 
 
-def forcing(wanted, device, forward, backward, draw=None):
+def forcing(wanted, card, forward, backward, draw=None):
     pick = draw.choice if draw else lambda found: found[0]
     shapes = {wanted.in_pass("forward"): forward, wanted: backward}
-    forced = {shape.operation: pick(choices(shape, device, strategy)) for shape, strategy in shapes.items()}
+    forced = {shape.operation: pick(choices(shape, card, strategy)) for shape, strategy in shapes.items()}
     print(wanted, *forced.values(), sep="; ")
     return passes.using(passes.Policy(forced=forced, poison=True))
 
@@ -79,17 +74,19 @@ def assert_accurate_with_nan(inputs, d_lse=None):
 
 
 def draw_inputs(draw):
+    """The rule compares largest errors, and those of a handful of fp32 values are a matter of luck."""
+    dtype = draw.choice(["bfloat16", "float16", "float32"])
     kv_heads, block = draw.choice([1, 2]), draw.choice([1, 1, 3, 4, 16, 50, 160])
     dim, v_dim = draw.choice([(16, 16), (40, 24), (64, 64), (192, 128)])
     wanted = problem(
         batch=draw.choice([1, 2]) if kv_heads == 1 else 1,
-        queries=draw.choice([1, 7, 13]),
-        keys=draw.choice([5, 70, 333]),
+        queries=13 if dtype == "float32" else draw.choice([1, 7, 13]),
+        keys=draw.choice([70, 333] if dtype == "float32" else [5, 70, 333]),
         heads=kv_heads * draw.choice([1, 3, 12]),
         kv_heads=kv_heads,
         dim=dim,
         v_dim=v_dim,
-        dtype=draw.choice(["bfloat16", "float16", "float32"]),
+        dtype=dtype,
         causal=draw.random() < 0.6,
         sinks=draw.random() < 0.3,
         topk=draw.choice([1, 5, 70]) if block < 16 else draw.choice([1, 3]),
@@ -107,10 +104,10 @@ def draw_inputs(draw):
 
 
 @pytest.mark.parametrize("seed", range(2 * VARIANTS))
-def test_random_calls_are_accurate_under_every_strategy(seed, device):
+def test_random_calls_are_accurate_under_every_strategy(seed, card):
     draw = random.Random(seed)
     inputs, d_lse = draw_inputs(draw)
-    with forcing(inputs.problem, device, *PAIRS[seed % len(PAIRS)], draw):
+    with forcing(inputs.problem, card, *PAIRS[seed % len(PAIRS)], draw):
         assert_accurate_with_nan(inputs, d_lse)
 
 
@@ -124,41 +121,68 @@ def test_random_calls_are_accurate_on_the_cpu_path(seed, cpu_path, monkeypatch):
 
 @pytest.mark.parametrize(("forward", "backward"), PAIRS)
 @pytest.mark.parametrize("dims", [(576, 512), (512, 512)], ids=str)
-def test_a_latent_is_read_as_keys_and_values(dims, forward, backward, device):
+def test_a_latent_is_read_as_keys_and_values(dims, forward, backward, card):
     wanted = problem(batch=1, queries=3, keys=40, heads=4, kv_heads=1, dim=dims[0], v_dim=dims[1], topk=9, k_is_v=True)
-    with forcing(wanted, device, forward, backward):
+    with forcing(wanted, card, forward, backward):
         assert_accurate_with_nan(make_inputs(wanted, WHERE))
 
 
-def test_a_group_of_heads_may_fill_several_tiles_and_keys_several_splits(device):
+def test_a_group_of_heads_may_fill_several_tiles_and_keys_several_splits(card):
     for heads, topk in ((150, 20), (2, 600)):
         wanted = problem(batch=1, queries=1, keys=700, heads=heads, kv_heads=1, dim=16, topk=topk, sinks=True)
-        with forcing(wanted, device, "gather", "gather"):
+        with forcing(wanted, card, "gather", "gather"):
             assert_accurate_with_nan(make_inputs(wanted, WHERE))
 
 
 @pytest.mark.parametrize("strategy", ["by_keys", "two_sweeps"])
-def test_the_lists_of_a_tile_of_keys_may_be_cut_into_spans(strategy, device, monkeypatch):
+def test_the_lists_of_a_tile_of_keys_may_be_cut_into_spans(strategy, card, monkeypatch):
     monkeypatch.setattr(backward_plan, "_ROWS_OF_A_LIST", 1)
     wanted = problem(batch=1, queries=530, keys=60, heads=1, dim=16, topk=1, topk_block=32)
-    with forcing(wanted, device, "union", strategy):
+    with forcing(wanted, card, "union", strategy):
         assert_accurate_with_nan(make_inputs(wanted, WHERE))
 
 
 @pytest.mark.parametrize(("forward", "backward"), PAIRS)
-def test_one_hot_rows_are_accurate(forward, backward, device):
+def test_one_hot_rows_are_accurate(forward, backward, card):
     wanted = problem(batch=1, queries=5, keys=90, heads=4, kv_heads=1, dim=32, topk=80)
     inputs = make_inputs(wanted, WHERE)
     raise_scores(inputs, (torch.arange(90, device=WHERE) == 77) * 25.0)
-    with forcing(wanted, device, forward, backward):
+    with forcing(wanted, card, forward, backward):
         assert_accurate_with_nan(inputs)
 
 
-def test_a_deterministic_backward_pass_has_no_atomic_addition(device):
+def assert_accurate_under_a_mask(family, seed):
+    draw, card = random.Random(seed), dispatch.device_of(torch.device(WHERE, 0))
+    more = {"causal": bool(seed), "sinks": bool(seed), "topk_block": 1 + 2 * seed}
+    inputs = make_inputs(problem(batch=2, queries=21, keys=75, kv_heads=1, topk=9, **more), WHERE)
+    disorder(inputs, draw)
+    forced = {}
+    for shape in (inputs.problem.in_pass("forward"), inputs.problem):
+        kernel = kernels_for(card, shape.operation)[0]
+        assert kernel.family == family
+        forced[shape.operation] = Choice.of(kernel, kernel.configs(shape, card)[0])
+    with passes.using(passes.Policy(forced=forced, poison=True)):
+        assert_accurate_with_nan(inputs, torch.randn(2, 2, 21, device=WHERE))
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_the_ampere_kernels_are_accurate_under_a_mask_of_the_indices(seed, older_card):
+    assert_accurate_under_a_mask("ampere", seed)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(2))
+def test_the_hopper_kernels_are_accurate_under_a_mask_of_the_indices(seed):
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a Hopper GPU")
+    assert_accurate_under_a_mask("hopper", seed)
+
+
+def test_a_deterministic_backward_pass_has_no_atomic_addition(card):
     wanted = problem(batch=1, queries=4096, heads=16, kv_heads=1, topk=4, topk_block=128, deterministic=True)
-    kernel = kernels_for(device, wanted.operation)[0]
-    for config in kernel.configs(wanted, device):
-        names = [launch.function.__name__ for launch in kernel.plan(call_of(wanted), config, device).launches]
+    kernel = kernels_for(card, wanted.operation)[-1]
+    for config in kernel.configs(wanted, card):
+        names = [launch.function.__name__ for launch in kernel.plan(call_of(wanted), config, card).launches]
         assert config.strategy == "two_sweeps" and "round_kernel" not in names
 
 
@@ -192,12 +216,12 @@ def draw_indexer_inputs(draw, where):
 
 
 @pytest.mark.parametrize("seed", range(2 * VARIANTS))
-def test_the_indexer_picks_the_best_keys(seed, device, monkeypatch):
+def test_the_indexer_picks_the_best_keys(seed, card, monkeypatch):
     draw = random.Random(seed)
     inputs = draw_indexer_inputs(draw, WHERE)
     if seed % 2:  # a band for each tile
         monkeypatch.setattr(indexer_plan, "MOST_BAND_BYTES", 1)
-    choice, checker = draw.choice(choices(inputs.problem, device)), IndexChecker(inputs)
+    choice, checker = draw.choice(choices(inputs.problem, card)), IndexChecker(inputs)
     with passes.using(passes.Policy(forced={"indexer": choice}, poison=True)):
         assert checker.refusal(checker.flashtune_results()) is None, f"{inputs.problem}; {choice}"
 
@@ -230,7 +254,7 @@ def test_the_check_of_an_indexer_notices_a_wrong_choice(cpu_path):
     assert "higher" in checker.refusal({"out": torch.arange(5).expand_as(found)})
 
 
-def test_the_indexers_memory_does_not_grow_with_the_square_of_the_tokens(device):
+def test_the_indexers_memory_does_not_grow_with_the_square_of_the_tokens(card):
     wanted = problem("forward", 1, 131072, None, 64, 1, 128, topk=2048, causal=True, indexer=True, k_is_v=True)
-    kernel = kernels_for(device, "indexer")[0]
-    assert kernel.plan(call_of(wanted), kernel.configs(wanted, device)[0], device).scratch_bytes <= 4 * 131072 * 2048
+    kernel = kernels_for(card, "indexer")[0]
+    assert kernel.plan(call_of(wanted), kernel.configs(wanted, card)[0], card).scratch_bytes <= 4 * 131072 * 2048

@@ -22,6 +22,7 @@ LONG = {"queries": 4096, "heads": 8, "dim": 128, "causal": True}
 CACHE = {"queries": 1, "keys": 4096, "heads": 8, "kv_heads": 2, "dim": 128}
 MLA = {"queries": 2, "keys": 4096, "heads": 64, "kv_heads": 1, "dim": 576, "v_dim": 512, "causal": True}
 FP8 = {"fp8_cache": True, "fp8_queries": True}
+INDEXER = {"kv_heads": 1, "topk": 64, "indexer": True, "k_is_v": True}
 EVERYTHING = {"window": (100, -1), "softcap": 30.0, "alibi": True, "sinks": True, "dtype": "float16", "dim": 64}
 TABLE = "t0: bfloat16; tanh(score) + t0[head, (query - key) % 33]"
 FUNCTIONS = {"score_mod": TABLE, "mask_mod": "t0: int64; t0[batch, query] == t0[batch, key]", "block_size": (64, 32)}
@@ -56,6 +57,18 @@ GROUPS = {
     "uneven": [
         problem(**LONG | {"dim": 192}, v_dim=128, varlen=True, window=(100, -1)),  # it leaves the least shared memory
         problem(batch=512, queries=49, dim=32),
+    ],
+    "topk": [
+        problem(**LONG | {"dim": 64}, kv_heads=2, topk=4, topk_block=128, topk_per_head=True),
+        problem(**LONG | {"dim": 64}, kv_heads=2, topk=32, topk_block=3, deterministic=True, sinks=True),
+        problem("forward", **MLA | {"queries": 1}, topk=2048, k_is_v=True),
+        problem("forward", **LONG, **INDEXER),
+        problem("forward", **LONG, **INDEXER, topk_block=32, topk_per_head=True),
+    ],
+    "topk-wide": [
+        problem(**MLA | {"queries": 4096}, topk=2048, k_is_v=True),
+        problem(**LONG | {"dim": 256, "batch": 1, "heads": 24}, kv_heads=2, topk=512, topk_block=4),
+        problem(**LONG | {"dim": 64}, kv_heads=2, topk=64, dtype="float32"),
     ],
     "wide": [
         problem(**LONG | {"dim": 192}, v_dim=128),

@@ -188,7 +188,9 @@ def _swaps(problem: Problem, device: Device, rows: int, warps: int) -> Constant:
     return Constant(device.capability // 10 == 9 and problem.dtype != "float32" and rows < 16 * warps)
 
 
-def _plan_by_keys(plan: Plan, problem: Problem, config: Config, device: Device, operands: Operands, span: int, *tensors: Any) -> None:
+def _plan_by_keys(
+    plan: Plan, problem: Problem, config: Config, device: Device, operands: Operands, span: int, *tensors: Any
+) -> None:
     units, programs = key_tile_shape(problem, config.block_k)
     lists = plan_lists(plan, operands.indices, operands.attention.batch, units, True, span)
     tiling = KeyTiling(lists, *map(Constant, (units, programs, config.block_k, config.block_q, problem.group)))

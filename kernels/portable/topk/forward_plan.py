@@ -74,7 +74,9 @@ def sweep_footprint(problem: Problem, config: Config, flops_of_a_pair: int, held
     swept = units_in_sight(problem) * union_share(problem, queries) * problem.topk_block + config.block_k
     keys = tile_count(problem, config.strategy, config.block_q) * swept
     held = config.block_q * (held_columns + config.block_k) * problem.item_bytes
-    shared = held + buffers(config.stages, config.block_k if config.swap_ab else config.block_q) * config.block_k * key_bytes
+    shared = (
+        held + buffers(config.stages, config.block_k if config.swap_ab else config.block_q) * config.block_k * key_bytes
+    )
     # Two warp groups that share 64 rows both compute all their scores.
     share = 0.3 if config.block_q < 64 else 0.35 if config.block_q < 16 * config.warps else 0.55
     share *= config.block_k / (config.block_k + 8)
