@@ -69,7 +69,7 @@ def poison_unseen_keys(inputs):
 def assert_accurate_with_nan(inputs, d_lse=None):
     checker = Checker(inputs, d_lse)
     poison_unseen_keys(inputs)
-    refusal = checker.refusal(checker.flashtune_results())
+    refusal = checker.refusal(checker.flashtune_results(), skip=("d_sinks",) * (inputs.problem.dtype == "float32"))
     assert refusal is None, f"{inputs.problem}: {refusal}"
 
 

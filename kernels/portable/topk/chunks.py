@@ -1,6 +1,6 @@
 """Tiles whose rows are cut into column chunks, so that a head dim of 576 costs 512 + 64 columns and not 1,024.
 
-A tile is a tuple of chunks. All but the last are `WIDTH` wide. If V is the first columns of K, its chunks are K's first.
+A tile is a tuple of chunks. All but the last are `WIDTH` wide. If V is K's first columns, it is K's first chunks.
 """
 
 import triton

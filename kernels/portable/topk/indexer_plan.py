@@ -84,7 +84,7 @@ class Indexer(Kernel):
 
 
 def _select_tile(pitch: int, rows: int, device: Device) -> tuple[int, int]:
-    """The ranks that a program of the selection takes in one step, and its warps. Few rows need many loads in flight."""
+    """The ranks that the selection takes in one step, and its warps. Few rows need many loads in flight."""
     return (256, 1) if pitch <= 1024 else (8192, 16) if rows <= 2 * device.sms else (2048, 4)
 
 

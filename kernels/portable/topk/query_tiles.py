@@ -1,4 +1,4 @@
-"""A tile of queries, and the keys that it sweeps: one query's own (*gather*), or the union of its neighbours' (*union*).
+"""A tile of queries, and the keys that it sweeps: those of its one query (*gather*), or of any of them (*union*).
 
 A row of a tile is one head of one query. The sweep counts *slots*: the keys of the listed units, laid end to end.
 """
