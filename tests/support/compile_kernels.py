@@ -60,7 +60,7 @@ GROUPS = {
     ],
     "topk": [
         problem(**LONG | {"dim": 64}, kv_heads=2, topk=4, topk_block=128, topk_per_head=True),
-        problem(**LONG | {"dim": 64}, kv_heads=2, topk=32, topk_block=3, deterministic=True, sinks=True),
+        problem(**LONG | {"dim": 64}, kv_heads=2, topk=32, topk_block=3, topk_per_head=True, deterministic=True),
         problem("forward", **MLA | {"queries": 1}, topk=2048, k_is_v=True),
         problem("forward", **LONG, **INDEXER),
         problem("forward", **LONG, **INDEXER, topk_block=32, topk_per_head=True),
