@@ -86,14 +86,24 @@ class Workers:
 
 _started: list[Workers] = []
 os.register_at_fork(after_in_child=_started.clear)
-atexit.register(lambda: [workers.stop() for workers in _started])
+
+
+@atexit.register
+def _stop_all() -> None:
+    for workers in _started:
+        workers.stop()
+
+
+def _end_without(parent: int) -> None:
+    if os.getppid() != parent:
+        os.killpg(0, signal.SIGKILL)
 
 
 def serve(parent: int, modules: str) -> None:
     gc.disable()
     signal.pthread_sigmask(signal.SIG_SETMASK, ())  # the program's mask is inherited, and so is an ignored SIGCHLD
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    signal.signal(signal.SIGALRM, lambda *_: os.getppid() == parent or os.killpg(0, signal.SIGKILL))
+    signal.signal(signal.SIGALRM, lambda *_: _end_without(parent))
     signal.setitimer(signal.ITIMER_REAL, 0.1, 0.1)
     for module in modules.split():
         importlib.import_module(module)

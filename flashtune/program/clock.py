@@ -62,7 +62,8 @@ class Clock:
         register_optimizer_step_pre_hook(self._before_a_step)
         register_optimizer_step_post_hook(self._after_a_step)
         atexit.register(self._write)
-        os.register_at_fork(after_in_child=lambda: (self._steps.clear(), self._steps_of.clear()))
+        os.register_at_fork(after_in_child=self._steps.clear)
+        os.register_at_fork(after_in_child=self._steps_of.clear)
         # A process that multiprocessing forks skips atexit.
         util.register_after_fork(self, lambda _: util.Finalize(None, self._write, exitpriority=0))
 

@@ -80,7 +80,7 @@ def hide_absent_pages(
     first_key: tl.tensor,
     columns: tl.tensor,
     flag: tl.tensor | None = None,
-    appended: tl.tensor | None = None,
+    appended: tl.tensor = 0,
 ) -> tl.tensor:
     """Mask the scores of keys in negative pages. The keys are `first_key + columns`, which broadcast to the scores.
 

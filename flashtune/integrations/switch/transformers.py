@@ -26,7 +26,7 @@ from .checkpointing import posing_as
 from .deferred import Deferred, Source, can_bypass, can_defer, is_captured, source_of
 from .sdpa import _copy, _TwiceDifferentiable
 
-_NO_SKIPPING = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+_NO_SKIPPING: dict[str, Any] = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
 # The keywords that transformers' function looks up. It warns of them or refuses them, depending on its release.
 _ITS_KEYWORDS = frozenset(name for name in sdpa_attention_forward.__code__.co_consts if isinstance(name, str))
 
@@ -139,8 +139,8 @@ def _fused(
         return out
 
     # A bias with such strides sends PyTorch to its math back end.
-    def theirs(*inputs: Tensor) -> Any:
-        return sdpa_attention_forward(module, *inputs[:3], mask, dropout, scaling, is_causal, inputs[3])
+    def theirs(q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Any:
+        return sdpa_attention_forward(module, q, k, v, mask, dropout, scaling, is_causal, bias)
 
     return _TwiceDifferentiable.apply(theirs, out, query, key, value, bias)
 
