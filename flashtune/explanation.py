@@ -9,13 +9,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from .api.flash_attn import flash_attn_func
 from .api.sdpa import scaled_dot_product_attention
+from .core.problem import DERIVATIVE_PASSES
 from .integrations.switch.sdpa import judge
 from .intercept import sdpa as hook
 from .ops import topk
 from .ops.operators import APPEND, ATTENTION, FLEX_ATTENTION
 from .runtime import passes
-from .runtime.describe import calls_of, problem_of
-from .runtime.request import Options, Tensors, for_backward
+from .runtime.describe import call_of, calls_of, layouts_of, problem_of
+from .runtime.request import Options, Tensors, for_backward, has_gradient
 
 
 @dataclass(frozen=True)
@@ -46,19 +47,20 @@ class PassExplanation:
 @dataclass(frozen=True, repr=False)
 class Explanation:
     device: str
-    passes: dict[str, PassExplanation]  # by "forward", "decode" and "backward"
+    passes: dict[str, PassExplanation]  # by "forward", "decode", "backward", "jvp" and "double_backward"
 
     def __repr__(self) -> str:
         return "\n".join([f"on {self.device}", *map(str, self.passes.values())])
 
 
-def explain(*args: Any, **kwargs: Any) -> Explanation:
+def explain(*args: Any, derivatives: bool = False, **kwargs: Any) -> Explanation:
     """Say which kernel and config each pass of a call would use, from which profile, and what was passed over.
 
     Takes the arguments of `flash_attn_func`, or another flashtune function followed by its arguments. Nothing is
     launched, written or drawn from the random generator, but kernels may be compiled. Print the result.
 
-    With PyTorch's `scaled_dot_product_attention` as the function, it says what happens under the switch.
+    With PyTorch's `scaled_dot_product_attention` as the function, it says what happens under the switch. With
+    `derivatives=True` it adds the passes of forward mode and of second derivatives.
     """
     function, args = (args[0], args[1:]) if args and callable(args[0]) else (flash_attn_func, args)
     switched = hook.is_pytorchs(function)
@@ -77,7 +79,12 @@ def explain(*args: Any, **kwargs: Any) -> Explanation:
 
     device, policy, explained = device_of(q.device), passes.active, {}
     options = for_backward(options, [name for name, tensor in tensors.items() if tensor.requires_grad])
-    for call in calls_of(tensors, options, policy.forced_pass(options)):
+    calls = calls_of(tensors, options, policy.forced_pass(options))
+    for pass_ in DERIVATIVE_PASSES if derivatives else ():
+        problem = problem_of(tensors, options, pass_)
+        if has_gradient(tensors, options) and not problem.fingerprint:
+            calls.append(call_of(problem, layouts_of(tensors), options))
+    for call in calls:
         selection = select(call, device, policy.forced.get(call.problem.operation), policy.use_profiles)
         explained[call.problem.pass_] = PassExplanation(str(call.problem), **selection.described())
     return Explanation(device.name, explained)

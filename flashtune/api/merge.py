@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from ..core.problem import MAX_HEAD_DIM
 from ..cpu import merging as cpu_merging
@@ -27,7 +28,9 @@ def merge_attention(outs: Sequence[Tensor] | Tensor, lses: Sequence[Tensor] | Te
     """
     outs, lses = list(outs), list(lses)
     _check(outs, lses)
-    return _merge(outs, lses) if passes.uses_kernels(outs[0]) else cpu_merging.merge(outs, lses)
+    # The kernel has no tangent, and in forward mode its operator would drop the given ones in silence.
+    is_fused = passes.uses_kernels(outs[0]) and forward_ad._current_level < 0
+    return _merge(outs, lses) if is_fused else cpu_merging.merge(outs, lses)
 
 
 def _merge(outs: list[Tensor], lses: list[Tensor]) -> tuple[Tensor, Tensor]:

@@ -32,6 +32,9 @@ def likely_layouts(problem: Problem) -> Iterator[Call]:
     elif "cache_seqlens" in usual and not (problem.page_size or problem.draft):
         layouts.append({name: view for name, view in usual.items() if name != "cache_seqlens"})
     for inputs in layouts:
+        if problem.pass_ == "double_backward":
+            for pass_ in ("backward", "jvp"):
+                yield from likely_layouts(problem.in_pass(pass_))
         if problem.pass_ != "backward":
             yield call_of(problem, inputs)
             continue

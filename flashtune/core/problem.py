@@ -14,6 +14,10 @@ from .prefixes import Prefixes, prefixes_text, shared_pages
 from .score_terms import MASK, SCORE_TERMS, ScoreTerm
 
 PASSES = ("forward", "backward", "decode")
+DERIVATIVE_PASSES = ("jvp", "double_backward")  # only a program that asks for these derivatives runs them
+ALL_PASSES = (*PASSES, *DERIVATIVE_PASSES)
+# A pass's MMAs, with those that recompute the scores once, and its memory traffic, as multiples of the forward pass's.
+_FLOPS, _TRAFFIC = {"backward": 2.5, "jvp": 3, "double_backward": 5}, {"backward": 2, "jvp": 2, "double_backward": 3}
 DTYPES = ("float16", "bfloat16", "float32")
 MASKS = ("none", "keys", "dense")
 FP8 = "float8_e4m3fn"
@@ -96,6 +100,16 @@ class Problem:
         return tuple(term for term in SCORE_TERMS if getattr(self, term.name) not in (0, "none"))
 
     @property
+    def is_derivative(self) -> bool:
+        """Whether its pass gives gradients or tangents."""
+        return self.pass_ not in ("forward", "decode")
+
+    @property
+    def earlier_passes(self) -> tuple[str, ...]:
+        """Those that a program runs before it can run this one."""
+        return {"backward": ("forward",), "double_backward": ("forward", "backward", "jvp")}.get(self.pass_, ())
+
+    @property
     def is_latent(self) -> bool:
         return (self.head_dim, self.v_dim) == LATENT_DIMS
 
@@ -166,11 +180,16 @@ class Problem:
         return max(self.density * (upper - (0 if left < 0 else below(diagonal - left))), min(self.queries, self.keys))
 
     @property
+    def relative_flops(self) -> float:
+        """As a multiple of the forward pass's."""
+        return _FLOPS.get(self.pass_, 1)
+
+    @property
     def flops(self) -> float:
         if self.step:
             return self.useful_work(self.lengths)[0]
         forward = 2 * self.batch * self.heads * self.visible_pairs * (self.head_dim + self.v_dim * (not self.indexer))
-        return 2.5 * forward if self.pass_ == "backward" else forward
+        return forward * self.relative_flops
 
     @property
     def bytes_moved(self) -> int:
@@ -183,7 +202,7 @@ class Problem:
             keys = min(keys, self.queries * self.topk * self.topk_block)
         of_a_query = self.head_dim * (1 if self.fp8_queries else self.item_bytes) + self.v_dim * self.item_bytes
         once = self.queries * self.heads * of_a_query + keys * self._key_bytes
-        return self.batch * once * (2 if self.pass_ == "backward" else 1)
+        return self.batch * once * _TRAFFIC.get(self.pass_, 1)
 
     @property
     def _key_bytes(self) -> int:
@@ -264,7 +283,7 @@ class Problem:
             decodes = few_rows
         may_decode = may_decode and not (self.dropout or self.mask_mod)  # split-KV skips no blocks
         decodes = self.queries > 0 and (self.draft or (may_decode and decodes))
-        return self.in_pass("backward" if self.pass_ == "backward" else "decode" if decodes else "forward", top_left)
+        return self.in_pass(self.pass_ if self.is_derivative else "decode" if decodes else "forward", top_left)
 
     def in_pass(self, pass_: str, top_left: bool = False) -> "Problem":
         left, right = self.window_size
@@ -284,7 +303,7 @@ class Problem:
 
     def refusal(self) -> str | None:
         """Why a file may not hold this problem, if so. It must be valid on a GPU, and unlike a call not be empty."""
-        for name, allowed in (("pass_", PASSES), ("dtype", DTYPES), ("mask", MASKS)):
+        for name, allowed in (("pass_", ALL_PASSES), ("dtype", DTYPES), ("mask", MASKS)):
             if getattr(self, name) not in allowed:
                 return f"{name.rstrip('_')} is {getattr(self, name)!r}; expected one of {', '.join(allowed)}"
         for name in _SIZES:
@@ -334,9 +353,9 @@ class Problem:
     def _of_caches(self) -> Violation | None:
         """Which features go with a paged or FP8 cache, a packed batch, a draft and a serving step."""
         paged, masked = self.page_size > 0, self.mask != "none"
-        if self.pass_ == "backward" and (paged or self.fp8_cache):
+        if self.is_derivative and (paged or self.fp8_cache):
             what = "dtype fp8" if self.fp8_queries else "a paged or FP8 cache"
-            return Violation("pass_", f"{what} has no backward pass")
+            return Violation("pass_", f"{what} has no {self.pass_} pass")
         if self.fp8_queries and not (self.fp8_cache and self.dtype == "bfloat16"):
             return Violation("fp8_queries", "fp8_queries need fp8_cache and bfloat16")
         if self.fp8_cache and self.dtype not in ("float16", "bfloat16"):
@@ -372,6 +391,8 @@ class Problem:
                 return Violation(name, f"{name}: {refusal}")
         has_blocks = self.block_size != (0, 0)
         if self.score_mod or self.mask_mod:
+            if self.pass_ in DERIVATIVE_PASSES:
+                return Violation("pass_", f"score_mod and mask_mod have no {self.pass_} pass")
             allowed = {"score-mod", "mask-mod", "deterministic"}
             if not (self.score_mod or has_blocks):  # A mask_mod alone also serves transformers, which has these.
                 allowed |= {"dropout", "softcap", "sinks"}

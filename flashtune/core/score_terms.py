@@ -24,6 +24,7 @@ class ScoreTerm:
     argument: str  # of the public functions and the custom ops
     apply: Formula
     derivative: Formula | None = None  # with respect to the score; None is 1
+    second_derivative: Formula | None = None  # likewise; a term that has a `derivative` needs it
     axes: tuple[str, ...] = ()  # some of SCORE_AXES, in that order. The caller may leave out the batch.
     sample: Callable[[Any], Sequence[Any]] | None = None  # typical values for a problem, with no batch axis
 
@@ -39,6 +40,7 @@ SOFTCAP = ScoreTerm(
     "softcap",
     apply=lambda score, cap, _: (score / cap).tanh() * cap,
     derivative=lambda score, cap, _: 1 - (score / cap).tanh() ** 2,
+    second_derivative=lambda score, cap, _: -2 / cap * (score / cap).tanh() * (1 - (score / cap).tanh() ** 2),
 )
 ALIBI = ScoreTerm(
     "alibi",

@@ -28,11 +28,11 @@ class _Segment(NamedTuple):
     faulty: bool  # its metadata is bad, so its results are NaN
 
 
-class _QueryBlock(NamedTuple):
+class QueryBlock(NamedTuple):
     """Some queries of a segment. Tensors are (batch, KV heads, group, queries or keys, ...)."""
 
     q_at: tuple[slice, slice]
-    k_at: tuple[slice | Tensor, slice | Tensor]
+    segment: _Segment
     scores_at: tuple[slice, ...]  # in (batch, heads, queries, keys)
     q: Tensor
     k: Tensor
@@ -41,10 +41,11 @@ class _QueryBlock(NamedTuple):
     row_max: Tensor
     log_sum: Tensor  # of the row's exp(score - row_max); -inf for an empty row
     derivative: Tensor | float  # of a score with respect to q·k
+    curvature: Tensor | float  # its second derivative, which only the double backward is given
     dropout: Tensor | float  # 0 or the rescale factor for each probability
 
 
-def _rows(call: Call, tensors: dict[str, Tensor], name: str) -> Tensor:
+def view_of(call: Call, tensors: dict[str, Tensor], name: str) -> Tensor:
     """Q, K, V, the output or a gradient as (batch, positions, heads, dim)."""
     view = call.views[name]
     buffer = tensors[view.buffer]
@@ -115,16 +116,16 @@ def _segments(call: Call, tensors: dict[str, Tensor]) -> Iterator[_Segment]:
         yield _Segment(numbers, (entry, rows), k_at, slice(begin, end), shift, stored, faulty)
 
 
-def _grouped(tensor: Tensor, call: Call) -> Tensor:
+def grouped(tensor: Tensor, call: Call) -> Tensor:
     """(batch, heads, ...) as (batch, KV heads, group, ...)."""
     return tensor.unflatten(1, (call.problem.kv_heads, tensor.shape[1] // call.problem.kv_heads))
 
 
-def _load(call: Call, tensors: dict[str, Tensor], name: str, at: tuple[slice | Tensor, slice | Tensor]) -> Tensor:
+def load(call: Call, tensors: dict[str, Tensor], name: str, at: tuple[slice | Tensor, slice | Tensor]) -> Tensor:
     problem = call.problem
     has_long_sums = problem.dtype == "float32" and problem.pass_ == "decode" and problem.is_latent  # they lose digits
     wide = torch.float64 if problem.dtype == "float64" or has_long_sums else torch.float32
-    return _grouped(_rows(call, tensors, name)[at].to(wide).transpose(1, 2), call)
+    return grouped(view_of(call, tensors, name)[at].to(wide).transpose(1, 2), call)
 
 
 def _descaled(call: Call, tensors: dict[str, Tensor], name: str, segment: _Segment, loaded: Tensor) -> Tensor:
@@ -134,20 +135,20 @@ def _descaled(call: Call, tensors: dict[str, Tensor], name: str, segment: _Segme
     return loaded * descale[segment.numbers, :, None, None, None]
 
 
-def _keys_or_values(call: Call, tensors: dict[str, Tensor], name: str, segment: _Segment) -> Tensor:
-    problem, loaded = call.problem, _descaled(call, tensors, name, segment, _load(call, tensors, name, segment.k_at))
+def keys_or_values(call: Call, tensors: dict[str, Tensor], name: str, segment: _Segment) -> Tensor:
+    problem, loaded = call.problem, _descaled(call, tensors, name, segment, load(call, tensors, name, segment.k_at))
     mask = tensors.get(MASK.argument)
     if mask is not None and call.views["mask"].strides[1] == 0:  # all queries share it, and padding may hold NaN
         mask = MASK.block_of(mask, (segment.numbers, slice(None), slice(1), segment.keys))
         shown = (mask != -inf if mask.is_floating_point() else mask).expand(-1, problem.heads, -1, -1)
-        loaded = loaded.where(_grouped(shown, call).any(2, keepdim=True).mT, 0.0)
+        loaded = loaded.where(grouped(shown, call).any(2, keepdim=True).mT, 0.0)
     return loaded if segment.stored is None else loaded.where(segment.stored[:, None], 0.0)
 
 
 def _scores(
     call: Call, tensors: dict[str, Tensor], dots: Tensor, at: tuple[slice, ...], segment: _Segment
-) -> tuple[Tensor, Tensor | float]:
-    """A block of scores, and their derivative with respect to `dots`."""
+) -> tuple[Tensor, Tensor | float, Tensor | float]:
+    """A block of scores, and their first and second derivative with respect to `dots`."""
     problem, (_, _, rows, keys) = call.problem, at
     tokens = torch.arange(keys.start, keys.stop) - segment.shift  # each key as the query that stands at it
     distance = by_place = tokens - torch.arange(rows.start, rows.stop)[:, None]
@@ -157,12 +158,17 @@ def _scores(
         distance = depths[..., None, tokens.clamp(min=0)].where(tokens >= 0, tokens) - depths[..., rows, None]
     scores = dots * call.scale
     derivative: Tensor | float = call.scale
+    curvature: Tensor | float = 0.0
     for term in problem.score_terms:
         value = term.block_of(tensors[term.argument], at) if term.axes else getattr(problem, term.name)
         if term.axes and value.is_floating_point():
             value = value.to(scores.dtype)
         if term.derivative:
-            derivative = derivative * term.derivative(scores, value, distance)
+            slope = term.derivative(scores, value, distance)
+            if problem.pass_ == "double_backward":
+                assert term.second_derivative, f"{term.name} has no second derivative"
+                curvature = curvature * slope + derivative**2 * term.second_derivative(scores, value, distance)
+            derivative = derivative * slope
         scores = term.apply(scores, value, distance)
     if problem.score_mod or problem.mask_mod:
         scores, slope = apply_functions(problem, tensors, scores, at)
@@ -174,7 +180,7 @@ def _scores(
     for beyond, size in zip((-distance, by_place), problem.window_size, strict=True):
         if size >= 0:
             scores.masked_fill_(beyond > size, -inf)
-    return scores, derivative
+    return scores, derivative, curvature
 
 
 def _softmax(scores: Tensor, sinks: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -185,30 +191,30 @@ def _softmax(scores: Tensor, sinks: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return logits.softmax(-1)[..., :-1].where(log_sum != -inf, 0.0), row_max[..., 0], log_sum[..., 0]
 
 
-def _query_blocks(call: Call, tensors: dict[str, Tensor]) -> Iterator[_QueryBlock]:
+def query_blocks(call: Call, tensors: dict[str, Tensor]) -> Iterator[QueryBlock]:
     problem, generator, sinks = call.problem, torch.Generator(), tensors.get("sinks", torch.tensor([-inf]))
     if problem.dropout:
         generator.manual_seed(hash(tuple(tensors["seed"].tolist())))
     for segment in _segments(call, tensors):
         entries, rows = segment.q_at
-        scored, k, v = finite_keys(tensors, *(_keys_or_values(call, tensors, name, segment) for name in "kv"))
+        scored, k, v = finite_keys(tensors, *(keys_or_values(call, tensors, name, segment) for name in "kv"))
         step = max(16, _SCORES_IN_A_BLOCK // max(k.shape[0] * problem.heads * k.shape[3], 1))
         for start in range(rows.start, rows.stop, step):
             end = min(start + step, rows.stop)
             q_at = entries, slice(start, end)
             at = segment.numbers, slice(None), slice(start - rows.start, end - rows.start), segment.keys
-            q = _descaled(call, tensors, "q", segment, _load(call, tensors, "q", q_at))
-            scores, derivative = _scores(call, tensors, (q @ scored.mT).flatten(1, 2), at, segment)
+            q = _descaled(call, tensors, "q", segment, load(call, tensors, "q", q_at))
+            scores, *derivatives = _scores(call, tensors, (q @ scored.mT).flatten(1, 2), at, segment)
             probabilities, row_max, log_sum = _softmax(scores, sinks * nan if segment.faulty else sinks)
-            probabilities = _grouped(probabilities, call)
+            probabilities = grouped(probabilities, call)
             dropout: Tensor | float = 1.0
             if problem.dropout:
                 kept = torch.rand(probabilities.shape, generator=generator, dtype=torch.float32) >= problem.dropout
                 dropout = kept.to(q.dtype) * (1 / (1 - problem.dropout) if problem.dropout < 1 else 0.0)
-            yield _QueryBlock(q_at, segment.k_at, at, q, k, v, probabilities, row_max, log_sum, derivative, dropout)
+            yield QueryBlock(q_at, segment, at, q, k, v, probabilities, row_max, log_sum, *derivatives, dropout)
 
 
-def _per_row(tensor: Tensor, block: _QueryBlock) -> Tensor:
+def per_row(tensor: Tensor, block: QueryBlock) -> Tensor:
     """The block's part of a ([batch,] heads, queries) tensor."""
     return (tensor if tensor.ndim == 3 else tensor[None])[block.q_at[0], :, block.q_at[1]]
 
@@ -217,18 +223,18 @@ def _per_row(tensor: Tensor, block: _QueryBlock) -> Tensor:
 @torch.autocast("cpu", enabled=False)
 def forward(call: Call, tensors: dict[str, Tensor]) -> None:
     """The statistics are as the kernels', but the row maxima are in nats."""
-    out = _rows(call, tensors, "out").zero_()
+    out = view_of(call, tensors, "out").zero_()
     if "statistics" in tensors:
         tensors["statistics"][0], tensors["statistics"][1] = 0.0, inf
     if "lse" in tensors:
         tensors["lse"].copy_(tensors["sinks"][:, None] if "sinks" in tensors else torch.tensor(-inf))
-    for block in _query_blocks(call, tensors):
+    for block in query_blocks(call, tensors):
         result = ((block.probabilities * block.dropout) @ block.v).flatten(1, 2)
         out[block.q_at] = result.masked_fill_(block.log_sum.isnan()[..., None], nan).transpose(1, 2)  # with no keys too
         if "lse" in tensors:
-            _per_row(tensors["lse"], block).copy_(block.row_max + block.log_sum)
+            per_row(tensors["lse"], block).copy_(block.row_max + block.log_sum)
         if "statistics" in tensors:
-            row_max, log2_sum = (_per_row(part, block) for part in tensors["statistics"])
+            row_max, log2_sum = (per_row(part, block) for part in tensors["statistics"])
             row_max.copy_(block.row_max)
             log2_sum.copy_(block.log_sum.abs() / log(2))  # it is never negative, but for an empty row's -inf
 
@@ -241,28 +247,28 @@ def backward(call: Call, some_keys: bool, tensors: dict[str, Tensor]) -> None:
     d_q, d_k, d_v = (delta.new_zeros(call.views[name].shape) for name in "qkv")
     d_mask = delta.new_zeros(tensors["d_attn_mask"].shape) if "d_attn_mask" in tensors else None
     captured = [tensor.zero_() for name, tensor in tensors.items() if name.startswith("d_score_mod")]
-    for block in _query_blocks(call, tensors):
-        d_out = _load(call, tensors, "d_out", block.q_at)
+    for block in query_blocks(call, tensors):
+        d_out = load(call, tensors, "d_out", block.q_at)
         d_probabilities = d_out @ block.v.mT * block.dropout
         probabilities, terms = block.probabilities, block.probabilities * d_probabilities
         if some_keys:
-            row_max, log2_sum = (_per_row(part, block) for part in tensors["statistics"])
+            row_max, log2_sum = (per_row(part, block) for part in tensors["statistics"])
             share = (block.row_max - row_max + (block.log_sum - log2_sum * log(2))).exp()
-            probabilities = probabilities * _grouped(share, call)[..., None]
-            terms = d_out * _load(call, tensors, "out", block.q_at)
-        row_delta = _per_row(delta, block).add_(terms.sum(-1).flatten(1, 2))
-        d_scores = (probabilities * (d_probabilities - _grouped(row_delta, call)[..., None])).flatten(1, 2)
+            probabilities = probabilities * grouped(share, call)[..., None]
+            terms = d_out * load(call, tensors, "out", block.q_at)
+        row_delta = per_row(delta, block).add_(terms.sum(-1).flatten(1, 2))
+        d_scores = (probabilities * (d_probabilities - grouped(row_delta, call)[..., None])).flatten(1, 2)
         if d_mask is not None:
             total = MASK.block_of(d_mask, block.scores_at)
             total += d_scores.sum_to_size(total.shape)
         if captured:
             given = (block.q @ block.k.mT).flatten(1, 2) * call.scale
             add_captured_gradients(call.problem, tensors, given, d_scores, block.scores_at)
-        d_dots = _grouped(d_scores * block.derivative, call)
+        d_dots = grouped(d_scores * block.derivative, call)
         d_q[block.q_at] = (d_dots @ block.k).flatten(1, 2).transpose(1, 2)
-        d_k[block.k_at] += (d_dots.mT @ block.q).sum(2).transpose(1, 2)
-        d_v[block.k_at] += ((probabilities * block.dropout).mT @ d_out).sum(2).transpose(1, 2)
+        d_k[block.segment.k_at] += (d_dots.mT @ block.q).sum(2).transpose(1, 2)
+        d_v[block.segment.k_at] += ((probabilities * block.dropout).mT @ d_out).sum(2).transpose(1, 2)
     for name, total in (("d_q", d_q), ("d_k", d_k), ("d_v", d_v)):
-        _rows(call, tensors, name).copy_(total)
+        view_of(call, tensors, name).copy_(total)
     if d_mask is not None:
         tensors["d_attn_mask"].copy_(d_mask)

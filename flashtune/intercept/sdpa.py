@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import _C, Tensor
+from torch.autograd import forward_ad
 from torch.nn import functional
 
 from ..core.counts import counts
@@ -56,7 +57,9 @@ passed_on: dict[Any, str] = {}
 
 
 def glance(query: Tensor) -> Any:
-    return query.dtype, query.get_device(), query.size(-1), _C._is_any_autocast_enabled()
+    """A call in forward mode, or on a tensor that `torch.func` has wrapped, always needs a second look."""
+    modes = _C._is_any_autocast_enabled(), forward_ad._current_level, _C._are_functorch_transforms_active()
+    return query.dtype, query.get_device(), query.size(-1), modes
 
 
 def _split(

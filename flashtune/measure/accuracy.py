@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..api.attend import draw_seed
 from ..runtime.request import output_dtype
+from .derivatives import derivatives_of
 from .inputs import Inputs
 from .reference import reference
 from .topk import indexer_refusal
@@ -62,6 +63,8 @@ class Checker:
     def flashtune_results(self) -> dict[str, Tensor]:
         """Run flashtune with the dropout mask that the references used."""
         with self._seeded():
+            if self._inputs.tangents:
+                return derivatives_of(Inputs.run, self._inputs)
             out, lse = self._inputs.run(return_lse=True)
         results = {"out": out.detach()} | ({} if lse is None else {"lse": lse.detach()})  # SDPA gives no LSE
         if leaves := self._inputs.leaves:

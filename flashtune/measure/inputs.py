@@ -15,7 +15,7 @@ from ..api.flash_attn import flash_attn_func, flash_attn_varlen_func, flash_attn
 from ..api.flex import attend_under_mask, flex_attention
 from ..api.topk import topk_attention, topk_indices
 from ..core.prefixes import shared_pages
-from ..core.problem import FP8, Problem
+from ..core.problem import DERIVATIVE_PASSES, FP8, Problem
 from ..runtime.describe import block_density, input_layouts
 from ..runtime.request import BLOCK_LISTS, FUNCTION_INPUTS
 from .functions import Functions, Mod, block_lists, functions_of, stand_in
@@ -33,6 +33,7 @@ class Inputs:
     d_out: Tensor
     extra: dict[str, Any] = field(default_factory=dict)  # more arguments, such as softmax_scale
     functions: Functions = field(default_factory=Functions)
+    tangents: dict[str, Tensor] = field(default_factory=dict)  # of some tensors, for the JVP and the double backward
 
     @property
     def cached(self) -> bool:
@@ -165,7 +166,7 @@ def memory_needed(problem: Problem) -> int:
     queries = sum(count * queries for count, queries, _ in problem.step) or problem.batch * problem.queries
     rows = queries * problem.heads + problem.batch * problem.keys * problem.kv_heads
     mask = problem.batch * problem.queries * problem.keys * problem.item_bytes if problem.mask == "dense" else 0
-    copies = 6 if problem.pass_ == "backward" else 3
+    copies = {"backward": 6, "jvp": 6, "double_backward": 12}.get(problem.pass_, 3)
     return copies * rows * (problem.head_dim + problem.v_dim) * problem.item_bytes + mask
 
 
@@ -214,11 +215,14 @@ def make_inputs(
         tensors |= {name: tensors[name][:1].repeat(batch, 1) for name in {"k_descale", "v_descale"} & tensors.keys()}
     tensors.setdefault("v", tensors["k"][..., : problem.v_dim])
     tensors.get("q_descale", tensors["q"]).mul_(spread)
-    if problem.pass_ == "backward":
-        for name in {"q", "k", "v", "sinks"} & tensors.keys():
+    varied = [name for name in ("q", "k", "v", "sinks") if name in tensors]
+    if problem.pass_ in ("backward", "double_backward"):
+        for name in varied:
             tensors[name].requires_grad_()
     d_out = normal((*tensors["q"].shape[:-1], problem.v_dim), problem.dtype)
     functions = functions_of(problem)
     if functions.mask_mod and "kv_indices" in tensors:
         tensors |= block_lists(problem, functions.mask_mod(tensors), tensors["kv_indices"])
-    return Inputs(problem, tensors, q_lengths, k_lengths, d_out, functions=functions)
+    has_tangents = problem.pass_ in DERIVATIVE_PASSES
+    tangents = {name: normal(own[name].shape, own[name].dtype) for name in varied if has_tangents}
+    return Inputs(problem, tensors, q_lengths, k_lengths, d_out, functions=functions, tangents=tangents)

@@ -119,7 +119,10 @@ def _attend(
 def reference(
     inputs: Inputs, dtype: torch.dtype, seed: list[int] | None = None, d_lse: Tensor | None = None
 ) -> dict[str, Tensor]:
-    """out, lse, and d_<name> for each input that requires a gradient, all computed in `dtype`."""
+    """out, lse, and d_<name> for each input that requires a gradient, all computed in `dtype`.
+
+    If the inputs have tangents there is also t_out, and the gradients are those of d_out · t_out.
+    """
     tensors = {n: t.detach().to(dtype) if t.is_floating_point() else t for n, t in inputs.tensors.items()}
     wide = torch.promote_types(dtype, torch.float32)
     for term in SCORE_TERMS:
@@ -130,17 +133,26 @@ def reference(
             tensors[name] = given.detach().to(torch.promote_types(dtype, given.dtype))
     leaves = {name: tensors[name].requires_grad_() for name in inputs.leaves}
     results = {f"d_{name}": torch.zeros_like(leaf, dtype=wide) for name, leaf in leaves.items()}
+    varied = [tensors[name].requires_grad_() for name in inputs.tangents]
+    tangents = [tangent.to(dtype) for tangent in inputs.tangents.values()]
     out = torch.zeros_like(inputs.d_out, dtype=dtype)
+    results |= {"t_out": torch.zeros_like(out)} if tangents else {}
     lse = torch.full_like(out[..., 0], -inf)
     for at, scores_at, qkv in _blocks(inputs, tensors):
         parts = [part[0] if inputs.problem.varlen else part for part in _attend(inputs, tensors, scores_at, qkv, seed)]
         out[at], lse[at] = (part.detach() for part in parts)
-        if leaves:
+        if tangents:
+            d_out = inputs.d_out[at].to(dtype).detach().requires_grad_()
+            first = torch.autograd.grad(parts[0], varied, d_out, create_graph=True)
+            results["t_out"][at], *gradients = torch.autograd.grad(
+                first, [d_out, *leaves.values()], tangents, retain_graph=True, materialize_grads=True
+            )
+        elif leaves:
             upstream = [inputs.d_out, *([] if d_lse is None else [d_lse.mT])]
             incoming = [gradient[at].to(part.dtype) for gradient, part in zip(upstream, parts, strict=False)]
-            gradients = torch.autograd.grad(
+            [*gradients] = torch.autograd.grad(
                 parts[: len(incoming)], list(leaves.values()), incoming, retain_graph=True, materialize_grads=True
             )
-            for name, gradient in zip(leaves, gradients, strict=True):
-                results[f"d_{name}"] += gradient
+        for place, name in enumerate(leaves):
+            results[f"d_{name}"] += gradients[place]
     return {"out": out, "lse": lse.mT} | {name: total.to(dtype) for name, total in results.items()}

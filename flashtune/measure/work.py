@@ -10,6 +10,7 @@ from torch import Tensor
 from ..core.plan import ceil_div
 from ..core.problem import Problem
 from ..runtime.passes import Policy, using
+from .derivatives import derivative_work
 from .inputs import Inputs, make_inputs
 from .timing import Graphed, Work
 
@@ -64,5 +65,8 @@ def flashtune_work(sets: Sequence[Inputs], policy: Policy, with_forward: bool = 
     calls = (inputs.public_call() for inputs in sets)
     attends = [partial(function, *args, **kwargs) for function, args, kwargs in calls]
     with using(policy):
-        work = timed_work(sets, attends, with_forward, graphed)
+        if sets[0].tangents:
+            work: Work = derivative_work(Inputs.run, sets[0], with_forward)
+        else:
+            work = timed_work(sets, attends, with_forward, graphed)
     return work if isinstance(work, Graphed) else using(policy)(work)

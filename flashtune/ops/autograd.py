@@ -16,13 +16,17 @@ from ..core.errors import FlashtuneError
 from ..runtime import passes, routes
 from ..runtime.request import DIFFERENTIABLE, Options, Tensors, for_backward, has_gradient
 from . import operators
-from .operators import APPEND, ATTENTION, BACKWARD, FLEX_ATTENTION, FLEX_BACKWARD, LIBRARY, Operator, define
+from .operators import APPEND, ATTENTION, FLEX_ATTENTION, FLEX_BACKWARD, LIBRARY, Operator, define
+from .sinks import delta_of, sinks_gradient
+from .tangents import along, has_tangent, unpack_duals
 
-_USE_MATH = "Use torch.nn.functional.scaled_dot_product_attention under sdpa_kernel(SDPBackend.MATH)"
-NO_SECOND_DERIVATIVE = f"flashtune has no second derivative (double backward). {_USE_MATH} for that."
+USE_MATH = "Use torch.nn.functional.scaled_dot_product_attention under sdpa_kernel(SDPBackend.MATH)"
+NO_SECOND_DERIVATIVE = (
+    f"flashtune has no second derivative under a score_mod or a mask_mod, or in a ring. {USE_MATH} for that."
+)
 NO_FORWARD_MODE = (
-    f"flashtune has no forward-mode derivative (jvp, jacfwd, hessian). {_USE_MATH}, or for a first derivative "
-    "reverse mode (grad, vjp, jacrev)."
+    "flashtune has no forward-mode derivative of a cache, of FP8 or of a number such as the scale, or under a "
+    f"score_mod or a mask_mod. {USE_MATH} for that."
 )
 NO_CACHE_GRADIENT = (
     "flashtune has no backward pass for flash_attn_with_kvcache, a paged cache or FP8. Use flash_attn_func, or "
@@ -38,7 +42,7 @@ def _raise(_: Tensor, reason: str) -> Tensor:
 _REFUSE = define("refuse", "(Tensor gradient, str reason) -> Tensor", _raise, lambda like, _: like.new_empty(()))
 
 
-class _ReverseMode(_SingleLevelFunction):
+class Node(_SingleLevelFunction):
     """Under `torch.func` it records a node at one level only, as a built-in operator's autograd kernel does."""
 
     _compiled_autograd_key = staticmethod(Function._compiled_autograd_key)
@@ -48,7 +52,7 @@ class _ReverseMode(_SingleLevelFunction):
         raise FlashtuneError(NO_FORWARD_MODE)
 
 
-class _NoGradient(_ReverseMode):
+class _NoGradient(Node):
     @staticmethod
     def forward(ctx: Any, reason: str, run: Callable[[], Any], *inputs: Tensor) -> Any:
         ctx.reason, ctx.shapes = reason, [tensor.shape for tensor in inputs]
@@ -74,15 +78,20 @@ class _Forward:
     names: tuple[str, ...]  # of its inputs, and then of those results
     options: Options
     is_plain: bool
+    tangents: tuple[Tensor, ...] = ()  # of out and lse, if an input has one
 
 
-class _Attention(_ReverseMode):
+class _Attention(Node):
     @staticmethod
     def forward(ctx: Any, forward: _Forward, *inputs: Tensor) -> Any:
         ctx.attention, results = forward, forward.run(*inputs)
         ctx.save_for_backward(*inputs, *results)
         ctx.set_materialize_grads(False)
         return (*results[:-1],)
+
+    @staticmethod
+    def jvp(ctx: Any, *_: Any) -> Any:
+        return ctx.attention.tangents
 
     @staticmethod
     def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -103,7 +112,7 @@ def _gradients(forward: _Forward, needs: tuple[bool, ...], given: tuple[Any, ...
     if "d_out" not in tensors:
         tensors["d_out"] = torch.zeros_like(tensors["out"])
     incoming = [tensors[name] for name in ("d_out", "d_lse") if name in tensors]
-    # With gradients on (create_graph=True), the operator leaves a node that refuses to be differentiated.
+    # With gradients on (create_graph=True), the operator leaves a node for the second derivative.
     direct = forward.is_plain and not torch.is_grad_enabled() and routes.is_plain(incoming)
     if direct and lse is None and DIFFERENTIABLE.issuperset(filter(None, wanted)):
         bound = passes.Bound("backward", tensors, options)
@@ -115,23 +124,12 @@ def _gradients(forward: _Forward, needs: tuple[bool, ...], given: tuple[Any, ...
         if name is None:
             gradients.append(None)
         elif name == "sinks":
-            gradients.append(_sinks_gradient(tensors, lse, results["delta"]))
+            gradients.append(sinks_gradient(tensors, lse, results["delta"] if direct else delta_of(tensors, options)))
         elif name in DIFFERENTIABLE:
             gradients.append(results["d_" + name])
         else:  # a placeholder, which only the refusing node from `_applied` receives
             gradients.append(results["delta"].sum().expand(tensors[name].shape))
     return tuple(gradients)
-
-
-def _sinks_gradient(tensors: Tensors, lse: Tensor, delta: Tensor) -> Tensor:
-    sinks = tensors["sinks"]
-    if "cu_seqlens_q" in tensors:  # d_out may hold anything in rows that no sequence owns
-        offsets, rows = tensors["cu_seqlens_q"], torch.arange(delta.shape[-1], device=delta.device)
-        owned = (rows >= offsets[0]) & (rows < offsets.max())  # spare slots at the end may hold 0 or -1
-        delta = torch.where(owned, delta, -tensors["d_lse"] if "d_lse" in tensors else 0.0)
-    probabilities = torch.where(lse == float("-inf"), 0.0, torch.exp(sinks[:, None] - lse))
-    per_head = -(probabilities * delta).sum(-1)
-    return (per_head.sum(0) if per_head.ndim == 2 else per_head).to(sinks.dtype)
 
 
 without_gradient = _NoGradient.apply  # type: ignore[attr-defined]
@@ -158,28 +156,28 @@ def _applied(forward: _Forward, tensors: Tensors) -> routes.Route:
     return (lambda *inputs: apply(*map(guarded, forward.names, inputs))) if refused else apply
 
 
-def _redispatcher(operator: Operator, keys: Any) -> Callable[..., Any]:
+def redispatcher(overload: Any, keys: Any) -> Callable[..., Any]:
     """The rest of a call, to run inside a Function. That turns gradients off, and outer transforms need them."""
     reverse, forward = torch.is_grad_enabled(), forward_ad._is_fwd_grad_enabled()
 
-    def run(*arguments: Any) -> Any:
+    def run(*arguments: Any, **named: Any) -> Any:
         with torch._C._AutoDispatchBelowAutograd():
-            return operator.overload.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
+            return overload.redispatch(keys & torch._C._after_autograd_keyset, *arguments, **named)
 
-    def run_under_transforms(*arguments: Any) -> Any:
+    def run_under_transforms(*arguments: Any, **named: Any) -> Any:
         with torch.set_grad_enabled(reverse), forward_ad._set_fwd_grad_enabled(forward):
-            return run(*arguments)
+            return run(*arguments, **named)
 
     return run_under_transforms if torch._C._are_functorch_transforms_active() else run
 
 
-def _wants_gradient(arguments: Any) -> bool:
+def wants_gradient(arguments: Any) -> bool:
     return torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments)
 
 
 def _refusing_kernel(operator: Operator, reason: str, keys: Any, *arguments: Any) -> Any:
-    run = partial(_redispatcher(operator, keys), *arguments)
-    if not _wants_gradient(arguments) and forward_ad._current_level < 0:
+    run = partial(redispatcher(operator.overload, keys), *arguments)
+    if not (wants_gradient(arguments) or has_tangent(arguments)):
         return run()
     inputs = [argument for argument in arguments if isinstance(argument, Tensor)]
     with enable_single_level_autograd_function():
@@ -187,27 +185,35 @@ def _refusing_kernel(operator: Operator, reason: str, keys: Any, *arguments: Any
 
 
 def _attention_kernel(operator: Operator, keys: Any, *arguments: Any) -> Any:
-    """Only here is it known whether a gradient is wanted: vmap hides that, and a saved graph may be run either way."""
-    if not _wants_gradient(arguments):
-        return _refusing_kernel(operator, NO_FORWARD_MODE, keys, *arguments)
+    """Only here is it known whether a derivative is wanted: vmap hides that, and a saved graph may run either way."""
+    redispatch = redispatcher(operator.overload, keys)
+    if not (wants_gradient(arguments) or has_tangent(arguments)):
+        return redispatch(*arguments)
     tensors, asked = operator.unflatten(arguments)
-    if not has_gradient(tensors, asked):
+    primals, tangents = unpack_duals(tensors)
+    if not has_gradient(tensors, asked) or (tangents and operator is not ATTENTION):
         return _refusing_kernel(operator, NO_CACHE_GRADIENT, keys, *arguments)
-    redispatch, options, results = _redispatcher(operator, keys), _in_training(tensors, asked), dict[str, Tensor]()
+    options = _in_training(tensors, asked)
     kept = ("out", "lse", "statistics") if options.wants_lse else ("out", "statistics")
+    results = along(tangents, primals, options) if tangents else {}
+    # The older vmap of torch.autograd.functional maps every result, but only the tangents may be.
+    has_out = bool(tangents) and not torch._C._functorch.is_legacy_batchedtensor(results["out"])
 
     def run(*_: Tensor) -> list[Tensor]:
-        results.update(zip(operator.results, redispatch(*operator.flatten(tensors, options)), strict=True))
+        if not has_out:
+            results.update(zip(operator.results, redispatch(*operator.flatten(tensors, options)), strict=True))
         return [results[name] for name in kept]
 
+    of_results = tuple(results[f"t_{name}"] for name in kept[:-1] if tangents)
     with enable_single_level_autograd_function():
-        out, *lse = _applied(_Forward(run, (*tensors, *kept), options, False), tensors)(*tensors.values())
-    nothing = partial(out.new_empty, 0)
-    return out, lse[0] if asked.wants_lse else nothing(), results["statistics"] if asked.training else nothing()
+        out, *lse = _applied(_Forward(run, (*tensors, *kept), options, False, of_results), tensors)(*tensors.values())
+    nothing, statistics = partial(out.new_empty, 0), results["statistics"]
+    results.clear()  # The node holds them through `run`, and would never be freed.
+    return out, lse[0] if asked.wants_lse else nothing(), statistics if asked.training else nothing()
 
 
-_register = partial(LIBRARY.impl, dispatch_key="Autograd", with_keyset=True)
-for _forward, _backward in ((ATTENTION, BACKWARD), (FLEX_ATTENTION, FLEX_BACKWARD)):
-    _register(_forward.overload, partial(_attention_kernel, _forward))
-    _register(_backward.overload, partial(_refusing_kernel, _backward, NO_SECOND_DERIVATIVE))
-_register(APPEND.overload, partial(_refusing_kernel, APPEND, NO_CACHE_GRADIENT))
+register = partial(LIBRARY.impl, dispatch_key="Autograd", with_keyset=True)
+for _forward in (ATTENTION, FLEX_ATTENTION):
+    register(_forward.overload, partial(_attention_kernel, _forward))
+register(FLEX_BACKWARD.overload, partial(_refusing_kernel, FLEX_BACKWARD, NO_SECOND_DERIVATIVE))
+register(APPEND.overload, partial(_refusing_kernel, APPEND, NO_CACHE_GRADIENT))

@@ -9,7 +9,17 @@ from torch import Tensor
 from ..runtime.checks import check
 from ..runtime.describe import result_layouts
 from ..runtime.request import TERM_TENSORS, Options, Tensors, axes_of, caller_name
-from .operators import APPEND, ATTENTION, BACKWARD, FLEX_ATTENTION, FLEX_BACKWARD, LIBRARY, Operator
+from .operators import (
+    APPEND,
+    ATTENTION,
+    BACKWARD,
+    DOUBLE_BACKWARD,
+    FLEX_ATTENTION,
+    FLEX_BACKWARD,
+    JVP,
+    LIBRARY,
+    Operator,
+)
 
 _BATCH, _HEADS = ("batch",), ("heads", "kv_heads")
 
@@ -25,6 +35,8 @@ def _choose_fold(example: Tensors, mapped: Tensors, options: Options) -> tuple[s
     if options.score_mod or options.mask_mod:  # they would see other numbers for the batch or the head
         return None
     if "seed" in example and "seed" not in mapped:  # all share one dropout mask, which depends on batch and head
+        return None
+    if "seed" in example and "sinks" in example:  # only some passes may have them mapped, and all must fold alike
         return None
 
     def all_have(fold: tuple[str, ...]) -> bool:
@@ -59,7 +71,7 @@ def _in_one_call(
         position = _position(axes, fold)
         if position is None:
             continue
-        shared = name == "attn_mask" and name not in mapped and not options.mask_gradient
+        shared = name not in mapped and (name == "t_attn_mask" or (name == "attn_mask" and not options.mask_gradient))
         if shared and (position < 4 - tensor.ndim or tensor.shape[position - 4] == 1):
             continue
         whole = mapped[name] if name in mapped else tensor[None]
@@ -99,9 +111,14 @@ def _rule(operator: Operator, info: Any, in_dims: tuple[int | None, ...], *argum
     else:
         each = [operator(element(index), options) for index in range(info.batch_size)]
         results = {name: torch.stack([one[name] for one in each]) for name in layouts}
-    out_dims = tuple(0 if name in results else None for name in operator.results)
+    axes = dict.fromkeys(results, 0)
+    if operator is JVP and info.batch_size and all(name.startswith("t_") for name in mapped):  # as under jacfwd
+        for name in ATTENTION.results:
+            results[name] = results[name][0].clone()
+            del axes[name]
+    out_dims = tuple(map(axes.get, operator.results))
     return operator.returned(results, tensors["q"]), out_dims if len(out_dims) > 1 else out_dims[0]
 
 
-for _operator in (ATTENTION, BACKWARD, APPEND, FLEX_ATTENTION, FLEX_BACKWARD):
+for _operator in (ATTENTION, BACKWARD, JVP, DOUBLE_BACKWARD, APPEND, FLEX_ATTENTION, FLEX_BACKWARD):
     torch.library.register_vmap(_operator.overload, partial(_rule, _operator), lib=LIBRARY)

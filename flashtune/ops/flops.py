@@ -6,7 +6,10 @@ from typing import Any
 import torch
 
 from ..runtime.checks import check
-from .operators import ATTENTION, BACKWARD, FLEX_ATTENTION, FLEX_BACKWARD, Operator
+from .operators import ATTENTION, BACKWARD, DOUBLE_BACKWARD, FLEX_ATTENTION, FLEX_BACKWARD, JVP, Operator
+
+# Each pass's MMAs over the head dim and over the V dim. The backward pass has S, dQ and dK, and then dP and dV.
+_MMAS = {"forward": (1, 1), "backward": (3, 2), "jvp": (3, 3), "double_backward": (7, 3)}
 
 
 def _flops(operator: Operator, *arguments: Any, out_val: Any = None) -> int:
@@ -17,13 +20,12 @@ def _flops(operator: Operator, *arguments: Any, out_val: Any = None) -> int:
     if offsets is not None and type(offsets) is torch.Tensor and not offsets.is_meta:
         keys = tensors["cache_seqlens"] if "cache_seqlens" in tensors else tensors["cu_seqlens_k"].diff()
         scores = int((offsets.diff().long() * keys).sum())
-    # Forward: S and O. Backward: S, dQ and dK over the head dim, and dP and dV over the V dim.
-    depth = sizes.head_dim + sizes.v_dim if operator.pass_ == "forward" else 3 * sizes.head_dim + 2 * sizes.v_dim
-    return 2 * scores * sizes.heads * depth
+    over_head_dim, over_v_dim = _MMAS[operator.pass_]
+    return 2 * scores * sizes.heads * (over_head_dim * sizes.head_dim + over_v_dim * sizes.v_dim)
 
 
 def register() -> None:
     from torch.utils.flop_counter import register_flop_formula
 
-    for operator in (ATTENTION, BACKWARD, FLEX_ATTENTION, FLEX_BACKWARD):
+    for operator in (ATTENTION, BACKWARD, JVP, DOUBLE_BACKWARD, FLEX_ATTENTION, FLEX_BACKWARD):
         register_flop_formula(operator.overload.overloadpacket, get_raw=True)(partial(_flops, operator))

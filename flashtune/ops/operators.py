@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from ..core.score_terms import SCORE_TERMS
 from ..runtime import passes, routes
@@ -19,6 +20,7 @@ from ..runtime.request import (
     INPUTS,
     OPERANDS,
     SCORE_TENSORS,
+    WITH_TANGENTS,
     Options,
     Tensors,
     caller_name,
@@ -89,7 +91,9 @@ class Operator:
             self._dispatch, self.overload._op = self.overload._op, self._shortcut
 
     def __call__(self, tensors: Tensors, options: Options) -> Tensors:
-        returned = self.overload(*self.flatten(tensors, options))
+        # A compiled graph does not say when it is in forward mode, so it must not take `_shortcut` there.
+        function = self.overload if forward_ad._current_level < 0 else self.overload.overloadpacket
+        returned = function(*self.flatten(tensors, options))
         return dict(zip(self.results, returned if len(self.results) > 1 else [returned], strict=True))
 
     def flatten(self, tensors: Tensors, options: Options) -> list[Any]:
@@ -145,6 +149,15 @@ class Operator:
 ATTENTION = Operator("attention", "forward", ("out", "lse", "statistics"))
 _BACKWARD_INPUTS, _GRADIENTS = ("d_out", "d_lse", "out", "statistics"), ("d_q", "d_k", "d_v", "d_attn_mask", "delta")
 BACKWARD = Operator("attention_backward", "backward", _GRADIENTS, _BACKWARD_INPUTS, ["bool mask_gradient"])
+_TANGENTS, _OUT_TANGENTS = [f"t_{name}" for name in WITH_TANGENTS], ("t_out", "t_lse")
+JVP = Operator("attention_jvp", "jvp", (*ATTENTION.results, *_OUT_TANGENTS), _TANGENTS)
+DOUBLE_BACKWARD = Operator(
+    "attention_double_backward",
+    "double_backward",
+    _GRADIENTS[:-1],
+    (*_BACKWARD_INPUTS, *_TANGENTS, *_OUT_TANGENTS),
+    ["bool mask_gradient"],
+)
 APPEND = Operator("append", "append", ["rotated_q"], list(APPENDED), ["bool interleaved"])
 # Calls with a score_mod or a mask_mod have their own, so that the others do not pay for twenty more arguments.
 FLEX_ATTENTION = Operator("flex_attention", "forward", ATTENTION.results, (), _FUNCTIONS)

@@ -101,7 +101,7 @@ def _calls_of_a_step(pass_: str, layouts: Any, options: Options) -> list[Call]:
     if pass_ == "forward" and options.training:
         has_bias = "attn_mask" in layouts and layouts["attn_mask"].dtype.is_floating_point
         return calls_of(layouts, options._replace(mask_gradient=has_bias))
-    call = call_of(problem_of(layouts, options, pass_ if pass_ == "backward" else None), layouts_of(layouts), options)
+    call = call_of(problem_of(layouts, options, None if pass_ == "forward" else pass_), layouts_of(layouts), options)
     return [*filter(None, (call, decode_call(call)))]
 
 

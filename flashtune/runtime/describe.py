@@ -8,7 +8,7 @@ import torch
 
 from ..core.call import Call, View
 from ..core.plan import ceil_div
-from ..core.problem import FP8, LATENT_DIMS, Problem
+from ..core.problem import DERIVATIVE_PASSES, FP8, LATENT_DIMS, Problem
 from ..core.score_terms import MASK
 from ..formulas.graph import arguments_of, loads_of
 from ..formulas.ranges import natural_shapes
@@ -24,6 +24,7 @@ from .request import (
     dtype_name,
     has_gradient,
     output_dtype,
+    stem_of,
 )
 from .topk import as_rows, check_topk, indexer_result, topk_inputs, topk_of
 
@@ -171,10 +172,12 @@ def result_layouts(pass_: str, inputs: Mapping[str, Any], options: Options) -> L
         results = [rows("rotated_q", q)] if "rotary_cos" in inputs else []
     elif options.topk and options.topk.picks:
         results = [indexer_result(q, "weights" in inputs, options.topk.picks)]
-    elif pass_ == "backward":  # a packed input gets one packed gradient, so that autograd has nothing to concatenate
+    elif pass_ in ("backward", "double_backward"):
+        # A packed input gets one packed gradient, so that autograd has nothing to concatenate.
         names = "qk" if options.topk and options.topk.is_joint else "qkv"
         results = [rows(f"d_{name}", inputs[name].shape) for name in names if name in inputs]
-        results.append(View.dense("delta", wide, per_row))
+        if pass_ == "backward":
+            results.append(View.dense("delta", wide, per_row))
         if options.mask_gradient:
             mask = inputs["attn_mask"]
             results.append(View.dense("d_attn_mask", dtype_name(mask.dtype), tuple(mask.shape)))
@@ -184,10 +187,12 @@ def result_layouts(pass_: str, inputs: Mapping[str, Any], options: Options) -> L
     else:
         leading = q[:-1] if "k" in inputs else (*q[:-3], q[-2])
         results = [] if "out" in inputs else [rows("out", (*leading, inputs.get("v", inputs["q"]).shape[-1]))]
-        if options.wants_lse:
+        if options.wants_lse or pass_ == "jvp":
             results.append(View.dense("lse", wide, per_row))
-        if options.training:
+        if options.training or pass_ == "jvp":
             results.append(View.dense("statistics", wide, (2, *per_row)))
+        if pass_ == "jvp":
+            results += [view._replace(buffer=f"t_{view.buffer}") for view in results[:2]]
     return {view.buffer: view for view in results}
 
 
@@ -196,8 +201,11 @@ def call_of(problem: Problem, inputs: Layouts | None = None, options: Options = 
     buffers = input_layouts(problem) if inputs is None else inputs
     if problem.topk and not options.topk:
         options = options._replace(topk=topk_of(problem))
-    if problem.pass_ == "backward" and "d_out" not in buffers:
-        saved = result_layouts("forward", buffers, options._replace(training=True, wants_lse=False))
+    if problem.pass_ in DERIVATIVE_PASSES and "t_q" not in buffers:
+        buffers = buffers | {f"t_{n}": buffers[n]._replace(buffer=f"t_{n}") for n in "qkv" if n in buffers}
+    if problem.pass_ in ("backward", "double_backward") and "d_out" not in buffers:
+        before = "forward" if problem.pass_ == "backward" else "jvp"
+        saved = result_layouts(before, buffers, options._replace(training=True, wants_lse=False))
         buffers = buffers | saved | {"d_out": saved["out"]._replace(buffer="d_out")}
     buffers = buffers | result_layouts("append" if "new_k" in buffers else problem.pass_, buffers, options)
     views: dict[str, View] = {}
@@ -205,7 +213,7 @@ def call_of(problem: Problem, inputs: Layouts | None = None, options: Options = 
         views |= _kernel_views(name, whole, buffers, problem, options)
     scale = problem.head_dim**-0.5 if options.scale is None else options.scale
     views = {name: view.without_idle_strides() for name, view in views.items()}
-    invariant = _is_invariant(options) and problem.pass_ != "backward"
+    invariant = _is_invariant(options) and not problem.is_derivative
     return Call(problem, views, scale, options.sdpa, options.appended, options.splits, invariant)
 
 
@@ -218,7 +226,7 @@ def decode_call(call: Call) -> Call | None:
 
 def _kernel_views(name: str, whole: View, buffers: Layouts, problem: Problem, options: Options) -> dict[str, View]:
     """The views of one buffer, with the names and the axes that `Call` promises."""
-    stem = name.removeprefix("d_")
+    stem = stem_of(name)
     prefix, operand = name.removesuffix(stem), OPERANDS[stem]
     if stem == "statistics":
         return {"row_max": whole.select(0, 0), "log_sum": whole.select(0, 1)}
@@ -227,7 +235,7 @@ def _kernel_views(name: str, whole: View, buffers: Layouts, problem: Problem, op
     if operand.fit is not None:
         shape = tuple(getattr(problem, axis) for axis in ("batch", *(a for a in operand.axes if a != "batch")))
         if stem == MASK.argument:  # its gradient is summed over the axes that it broadcasts along
-            mask = whole.expand((1,) * (4 - len(whole.shape)) + whole.shape if prefix else shape)
+            mask = whole.expand((1,) * (4 - len(whole.shape)) + whole.shape if prefix == "d_" else shape)
             return {prefix + "mask": mask.permute(0, 2, 1, 3)}
         return {name: whole.expand(shape)}
     if "dim" not in operand.axes:

@@ -11,6 +11,7 @@ from math import log2
 
 from ..core.call import Call, View
 from ..core.plan import ceil_div
+from .request import stem_of
 
 _HALF_OCTAVES = [16, *(length for power in range(5, 16) for length in (2**power, 3 * 2 ** (power - 1)))]
 # Where queries and keys differ, every pair of these is tried. Decoding fits its tiles to the few queries.
@@ -62,13 +63,13 @@ def _resized(call: Call, batch: int, queries: int, keys: int) -> Call:
     changes = (batch, old.batch), (queries, old.queries), (keys, old.keys)
     growth = max(ceil_div(now, was or 1) for now, was in changes)
     for name, view in call.views.items():
-        stem = name.removeprefix("d_")
+        stem = stem_of(name)
         if stem in ("q", "out") or (stem in ("k", "v") and not old.page_size):
             length = keys if stem in ("k", "v") else queries
             views[name] = _with_rows(view, (1, batch * length) if old.varlen else (batch, length))
         elif stem == "mask":  # its gradient has size 1 along the axes that it broadcasts along
             sizes = zip(view.shape, (batch, queries, old.heads, keys), strict=True)
-            views[name] = view._replace(shape=tuple(1 if was == 1 and name != stem else now for was, now in sizes))
+            views[name] = view._replace(shape=tuple(1 if was == 1 and name == "d_mask" else now for was, now in sizes))
         elif stem.startswith(("score_mod", "mask_mod")):  # they grow too, so an index that is in range stays so
             views[name] = view._replace(shape=tuple(size * growth for size in view.shape))
     problem = replace(old, batch=batch, queries=queries, keys=keys, step=())

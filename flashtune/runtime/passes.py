@@ -17,8 +17,10 @@ from ..core.call import Call, View
 from ..core.counts import OURS, counts
 from ..core.errors import FlashtuneError, warn_once
 from ..core.kernel import Choice
+from ..core.problem import DERIVATIVE_PASSES
 from ..cpu import append as cpu_append
 from ..cpu import attention as cpu_attention
+from ..cpu import derivatives as cpu_derivatives
 from ..cpu import topk as cpu_topk
 from . import routes
 from .describe import call_of, decode_call, layouts_of, problem_of, result_layouts
@@ -83,7 +85,7 @@ class Bound:
                 "flashtune cannot run inside PyTorch's context_parallel: it would attend to this rank's shard alone. "
                 "Use flashtune.distributed, or torch.nn.functional.scaled_dot_product_attention."
             )
-        if pass_ == "backward":
+        if pass_ not in ("forward", "append"):
             self._copied = [place for place, item in enumerate(tensors.items()) if _needs_a_copy(*item)]
             tensors = dict(zip(tensors, self._copy([*tensors.values()]), strict=True))
             if torch.are_deterministic_algorithms_enabled():
@@ -150,7 +152,9 @@ def in_context_parallel() -> bool:
 def _needs_a_copy(name: str, tensor: Tensor) -> bool:
     if name == "d_out":  # as from out.sum(); a copy keeps it on the fast kernels
         return tensor.stride(-1) != 1 or 0 in tensor.stride()
-    return name in ("statistics", "d_lse") and not tensor.is_contiguous()
+    if name in ("t_q", "t_k", "t_v"):
+        return tensor.stride(-1) != 1
+    return name in ("statistics", "d_lse", "t_lse") and not tensor.is_contiguous()
 
 
 def _refuse_atomics() -> None:
@@ -170,12 +174,16 @@ def _run(pass_: str, tensors: Tensors, options: Options) -> Tensors:
 forward = partial(_run, "forward")
 # Also takes out, statistics, d_out and perhaps d_lse. Gives the gradients and delta.
 backward = partial(_run, "backward")
+# Also takes t_q, t_k and t_v, and perhaps t_attn_mask and t_sinks. Gives out, lse, statistics, t_out and t_lse.
+jvp = partial(_run, "jvp")
+# Takes what the backward pass does, and the JVP's tangents. Gives the gradients' tangents, as d_q and so on.
+double_backward = partial(_run, "double_backward")
 # Writes new_k and new_v into the cache. With a rotary embedding, gives rotated_q.
 append = partial(_run, "append")
 
 
 def _call(layouts: Any, options: Options, pass_: str, tf32: bool, policy: Policy) -> Call:
-    problem = problem_of(layouts, options, pass_ if pass_ == "backward" else policy.forced_pass(options))
+    problem = problem_of(layouts, options, policy.forced_pass(options) if pass_ in ("forward", "append") else pass_)
     return replace(call_of(problem, layouts_of(layouts), options), tf32=tf32)
 
 
@@ -203,7 +211,7 @@ def _prepare(layouts: Any, options: Options, pass_: str, tf32: bool, policy: Pol
             selection = dispatch.select(call, device, forced, policy.use_profiles, on_miss)
             if rest := decode_call(call):
                 selection = dispatch.with_decode(selection, rest, device, policy.use_profiles, on_miss)
-            if pass_ == "backward" or not options.training:
+            if pass_ != "forward" or not options.training:
                 ahead.finish()
         choice, plan = selection.choice, selection.plan
         recipe = recipe._replace(kernel=choice.kernel, choice=str(choice), passed_over=selection.passed_over)
@@ -220,6 +228,8 @@ def _prepare(layouts: Any, options: Options, pass_: str, tf32: bool, policy: Pol
         launch = partial(cpu_append.append, call, options.cache_length, options.interleaved)
     elif pass_ == "backward":
         launch = partial(cpu_attention.backward, call, options.some_keys)
+    elif pass_ in DERIVATIVE_PASSES:
+        launch = partial(getattr(cpu_derivatives, pass_), call)
     else:
         launch = partial(cpu_attention.forward, call)
     if launch is not None:

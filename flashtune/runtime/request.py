@@ -9,7 +9,8 @@ from ..core.problem import FP8
 from ..core.score_terms import MASK, SCORE_TERMS
 from ..formulas.graph import MOST_TENSORS
 
-# Without k, q is a packed QKV; without v, k is a packed KV. The gradient of a tensor is called d_<name>.
+# Without k, q is a packed QKV; without v, k is a packed KV. The gradient of a tensor is called d_<name>, and its
+# tangent t_<name>.
 Tensors = dict[str, torch.Tensor]
 
 
@@ -105,12 +106,18 @@ OPERANDS = {
     "statistics": Operand(("parts", *_PER_ROW)),  # each row's maximum, and the logarithm of its sum
 }
 DIFFERENTIABLE = frozenset(("q", "k", "v", "attn_mask", "sinks", *SCORE_TENSORS))
+WITH_TANGENTS = ("q", "k", "v", "attn_mask", "sinks")
 TERM_TENSORS = tuple(term.argument for term in SCORE_TERMS if term.axes)
 
 
+def stem_of(name: str) -> str:
+    """The tensor whose gradient or tangent this is, if it is one."""
+    return name[2:] if name[:2] in ("d_", "t_") else name
+
+
 def axes_of(name: str, tensors: Tensors, options: Options) -> list[str]:
-    """What each axis of a tensor or its gradient counts in this request. One that broadcasts may lack the first."""
-    name = name.removeprefix("d_")
+    """What each axis of a tensor or its derivative counts in this request. One that broadcasts may lack the first."""
+    name = stem_of(name)
     axes = list(OPERANDS[name].axes)
     if name == "indices" and len(tensors[name].shape) == 3:
         axes.remove("kv_heads")

@@ -81,12 +81,14 @@ def _changes(row: Row, before: Setup, may_tune: bool) -> Iterator[tuple[str, Set
 
 def _ratios(row: Row, may_tune: bool, stopwatch: Stopwatch) -> Iterator[tuple[str, float | None, float]]:
     """For each change that might help, its kind, and its time over today's: as measured, and as estimated."""
+    moved, times, before = row.problem.bytes_moved, row.replayed, _as_traced(row)
+    if_fused = moved / (moved + _PASSES_OVER_SCORES * scores_bytes(row.problem))
     if row.via == WRITTEN:
-        moved, times = row.problem.bytes_moved, row.replayed
-        estimate = moved / (moved + _PASSES_OVER_SCORES * scores_bytes(row.problem))
-        yield "fuse", times.fused_us / times.written_us if times else None, estimate
+        yield "fuse", times.fused_us / times.written_us if times else None, if_fused
         return
-    before = _as_traced(row)
+    if row.asks_for_math:
+        yield "math", stopwatch(row, before._replace(via="math"), before._replace(via=OURS)), if_fused
+        return
     for kind, after in _changes(row, before, may_tune):
         yield kind, stopwatch(row, before, after), after.flops / before.flops
 

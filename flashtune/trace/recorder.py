@@ -193,6 +193,12 @@ class Recorder:
             shape.noted.add(layout)
             self.write("layout", shape.number, asdict(bound.call), bound.choice, bound.passed_over)
 
+    def note_math(self, shape: Shape) -> None:
+        """The program has asked for PyTorch's math back end."""
+        if "math" not in shape.noted:
+            shape.noted.add("math")
+            self.write("math", shape.number)
+
     @never_raises
     def count(
         self, shape: Shape, sample: _Sample | None = None, site: Site | None = None, own_seconds: float = 0

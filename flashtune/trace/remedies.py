@@ -2,7 +2,9 @@
 
 from statistics import fmean
 
+from .operations import scores_bytes
 from .summary import OWN, TORCH_NN, Row
+from .wording import size
 
 _ANY_LIBRARY = "*"
 # By the kind of advice, and then by who made the call.
@@ -41,6 +43,10 @@ _TEXTS = {
     "switch": {
         _ANY_LIBRARY: "Use the switch, as in `flashtune run -- COMMAND`: flashtune's kernels are faster on these calls."
     },
+    "math": {
+        _ANY_LIBRARY: "Stop asking for PyTorch's math back end, and use the switch, as in `flashtune run -- COMMAND`: "
+        "flashtune has fused forward-mode and second derivatives, and never stores a call's {scores} of scores."
+    },
     "tune": {_ANY_LIBRARY: "Tune, as in `flashtune tune -- COMMAND`: other configs are faster on these calls."},
     "graph": {
         "transformers": 'Run the model in a CUDA graph (cache_implementation="static" in generate, or else '
@@ -67,6 +73,7 @@ def remedy(kind: str, row: Row) -> str:
         + f", dropout_p={problem.dropout:g}" * bool(problem.dropout)
         + ", enable_gqa=True" * (problem.group > 1),
         hint=hint,
+        scores=size(scores_bytes(problem)),
         fast=_OFF_THE_FAST_PATH * is_masked,
     )
     return text + _BEYOND_SDPA * (has_function and kind == "fuse")

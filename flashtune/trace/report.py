@@ -50,7 +50,7 @@ def _passed_over(row: Row) -> dict[str, str]:
     if row.via in (OURS, WRITTEN):
         return {name: reason for layout in row.layouts for name, reason in layout.passed_over.items()}
     unsaid = "the switch left it alone; `flashtune run` says why" if row.switched else "the switch is off"
-    reasons = {OURS: switch_refusal(row) or unsaid}
+    reasons = {OURS: "the program asks for the math back end" if row.asks_for_math else switch_refusal(row) or unsaid}
     if row.via in ("sdpa efficient", "sdpa math") and row.device:
         if row.problem.mask != "none":
             reasons["sdpa fa2"] = "it takes no mask"

@@ -18,6 +18,7 @@ from torch._subclasses.fake_tensor import is_fake
 from torch.utils._python_dispatch import _disable_current_modes
 
 from ..api.sdpa import read_arguments
+from ..integrations.switch.sdpa import asks_for_math
 from ..intercept import sdpa as hook
 from ..intercept.dispatcher import Arguments, surround
 from ..runtime import routes
@@ -108,6 +109,8 @@ def _route(arguments: hook.Arguments, theirs: routes.Route) -> routes.Route:
     trains = torch.is_grad_enabled() and torch._C._any_requires_grad(*given)
     forward = _shape(given, arguments.settings, via, False, trains)
     backward = _shape(given, arguments.settings, via, True, True) if trains else None
+    if forward and via == _MATH and asks_for_math():
+        recorder.note_math(forward)
 
     def route(*tensors: Tensor) -> Any:
         _net.count_down()

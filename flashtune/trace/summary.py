@@ -60,6 +60,7 @@ class Row:
     recipes: list[Recipe] = field(default_factory=list)  # of some calls of written-out attention
     flops: list[float] = field(default_factory=list)  # of all calls, for each of the lengths that the row groups
     replayed: Replayed | None = None
+    asks_for_math: bool = False  # the program turned PyTorch's fused back ends off
 
     @property
     def calls(self) -> int:
@@ -101,6 +102,7 @@ class Row:
 
     def take_in(self, other: "Row") -> None:
         self.switched |= other.switched
+        self.asks_for_math |= other.asks_for_math
         for name in (one.name for one in fields(Row) if callable(one.default_factory)):
             held, more = getattr(self, name), getattr(other, name)
             (held.extend if isinstance(held, list) else held.update)(more)
@@ -130,6 +132,8 @@ def _note(row: Row, kind: str, values: list[Any]) -> None:
         views = {name: View(*_frozen(view)) for name, view in call["views"].items()}
         call = Call(**call | {"problem": _problem(call["problem"]), "views": views})
         row.layouts.append(Layout(call, choice, passed_over))
+    elif kind == "math":
+        row.asks_for_math = True
     elif kind == "recipe":
         operations, *flags = _frozen(values[0])
         row.recipes.append(Recipe(tuple(Operation(*one) for one in operations), *flags))
@@ -167,6 +171,7 @@ def _inherit_from_forward(rows: list[Row]) -> None:
         sites = dict.fromkeys(first.call_sites if first else (), 0)
         row.sites, row.masks = Counter({"": row.calls, **sites}), first.masks if first else []
         if first:
+            row.asks_for_math = first.asks_for_math
             row.callers, row.idle = first.callers, first.idle if row.via == WRITTEN else row.idle
 
 

@@ -14,9 +14,9 @@ def duration(microseconds: float) -> str:
     return f"{microseconds / 1e3:.3g} ms" if 1e3 <= microseconds < 999e3 else f"{microseconds:,.0f} µs"
 
 
-def _size(count: float) -> str:
-    unit, size = next((one for one in (("GB", 1e9), ("MB", 1e6)) if count >= one[1]), ("kB", 1e3))
-    return f"{count / size:,.1f} {unit}"
+def size(count: float) -> str:
+    unit, bytes_ = next((one for one in (("GB", 1e9), ("MB", 1e6)) if count >= one[1]), ("kB", 1e3))
+    return f"{count / bytes_:,.1f} {unit}"
 
 
 def _percent(share: float | None) -> str:
@@ -48,10 +48,10 @@ def cells(number: int, shape: dict[str, Any]) -> tuple[str, ...]:
 
 def _written_notes(shape: dict[str, Any]) -> list[str]:
     written, fused_us = shape["written"], shape["written"]["fused_gpu_time_us"]
-    cost = f"its scores take {_size(written['scores_bytes'])}"
+    cost = f"its scores take {size(written['scores_bytes'])}"
     if fused_us:
-        cost += f", and a call {_size(written['peak_bytes'])} at its peak"
-        cost += f"; fused, it would take {duration(fused_us)} and {_size(written['fused_peak_bytes'])}"
+        cost += f", and a call {size(written['peak_bytes'])} at its peak"
+        cost += f"; fused, it would take {duration(fused_us)} and {size(written['fused_peak_bytes'])}"
     where = f" at {_sites(written['lines'])}" if written["lines"] != shape["call_sites"] else ""
     is_slower = fused_us and fused_us >= shape["gpu_time_us"]
     return [cost, f"written out{where}. {'SDPA is no faster here.' if is_slower else written['replacement']}"]

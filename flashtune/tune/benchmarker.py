@@ -14,6 +14,7 @@ from ..core.problem import Problem
 from ..hardware import nvml
 from ..hardware.cuda import uuid_of
 from ..measure.accuracy import Checker
+from ..measure.derivatives import derivatives_of
 from ..measure.inputs import Inputs, make_inputs, memory_needed, uneven_lengths
 from ..measure.timing import Timing, race
 from ..measure.work import flashtune_work, input_sets, timed_work
@@ -62,6 +63,8 @@ def _sets(problem: Problem, index: int) -> list[Inputs]:
 def _results(inputs: Inputs, choice: Choice) -> list[Tensor]:
     torch.manual_seed(0)
     with using(_policy(choice, poison=True)):
+        if inputs.tangents:
+            return [one for name, one in derivatives_of(Inputs.run, inputs).items() if name != "d_sinks"]
         out = inputs.run()
         if not inputs.leaves:
             return [out]
@@ -121,7 +124,7 @@ class Benchmarker:
         """PyTorch's time over that of `choice`, taken in turn; or 0 if PyTorch cannot run the problem."""
         torch.cuda.set_device(self.index)
         sets = _sets(problem, self.index)
-        if problem.deterministic:  # PyTorch would be timed without it
+        if problem.deterministic or sets[0].tangents:  # PyTorch would be timed without it, or has no fused kernel
             return 0.0
         try:
             theirs = timed_work(sets, [pytorch_default(inputs) for inputs in sets])

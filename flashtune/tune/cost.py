@@ -23,7 +23,7 @@ def _resident_warps(footprint: Footprint, card: Card) -> int:
 def _step_us(problem: Problem, footprint: Footprint, card: Card) -> float:
     """The time of an SM for one block of scores."""
     outer, inner, backward = footprint.block_outer, footprint.block_inner, problem.pass_ == "backward"
-    flops = 2 * outer * inner * (problem.head_dim + problem.v_dim) * (2.5 if backward else 1)
+    flops = 2 * outer * inner * (problem.head_dim + problem.v_dim) * problem.relative_flops
     mma_us = flops / (1e6 * card.tflops / card.device.sms * footprint.peak_share)
     busy = min(1.0, 0.6 + 0.05 * _resident_warps(footprint, card))
     if footprint.operand_bytes:  # `mma.sync` hides little of its operands' loads, or of the softmax

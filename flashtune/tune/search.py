@@ -86,13 +86,12 @@ class Search:
             self._lists.pop(problem, None)
 
     def _prerequisites(self, candidate: Candidate) -> list[Candidate]:
-        """What else a trial launches: the candidate at the check's size, and before a backward pass a forward one."""
+        """What else a trial launches: the candidate at the check's size, and the passes that come before it."""
         if self.benchmarker is None:
             return []
         problem, small = candidate.call.problem, check_problem(candidate.call.problem)
-        backwards = (problem, small) if problem.pass_ == "backward" else ()
-        forwards = (all_candidates(one.in_pass("forward"), self.device)[0] for one in backwards)
-        return [candidate._replace(call=call_of(small)), *forwards]
+        before = (one.in_pass(pass_) for one in (problem, small) for pass_ in problem.earlier_passes)
+        return [candidate._replace(call=call_of(small)), *(all_candidates(one, self.device)[0] for one in before)]
 
     def _refusal(self, problem: Problem) -> str | None:
         if self.benchmarker is not None:

@@ -60,7 +60,7 @@ def _refusal(problem: Problem) -> str | None:
     if rows * columns > MAX_ELEMENTS:
         return "a tensor of this shape is past the limit of 2^56 elements; lower seq_len or another size"
     violation = problem.violation(on_gpu=True) if (refusal := problem.refusal()) else None
-    if violation and violation.field == "pass_":
+    if violation and violation.field == "pass_" and not problem.fingerprint:
         return f"{violation.message}; write `passes: {'forward' if problem.fp8_queries else 'decode'}`"
     return refusal
 
@@ -85,7 +85,7 @@ def _problems(settings: Settings, passes: set[str]) -> Iterator[Problem]:
         if "decode" in passes and len(passes) > 1:
             if pass_ == "decode":
                 problem = replace(problem, dropout=0.0, varlen=False)
-            elif "backward" in passes or problem.dropout:
+            elif passes - {"forward", "decode"} or problem.dropout:
                 problem = replace(problem, page_size=0, fp8_cache=problem.fp8_queries, shared=())
             problem = replace(problem, draft=problem.draft and pass_ == "decode")
         yield problem

@@ -84,12 +84,13 @@ class Model:
         passes = own.get("passes", PASSES if calls.decode else DEFAULTS["passes"])
         for_media = {key: own[key] for key in _KEYS_FOR_MEDIA if key in own} if calls.text else own
         training = [name for name in passes if name != "decode"]
+        trains = bool(set(training) - {"forward"})
         for problems, keys in ((calls.text, own), (calls.media, for_media)):
             for problem in dict.fromkeys(problems):
                 settings = self._overridden(problem, keys)
-                if "backward" in passes:
+                if trains:
                     yield {"dropout": [problem.dropout], **settings, "passes": training}
-                if "forward" in passes and (problem.dropout or "backward" not in passes):
+                if "forward" in passes and (problem.dropout or not trains):
                     yield {**settings, "passes": ["forward"]}
         if "decode" in passes:
             for problem in self.decoding:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from decimal import Decimal
 
 from ..core.prefixes import Prefixes
-from ..core.problem import FP8, MASKS, PASSES, Step
+from ..core.problem import ALL_PASSES, FP8, MASKS, Step
 from ..formulas.graph import FLOATS, apply
 from ..formulas.text import formula_refusal, parse, text_of
 
@@ -62,7 +62,7 @@ def one_of(spellings: Mapping[str, tuple[str, ...]]) -> Callable[[str], str]:
 
 
 dtype = one_of(_DTYPES)
-pass_name = one_of(dict(zip(PASSES, (("fwd",), ("bwd",), ()), strict=True)))
+pass_name = one_of(dict(zip(ALL_PASSES, (("fwd",), ("bwd",), (), (), ("double-backward",)), strict=True)))
 mask = one_of(dict(zip(MASKS, (_OFF, ("padding",), ()), strict=True)))
 
 

@@ -129,6 +129,13 @@ def modify_scores(
 
 
 @triton.jit
+def curvature(variant: Variant, qk: tl.tensor) -> tl.tensor:
+    """Returns the derivative by q·k of the derivative that `modify_scores` gives. Only softcap has one."""
+    capped = tanh(qk * variant.qk_factor, variant.precise is not None)
+    return (1.0 - capped * capped) * capped * (-2.0 * variant.qk_factor)
+
+
+@triton.jit
 def with_mask(scores: tl.tensor, values: tl.tensor) -> tl.tensor:
     """Adds `values` to the scores if they are a bias, and hides the scores where they are 0 if they are a bool mask."""
     return scores + values.to(tl.float32) if values.dtype.is_floating() else tl.where(values != 0, scores, -INF)

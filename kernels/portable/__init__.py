@@ -13,7 +13,9 @@ def supports(device: Device) -> bool:
 def kernels() -> list[Kernel]:
     from .backward import Backward
     from .decode import Decode
+    from .derivative_plans import DoubleBackward, Jvp
     from .forward_plan import Forward
     from .topk import backward_plan, forward_plan, indexer_plan
 
-    return [Forward(), Backward(), Decode(), forward_plan.Forward(), backward_plan.Backward(), indexer_plan.Indexer()]
+    of_topk = forward_plan.Forward(), backward_plan.Backward(), indexer_plan.Indexer()
+    return [Forward(), Backward(), Decode(), Jvp(), DoubleBackward(), *of_topk]

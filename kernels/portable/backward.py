@@ -45,7 +45,7 @@ class PaddedStatistics(NamedTuple):
 
 
 @triton.jit
-def _first_row(
+def first_row(
     copy: PaddedStatistics, batch: Batch, sequence: Sequence, number: tl.tensor, head: tl.tensor
 ) -> tl.tensor:
     return copy.base + first_slot(copy.schedule, batch, sequence, number, head).to(tl.int64) * copy.schedule.block
@@ -67,7 +67,7 @@ def dq_kernel(d_q: Rows, saved: Saved, copy: PaddedStatistics, attention: Attent
     rows = work.start + tl.arange(0, BLOCK_Q)
     statistics = load_statistics(saved, batch, sequence, rows, work.head)
     queries = load_queries(saved, sequence, work.start, work.head, statistics)
-    at = _first_row(copy, batch, sequence, work.number, work.head) + rows
+    at = first_row(copy, batch, sequence, work.number, work.head) + rows
     for n in tl.static_range(3):
         tl.store(at + n * copy.stride, statistics[n])
 
@@ -111,7 +111,7 @@ def dk_dv_kernel(
         for PARTIAL in tl.static_range(2):
             for block in range(count_of_kind(blocks, PARTIAL)):
                 first = nth_of_kind(blocks, block, BLOCK_Q, PARTIAL)
-                at = _first_row(copy, batch, sequence, sequence.number, head) + first + tl.arange(0, BLOCK_Q)
+                at = first_row(copy, batch, sequence, sequence.number, head) + first + tl.arange(0, BLOCK_Q)
                 statistics = RowStatistics(tl.load(at), tl.load(at + copy.stride), tl.load(at + 2 * copy.stride))
                 queries = load_queries(saved, sequence, first, head, statistics)
                 entry = nth_entry(blocks, block)
@@ -220,27 +220,42 @@ class Backward(Kernel):
         problem, plan, outer = call.problem, Plan(), config.block_outer
         call = plan_finite_keys(plan, call, max(outer, config.block_inner))
         attention = plan_survey(plan, call, device)
-        options = {"warps": config.warps, "stages": config.stages, "label": problem.label}
         if config.one_sweep:
+            options = {"warps": config.warps, "stages": config.stages, "label": problem.label}
             plan_one_sweep(plan, call, device, attention, outer, config.block_inner, **options)
         else:
-            _plan_sweeps(plan, call, device, attention, config, **options)
+            sweeps = Sweeps(dq_kernel, dk_dv_kernel, saved_argument(call), len(RowStatistics._fields))
+            plan_sweeps(plan, call, device, attention, config, sweeps)
         plan_mask_gradient(plan, call, attention, device)
         plan_captured_gradients(plan, call, attention, device)
         return plan
 
 
-def _plan_sweeps(plan: Plan, call: Call, device: Device, attention: Attention, config: Config, **options: Any) -> None:
-    problem, saved, outer, inner = call.problem, saved_argument(call), config.block_outer, Constant(config.block_inner)
+class Sweeps(NamedTuple):
+    """The two kernels of a pass that goes as the backward pass does, and what they read."""
+
+    dq: Any
+    dk_dv: Any
+    saved: tuple[Any, ...]
+    statistics: int  # of each row, in `PaddedStatistics`
+
+
+def plan_delta(plan: Plan, call: Call, device: Device, attention: Attention, delta: Delta) -> None:
+    schedule = schedule_argument(call, device, "q", safe_block(call.problem, call.problem.v_dim), call.problem.heads)
+    plan.add(delta_kernel, schedule.tiles, delta, attention.batch, schedule)
+
+
+def plan_sweeps(plan: Plan, call: Call, device: Device, attention: Attention, config: Config, sweeps: Sweeps) -> None:
+    problem, saved, outer, inner = call.problem, sweeps.saved, config.block_outer, Constant(config.block_inner)
     row_bytes = (problem.head_dim + problem.v_dim) * problem.item_bytes
-    schedule = schedule_argument(call, device, "q", safe_block(problem, problem.v_dim), problem.heads)
-    plan.add(delta_kernel, schedule.tiles, delta_argument(call), attention.batch, schedule)
+    options = {"warps": config.warps, "stages": config.stages, "label": problem.label}
+    plan_delta(plan, call, device, attention, delta_argument(call))
 
     schedule = schedule_argument(call, device, "q", outer, problem.heads, problem.keys * row_bytes // problem.group)
-    scratch = plan.scratch("float32", 3, schedule.tiles * outer)
+    scratch = plan.scratch("float32", sweeps.statistics, schedule.tiles * outer)
     sweep, schedule = plan_block_lists(plan, call, attention, schedule, config.block_inner, list_order(problem))
     copy = PaddedStatistics(Pointer(scratch, aligned=True), Stride(scratch.shape[1], 16), schedule)
-    plan.add(dq_kernel, schedule.tiles, rows_argument(call.views["d_q"]), saved, copy, sweep, inner, **options)
+    plan.add(sweeps.dq, schedule.tiles, rows_argument(call.views["d_q"]), saved, copy, sweep, inner, **options)
 
     splits = wanted_splits(problem, device, outer) if config.split_heads else 1
     split, heads = plan_head_splits(plan, call, splits, "float32"), problem.group // splits
@@ -248,5 +263,5 @@ def _plan_sweeps(plan: Plan, call: Call, device: Device, attention: Attention, c
     schedule = schedule_argument(call, device, "k", outer, problem.heads // heads, swept)
     sweep, schedule = plan_block_lists(plan, call, attention, schedule, config.block_inner, list_order(problem))
     for outputs in [(d_k, None), (None, d_v)] if config.separate_dk_dv else [(d_k, d_v)]:
-        plan.add(dk_dv_kernel, schedule.tiles, *outputs, saved, copy, sweep, schedule, heads, inner, **options)
+        plan.add(sweeps.dk_dv, schedule.tiles, *outputs, saved, copy, sweep, schedule, heads, inner, **options)
     plan_head_sums(plan, call, split, pdl=False)

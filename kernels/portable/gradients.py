@@ -67,6 +67,9 @@ class ScoreGradients(NamedTuple):
     p: tl.tensor  # after dropout, but without its gain
     d_scores: tl.tensor
     d_qk: tl.tensor  # not yet multiplied by the softmax scale
+    softmax: tl.tensor  # P before dropout
+    derivative: tl.tensor  # of the scores by the scaled q·k
+    at: ScoreIndex
 
 
 def saved_argument(call: Call) -> Saved:
@@ -82,7 +85,7 @@ def load_statistics(saved: Saved, batch: Batch, sequence: Sequence, rows: tl.ten
 
 
 @triton.jit
-def _load_operand(tensor: Rows, starts: tl.tensor, valid: tl.tensor, MASKED: tl.constexpr = True) -> Operand:
+def load_operand(tensor: Rows, starts: tl.tensor, valid: tl.tensor, MASKED: tl.constexpr = True) -> Operand:
     return Operand(load_tile(tensor, starts, valid if MASKED else None), starts, valid)
 
 
@@ -91,8 +94,8 @@ def load_queries(
     saved: Saved, sequence: Sequence, first: tl.tensor, head: tl.tensor, statistics: RowStatistics
 ) -> QueryBlock:
     rows = first + tl.arange(0, statistics.delta.shape[0])
-    q = _load_operand(saved.q, address_in(saved.q, sequence.q, rows, head), rows < sequence.q.length)
-    d_out = _load_operand(saved.d_out, address_in(saved.d_out, sequence.q, rows, head), rows < sequence.q.length)
+    q = load_operand(saved.q, address_in(saved.q, sequence.q, rows, head), rows < sequence.q.length)
+    d_out = load_operand(saved.d_out, address_in(saved.d_out, sequence.q, rows, head), rows < sequence.q.length)
     return QueryBlock(first, head, q, d_out, statistics)
 
 
@@ -101,8 +104,8 @@ def load_keys(
     saved: Saved, sequence: Sequence, first: tl.tensor, kv_head: tl.tensor, BLOCK: tl.constexpr, PARTIAL: tl.constexpr
 ) -> KeyBlock:
     keys = first + tl.arange(0, BLOCK)
-    k = _load_operand(saved.k, address_in(saved.k, sequence.k, keys, kv_head), key_exists(sequence, keys), PARTIAL)
-    v = _load_operand(saved.v, address_in(saved.v, sequence.k, keys, kv_head), key_exists(sequence, keys), PARTIAL)
+    k = load_operand(saved.k, address_in(saved.k, sequence.k, keys, kv_head), key_exists(sequence, keys), PARTIAL)
+    v = load_operand(saved.v, address_in(saved.v, sequence.k, keys, kv_head), key_exists(sequence, keys), PARTIAL)
     return KeyBlock(first, k, v)
 
 
@@ -114,16 +117,23 @@ def _load_chunk(tensor: Rows, rows: Operand, first: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _matmul_nt(
-    a: Operand, a_tensor: Rows, b: Operand, b_tensor: Rows, mma: MmaMode, MIRRORED: tl.constexpr
+def matmul_nt(
+    a: Operand,
+    a_tensor: Rows,
+    b: Operand,
+    b_tensor: Rows,
+    mma: MmaMode,
+    MIRRORED: tl.constexpr,
+    total: tl.tensor | None = None,
 ) -> tl.tensor:
-    """Returns A Bᵀ, which sums over the head dim."""
+    """Returns `total` + A Bᵀ, which sums over the head dim."""
     if a.tile.dtype == tl.float32 and a_tensor.dim > WIDEST_FP32:
-        total = tl.zeros([a.tile.shape[0], b.tile.shape[0]], tl.float32)
+        if total is None:
+            total = tl.zeros([a.tile.shape[0], b.tile.shape[0]], tl.float32)
         for first in range(0, a_tensor.dim, CHUNK):
             total = dot(_load_chunk(a_tensor, a, first), tl.trans(_load_chunk(b_tensor, b, first)), total)
     else:
-        total = matmul(mma, a.tile, tl.trans(b.tile), None, MIRRORED)
+        total = matmul(mma, a.tile, tl.trans(b.tile), total, MIRRORED)
     return total
 
 
@@ -148,11 +158,11 @@ def score_gradients(
     KEY_AXIS: tl.constexpr = 0 if TRANSPOSED else 1
     query, key = tl.expand_dims(rows, KEY_AXIS), tl.expand_dims(columns, 1 - KEY_AXIS)
     if TRANSPOSED:
-        qk = _matmul_nt(keys.k, saved.k, queries.q, saved.q, attention.mma, True)
-        d_p = _matmul_nt(keys.v, saved.v, queries.d_out, saved.d_out, attention.mma, True)
+        qk = matmul_nt(keys.k, saved.k, queries.q, saved.q, attention.mma, True)
+        d_p = matmul_nt(keys.v, saved.v, queries.d_out, saved.d_out, attention.mma, True)
     else:
-        qk = _matmul_nt(queries.q, saved.q, keys.k, saved.k, attention.mma, False)
-        d_p = _matmul_nt(queries.d_out, saved.d_out, keys.v, saved.v, attention.mma, False)
+        qk = matmul_nt(queries.q, saved.q, keys.k, saved.k, attention.mma, False)
+        d_p = matmul_nt(queries.d_out, saved.d_out, keys.v, saved.v, attention.mma, False)
 
     at = ScoreIndex(sequence, queries.head, queries.first + query, keys.first + key)
     block = ScoreBlock(at, queries.first, rows, keys.first, columns)
@@ -167,4 +177,5 @@ def score_gradients(
         keep = kept(philox, queries.first, query, keys.first, key)
         kept_p, d_p = tl.where(keep, p, 0.0), tl.where(keep, with_gain(attention.dropout, d_p), 0.0)
     d_scores = p * (d_p - tl.expand_dims(statistics.delta, KEY_AXIS))
-    return ScoreGradients(qk, scores, kept_p, d_scores, d_scores * visible_derivative(variant, scores, derivative))
+    d_qk = d_scores * visible_derivative(variant, scores, derivative)
+    return ScoreGradients(qk, scores, kept_p, d_scores, d_qk, p, derivative, at)

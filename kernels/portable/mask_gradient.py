@@ -24,6 +24,7 @@ from ..common.tensors import Rows, mask_argument
 from ..common.variant import ScoreIndex, read_mask
 from .budget import row_widths, safe_block
 from .gradients import Saved, load_keys, load_queries, load_statistics, saved_argument, score_gradients
+from .tangents import Tangents, gradient_tangents, load_query_tangents, load_row_tangents
 
 PROGRAMS_PER_SM = 6
 FEWEST_STEPS = 8  # a program that shares its tile must take this many steps to pay for its partial sum
@@ -56,12 +57,16 @@ class Tiling(NamedTuple):
 
 def tiling_of(problem: Problem, device: Device) -> Tiling:
     """Each step loads new rows on both sides, so it takes as many stages as fit."""
-    block = safe_block(problem, 2 * max(problem.head_dim, problem.v_dim))
-    stage_bytes = 2 * block * (sum(row_widths(problem)) * problem.item_bytes + 8)
+    copies = 2 if problem.pass_ == "double_backward" else 1  # the tangents are loaded too
+    block = safe_block(problem, 2 * copies * max(problem.head_dim, problem.v_dim))
+    stage_bytes = 2 * copies * block * (sum(row_widths(problem)) * problem.item_bytes + 8)
     return Tiling(block, block, 4, 1 if block < 64 else max(1, min(3, device.shared_per_block // stage_bytes)))
 
 
-def plan_mask_gradient(plan: Plan, call: Call, attention: Attention, device: Device) -> None:
+def plan_mask_gradient(
+    plan: Plan, call: Call, attention: Attention, device: Device, tangents: Tangents | None = None
+) -> None:
+    """With `tangents`, it sums the tangent of dS instead."""
     d_mask, problem = call.views.get("d_mask"), call.problem
     if d_mask is None:
         return
@@ -73,7 +78,16 @@ def plan_mask_gradient(plan: Plan, call: Call, attention: Attention, device: Dev
     splits = max(1, min(PROGRAMS_PER_SM * device.sms // max(tiles, 1), steps // FEWEST_STEPS))
     sums = plan.scratch("float32", splits, *d_mask.shape) if splits > 1 else None
     target = mask_argument(sums.select(0, 0) if sums else d_mask)
-    arguments = target, prod(d_mask.shape) * (splits > 1), splits, saved_argument(call), attention, owned, summed
+    arguments = (
+        target,
+        prod(d_mask.shape) * (splits > 1),
+        splits,
+        saved_argument(call),
+        tangents,
+        attention,
+        owned,
+        summed,
+    )
     constants = map(Constant, (d_mask.shape[1] == 1, d_mask.shape[3] == 1, block_q, block_k, stages))
     plan.add(mask_gradient_kernel, tiles * splits, *arguments, *constants, warps=warps)
     if sums:
@@ -96,7 +110,13 @@ def _store(d_mask: Rows, at: Extents, values: tl.tensor, valid: tl.tensor) -> No
 
 @triton.jit
 def _add_steps(
-    total: tl.tensor, saved: Saved, attention: Attention, at: Extents, steps: Steps, STAGES: tl.constexpr
+    total: tl.tensor,
+    saved: Saved,
+    tangents: Tangents | None,
+    attention: Attention,
+    at: Extents,
+    steps: Steps,
+    STAGES: tl.constexpr,
 ) -> tl.tensor:
     """Adds to `total` the dS of the tile that begins `at`, for each sequence and head of `steps`."""
     batch, first, heads = attention.batch, steps.first, steps.heads
@@ -112,7 +132,15 @@ def _add_steps(
         statistics = load_statistics(saved, batch, sequence, rows, at.heads + head)
         queries = load_queries(saved, sequence, at.queries, at.heads + head, statistics)
         keys = load_keys(saved, sequence, at.keys, (at.heads + head) // batch.group, total.shape[1], True)
-        total += score_gradients(saved, attention, sequence, queries, keys, False, False, None, bias).d_scores
+        block = score_gradients(saved, attention, sequence, queries, keys, False, False, None, bias)
+        if tangents is None:
+            total += block.d_scores
+        else:
+            t_statistics = load_row_tangents(tangents, batch, sequence, rows, at.heads + head)
+            t_queries = load_query_tangents(tangents, sequence, queries, t_statistics)
+            t_keys = load_keys(tangents, sequence, at.keys, (at.heads + head) // batch.group, total.shape[1], True)
+            t_block = gradient_tangents(saved, tangents, attention, queries, t_queries, keys, t_keys, block, False)
+            total += t_block.d_scores
         number, head = number + (head + 1 == heads), tl.where(head + 1 == heads, 0, head + 1)
     return total
 
@@ -123,6 +151,7 @@ def mask_gradient_kernel(
     split_stride: tl.tensor,
     splits: tl.tensor,
     saved: Saved,
+    tangents: Tangents | None,
     attention: Attention,
     owned: Extents,
     summed: Extents,
@@ -140,7 +169,7 @@ def mask_gradient_kernel(
     for n in range(summed.queries * summed.keys if ONE_ROW or ONE_COLUMN else 1):
         first_query, first_key = (own.queries + n // summed.keys) * BLOCK_Q, (own.keys + n % summed.keys) * BLOCK_K
         corner = Extents(own.batch, first_query, own.heads, first_key)
-        total = _add_steps(total, saved, attention, corner, steps, STAGES)
+        total = _add_steps(total, saved, tangents, attention, corner, steps, STAGES)
 
     query = own.queries * BLOCK_Q + tl.arange(0, BLOCK_Q)[:, None]
     key = own.keys * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]

@@ -1,4 +1,4 @@
-"""torch.vmap and torch.func, and the errors for the derivatives that flashtune does not have."""
+"""torch.vmap and torch.func, and the errors for the inputs that have no gradient."""
 
 import pytest
 import torch
@@ -166,45 +166,9 @@ def test_first_derivatives_are_pytorchs(name):
     assert_close(derive(lambda x: sdpa(x, x, x), x), derive(lambda x: pytorch_sdpa(x, x, x), x))
 
 
-def loss(x):
-    return (x + sdpa(x, x, x)).square().sum()
-
-
-def penalty(x, loss=loss):
-    return torch.autograd.grad(loss(x.requires_grad_()), x, create_graph=True)[0].square().sum()
-
-
 def with_a_dual(function, x):
     with forward_ad.dual_level():
         return function(forward_ad.make_dual(x, x))
-
-
-MISSING_DERIVATIVES = {
-    "jvp": lambda x: func.jvp(loss, (x,), (x,)),
-    "jvp(vmap)": lambda x: func.jvp(torch.vmap(loss), (x,), (x,)),
-    "jvp of a bias": lambda x: func.jvp(lambda b: sdpa(x, x, x, b), (x[..., :3],), (x[..., :3],)),
-    "jvp of a cache": lambda x: func.jvp(lambda c: flash_attn_with_kvcache(x, c, c), (x,), (x,)),
-    "jvp of vjp": lambda x: func.jvp(func.vjp(lambda x: sdpa(x, x, x), x)[1], (x,), (x,)),
-    "jacfwd": lambda x: func.jacfwd(loss)(x),
-    "linearize": lambda x: func.linearize(loss, x),
-    "dual": lambda x: with_a_dual(loss, x),
-    "dual without grad": lambda x: with_a_dual(torch.no_grad()(loss), x),
-    "hessian": lambda x: func.hessian(loss)(x),
-    "jacrev(jacrev)": lambda x: func.jacrev(func.jacrev(loss))(x),
-    "functional.hessian": lambda x: functional.hessian(loss, x),
-    "functional.hvp": lambda x: functional.hvp(loss, x, x),
-    "functional.jvp": lambda x: functional.jvp(loss, x, x),
-    "penalty, backward": lambda x: penalty(x).backward(),
-    "penalty, grad": lambda x: torch.autograd.grad(penalty(x), x),
-    "penalty of a sum": lambda x: torch.autograd.grad(penalty(x, lambda x: (x * x + sdpa(x, x, x)).sum()), x),
-    "penalty of func.grad": lambda x: func.grad(loss)(x.requires_grad_()).square().sum().backward(),
-}
-
-
-@pytest.mark.parametrize("name", MISSING_DERIVATIVES)
-def test_a_missing_derivative_is_an_error_that_says_what_to_use(name):
-    with pytest.raises(RuntimeError, match=r"flashtune has no .*SDPBackend\.MATH"):
-        MISSING_DERIVATIVES[name](doubles(1, 2, 3, 4))
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, lambda f: torch.compile(f, fullgraph=True, backend="aot_eager")])

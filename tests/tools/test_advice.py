@@ -80,6 +80,12 @@ def test_advice_is_ranked_by_the_measured_saving():
     assert ranked([row(via="flashtune")], {"tune": 0.9}) == [("tune", 10_000, True)]
 
 
+def test_a_program_that_asks_for_the_math_back_end_learns_what_it_would_gain():
+    asking = row(via="sdpa math", asks_for_math=True, switched=True)
+    assert ranked([asking], {"switch": 0.1}) == [("math", 90_000, True)]
+    assert "second derivatives, and never stores a call's 2.3 GB of scores" in remedy("math", asking)
+
+
 def test_a_mask_that_is_sometimes_more_than_a_triangle_must_stay():
     for other in (("other", []), ("causal", [0.99] * 8)):
         assert ranked([row(replace(LARGE, mask="dense"), masks=[("causal", [1.0] * 8), other])], {"mask": 0.2}) == []

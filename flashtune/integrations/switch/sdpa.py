@@ -12,6 +12,7 @@ from ...api.attend import attend, route_of
 from ...api.sdpa import read_arguments
 from ...intercept import sdpa as hook
 from ...intercept.sdpa import EFFICIENT, MATH
+from ...runtime import passes
 from ...runtime.request import Options, Tensors
 from ...runtime.routes import Route
 from . import verdict
@@ -38,15 +39,23 @@ def asks_for_math() -> bool:
     return not (cuda.flash_sdp_enabled() or cuda.mem_efficient_sdp_enabled())
 
 
+def _needs_a_jvp(arguments: hook.Arguments) -> bool:
+    """Whether PyTorch would raise, since its fused kernels have no forward mode. Speed then does not matter."""
+    is_ordinary = verdict.are_known(arguments.tensors) and not passes.in_context_parallel()
+    return is_ordinary and verdict.in_forward_mode(arguments.tensors) and arguments.backend() not in ("", MATH)
+
+
 def judge(arguments: hook.Arguments) -> str | _Taken:
     """A string is the reason to pass the call on."""
-    if refusal := verdict.early_refusal(*arguments.tensors):
+    is_needed = not arguments.is_plain and _needs_a_jvp(arguments)
+    if refusal := not is_needed and verdict.early_refusal(*arguments.tensors):
         return refusal
     try:
         tensors, options, leading = read_arguments(*arguments.tensors, **arguments.settings)
     except (TypeError, ValueError):
         return verdict.UNSUPPORTED  # so that the error is PyTorch's own
-    if refusal := verdict.refusal(tensors, options) or _backend_refusal(arguments, backend := arguments.backend()):
+    refusal = "" if is_needed else verdict.refusal(tensors, options)
+    if refusal := refusal or _backend_refusal(arguments, backend := arguments.backend()):
         return refusal
     if backend in _HEADS_OUTER:
         options = options._replace(heads_outer=_HEADS_OUTER[backend], batch_place=0)

@@ -2,6 +2,7 @@
 
 import functools
 import os
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -18,6 +19,7 @@ from ...core.kernel import Kernel
 from ...core.plan import padded_dim
 from ...core.problem import PASSES, Problem
 from ...hardware.cuda import cuda_device
+from ...ops.tangents import has_tangent
 from ...runtime import passes
 from ...runtime.describe import call_of, calls_of
 from ...runtime.request import Options, Tensors
@@ -33,6 +35,16 @@ _FEW_QUERIES, _USUAL_CACHE = 16, 4096  # Calls with so few queries are judged as
 
 # Triton's interpreter stands in for a GPU in tests, where speed does not matter.
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+
+
+def are_known(tensors: Iterable[Tensor]) -> bool:
+    return _KNOWN.issuperset(map(type, tensors))
+
+
+def in_forward_mode(tensors: Iterable[Tensor]) -> bool:
+    """Whether a tangent may reach the call. Under `torch.func`, another transform may hide it."""
+    levels = torch._C._functorch.get_interpreter_stack() or ()
+    return any(level.key() == torch._C._functorch.TransformType.Jvp for level in levels) or has_tangent(tensors)
 
 
 def early_refusal(*tensors: Tensor) -> str:

@@ -1,0 +1,123 @@
+"""The host side of the JVP and the double backward: their configs and their launches."""
+
+from dataclasses import astuple, replace
+
+from flashtune.core.call import Call
+from flashtune.core.device import Device
+from flashtune.core.kernel import Footprint, Kernel
+from flashtune.core.plan import Constant, Plan, Pointer
+from flashtune.core.problem import Problem
+
+from ..common.block_lists import list_order, plan_block_lists
+from ..common.delta import delta_argument
+from ..common.head_splits import split_options
+from ..common.kv_layout import kv_argument
+from ..common.matmul import uses_limbs
+from ..common.softmax import statistics_argument
+from ..common.survey import plan_query_tiles, plan_survey
+from ..common.tensors import rows_arguments
+from .backward import Config as SweepsConfig
+from .backward import Sweeps, plan_delta, plan_sweeps
+from .budget import fits, mask_bytes, row_widths
+from .double_backward import STATISTICS, Operands, dk_dv_tangent_kernel, dq_tangent_kernel
+from .forward_plan import Config
+from .gradients import saved_argument
+from .jvp import jvp_kernel
+from .mask_gradient import plan_mask_gradient
+from .tangents import tangents_argument
+
+# The first that fits the card is the untuned default. The last is tried whatever the estimates say.
+JVP_CONFIGS = [
+    Config(128, 64, 8, 3),
+    Config(128, 64, 8, 2),
+    Config(64, 64, 4, 2),
+    Config(128, 32, 8, 3),
+    Config(128, 32, 8, 2),
+    Config(64, 32, 4, 2),
+    Config(64, 32, 8, 2),
+    Config(64, 16, 4, 2),
+    Config(32, 32, 4, 2),
+    Config(32, 16, 4, 2),
+    Config(16, 16, 4, 2),
+    Config(16, 16, 4, 1),
+    Config(16, 16, 8, 1),
+]
+DOUBLE_BACKWARD_CONFIGS = [
+    SweepsConfig(128, 32, 8, 3),
+    SweepsConfig(128, 32, 8, 3, separate_dk_dv=True),
+    SweepsConfig(128, 64, 8, 2, separate_dk_dv=True),
+    SweepsConfig(64, 32, 4, 2),
+    SweepsConfig(64, 32, 4, 2, separate_dk_dv=True),
+    SweepsConfig(64, 16, 4, 2, separate_dk_dv=True),
+    SweepsConfig(32, 32, 4, 2, separate_dk_dv=True),
+    SweepsConfig(32, 16, 4, 2, separate_dk_dv=True),
+    SweepsConfig(16, 16, 4, 2, separate_dk_dv=True),
+    SweepsConfig(16, 16, 8, 1, separate_dk_dv=True),
+]
+MOST_CONFIGS = 6
+
+
+def _shared_bytes(problem: Problem, outer: int, inner: int, stages: int, held: int, swept: int) -> int:
+    """A program keeps `held` columns for each of its `outer` rows, and loads `swept` columns for each `inner` row."""
+    if uses_limbs(problem):  # rows land as fp32, and become three limbs of two bytes
+        operands = 6 * outer * held + (4 * (stages - 1) + 3) * inner * swept
+    else:
+        operands = (outer * held + stages * inner * swept) * problem.item_bytes
+    return operands + mask_bytes(problem, outer, inner, stages)
+
+
+class Jvp(Kernel):
+    family, pass_ = "portable", "jvp"
+
+    def configs(self, problem: Problem, device: Device) -> list[Config]:
+        def feasible(c: Config) -> bool:
+            accumulators = 2 * c.block_q * (row_widths(problem)[1] + 1.25 * c.block_k)
+            return fits(problem, device, self.footprint(problem, c), accumulators)
+
+        return [*list(filter(feasible, JVP_CONFIGS[:-1]))[:MOST_CONFIGS], JVP_CONFIGS[-1]]
+
+    def footprint(self, problem: Problem, config: Config) -> Footprint:
+        (dim, v_dim), (queries, keys, warps, stages) = row_widths(problem), astuple(config)
+        shared = _shared_bytes(problem, queries, keys, stages, 2 * dim, 2 * (dim + v_dim))
+        return Footprint(queries, keys, warps, stages, shared, peak_share=0.55)
+
+    def plan(self, call: Call, config: Config, device: Device) -> Plan:
+        problem, plan = call.problem, Plan()
+        tensors = *rows_arguments(call, "q", "out"), kv_argument(call, device), statistics_argument(call)
+        attention, schedule = plan_query_tiles(plan, call, device, config.block_q)
+        sweep = plan_block_lists(plan, call, attention, schedule, config.block_k, list_order(problem))
+        arguments = *tensors, tangents_argument(call), *sweep, Constant(config.block_k)
+        plan.add(jvp_kernel, schedule.tiles, *arguments, warps=config.warps, stages=config.stages, label=problem.label)
+        return plan
+
+
+class DoubleBackward(Kernel):
+    family, pass_ = "portable", "double_backward"
+
+    def configs(self, problem: Problem, device: Device) -> list[SweepsConfig]:
+        def feasible(c: SweepsConfig) -> bool:
+            # Besides four tiles of scores, a thread holds five statistics for each of its columns.
+            sums = (max if c.separate_dk_dv else sum)(row_widths(problem))
+            return fits(problem, device, self.footprint(problem, c), c.block_outer * (sums + 5 * c.block_inner))
+
+        found = [*list(filter(feasible, DOUBLE_BACKWARD_CONFIGS[:-1]))[:MOST_CONFIGS], DOUBLE_BACKWARD_CONFIGS[-1]]
+        return [replace(config, split_heads=split) for split in split_options(problem, device) for config in found]
+
+    def footprint(self, problem: Problem, config: SweepsConfig) -> Footprint:
+        (dim, v_dim), (outer, inner, warps, stages, separate, *_) = row_widths(problem), astuple(config)
+        of_a_query, of_a_key = 2 * dim + v_dim, 2 * (dim + v_dim)
+        sweeps = (of_a_query, of_a_key), (of_a_key, of_a_query)
+        shared = max(_shared_bytes(problem, outer, inner, stages, *columns) for columns in sweeps)
+        return Footprint(outer, inner, warps, stages, shared, peak_share=0.25 if separate else 0.3)
+
+    def plan(self, call: Call, config: SweepsConfig, device: Device) -> Plan:
+        plan = Plan()
+        deltas = {name: plan.scratch("float32", *call.views["t_lse"].shape) for name in ("delta", "t_delta")}
+        call = replace(call, views={**call.views, **deltas})
+        attention, tangents = plan_survey(plan, call, device), tangents_argument(call)
+        t_delta = delta_argument(call)._replace(out=tangents.out, d_lse=None, delta=Pointer(deltas["t_delta"]))
+        plan_delta(plan, call, device, attention, t_delta)
+        sweeps = Sweeps(dq_tangent_kernel, dk_dv_tangent_kernel, Operands(saved_argument(call), tangents), STATISTICS)
+        plan_sweeps(plan, call, device, attention, config, sweeps)
+        plan_mask_gradient(plan, call, attention, device, tangents)
+        return plan
