@@ -224,7 +224,7 @@ class Backward(Kernel):
             options = {"warps": config.warps, "stages": config.stages, "label": problem.label}
             plan_one_sweep(plan, call, device, attention, outer, config.block_inner, **options)
         else:
-            sweeps = Sweeps(dq_kernel, dk_dv_kernel, saved_argument(call), len(RowStatistics._fields))
+            sweeps = Sweeps(dq_kernel, dk_dv_kernel, (saved_argument(call),), len(RowStatistics._fields))
             plan_sweeps(plan, call, device, attention, config, sweeps)
         plan_mask_gradient(plan, call, attention, device)
         plan_captured_gradients(plan, call, attention, device)
@@ -236,7 +236,7 @@ class Sweeps(NamedTuple):
 
     dq: Any
     dk_dv: Any
-    saved: tuple[Any, ...]
+    saved: tuple[Any, ...]  # the arguments that follow their outputs
     statistics: int  # of each row, in `PaddedStatistics`
 
 
@@ -255,7 +255,7 @@ def plan_sweeps(plan: Plan, call: Call, device: Device, attention: Attention, co
     scratch = plan.scratch("float32", sweeps.statistics, schedule.tiles * outer)
     sweep, schedule = plan_block_lists(plan, call, attention, schedule, config.block_inner, list_order(problem))
     copy = PaddedStatistics(Pointer(scratch, aligned=True), Stride(scratch.shape[1], 16), schedule)
-    plan.add(sweeps.dq, schedule.tiles, rows_argument(call.views["d_q"]), saved, copy, sweep, inner, **options)
+    plan.add(sweeps.dq, schedule.tiles, rows_argument(call.views["d_q"]), *saved, copy, sweep, inner, **options)
 
     splits = wanted_splits(problem, device, outer) if config.split_heads else 1
     split, heads = plan_head_splits(plan, call, splits, "float32"), problem.group // splits
@@ -263,5 +263,5 @@ def plan_sweeps(plan: Plan, call: Call, device: Device, attention: Attention, co
     schedule = schedule_argument(call, device, "k", outer, problem.heads // heads, swept)
     sweep, schedule = plan_block_lists(plan, call, attention, schedule, config.block_inner, list_order(problem))
     for outputs in [(d_k, None), (None, d_v)] if config.separate_dk_dv else [(d_k, d_v)]:
-        plan.add(sweeps.dk_dv, schedule.tiles, *outputs, saved, copy, sweep, schedule, heads, inner, **options)
+        plan.add(sweeps.dk_dv, schedule.tiles, *outputs, *saved, copy, sweep, schedule, heads, inner, **options)
     plan_head_sums(plan, call, split, pdl=False)

@@ -19,7 +19,7 @@ from ..common.tensors import rows_arguments
 from .backward import Config as SweepsConfig
 from .backward import Sweeps, plan_delta, plan_sweeps
 from .budget import fits, mask_bytes, row_widths
-from .double_backward import STATISTICS, Operands, dk_dv_tangent_kernel, dq_tangent_kernel
+from .double_backward import STATISTICS, dk_dv_tangent_kernel, dq_tangent_kernel
 from .forward_plan import Config
 from .gradients import saved_argument
 from .jvp import jvp_kernel
@@ -117,7 +117,7 @@ class DoubleBackward(Kernel):
         attention, tangents = plan_survey(plan, call, device), tangents_argument(call)
         t_delta = delta_argument(call)._replace(out=tangents.out, d_lse=None, delta=Pointer(deltas["t_delta"]))
         plan_delta(plan, call, device, attention, t_delta)
-        sweeps = Sweeps(dq_tangent_kernel, dk_dv_tangent_kernel, Operands(saved_argument(call), tangents), STATISTICS)
+        sweeps = Sweeps(dq_tangent_kernel, dk_dv_tangent_kernel, (saved_argument(call), tangents), STATISTICS)
         plan_sweeps(plan, call, device, attention, config, sweeps)
         plan_mask_gradient(plan, call, attention, device, tangents)
         return plan

@@ -6,8 +6,6 @@ They are the product of the Hessian of dO · O with the tangents. A Hessian is s
 of dO · O′, and what a backward pass through the backward pass needs. tangents.py has the formulas of P′ and dS′.
 """
 
-from typing import NamedTuple
-
 import triton
 import triton.language as tl
 
@@ -25,18 +23,13 @@ from .tangents import RowTangents, Tangents, gradient_tangents, load_query_tange
 STATISTICS = len(RowStatistics._fields + RowTangents._fields)  # in the padded copy
 
 
-class Operands(NamedTuple):
-    saved: Saved
-    tangents: Tangents
-
-
 @triton.jit
 def dq_tangent_kernel(
-    d_q: Rows, operands: Operands, copy: PaddedStatistics, attention: Attention, BLOCK_K: tl.constexpr
+    d_q: Rows, saved: Saved, tangents: Tangents, copy: PaddedStatistics, attention: Attention, BLOCK_K: tl.constexpr
 ) -> None:
     BLOCK_Q: tl.constexpr = copy.schedule.block
     DTYPE: tl.constexpr = d_q.base.dtype.element_ty
-    batch, saved, tangents = attention.batch, operands.saved, operands.tangents
+    batch = attention.batch
     work, sequence = find_tile(copy.schedule, batch, tl.program_id(0))
     if work.start >= sequence.q.length:
         return
@@ -66,7 +59,8 @@ def dq_tangent_kernel(
 def dk_dv_tangent_kernel(
     d_k: Rows | None,
     d_v: Rows | None,
-    operands: Operands,
+    saved: Saved,
+    tangents: Tangents,
     copy: PaddedStatistics,
     attention: Attention,
     schedule: Schedule,
@@ -75,8 +69,8 @@ def dk_dv_tangent_kernel(
 ) -> None:
     """A program sums over `heads` query heads: its KV head's whole group, or a split of it."""
     BLOCK_K: tl.constexpr = schedule.block
-    DTYPE: tl.constexpr = operands.saved.k.base.dtype.element_ty
-    batch, saved, tangents = attention.batch, operands.saved, operands.tangents
+    DTYPE: tl.constexpr = saved.k.base.dtype.element_ty
+    batch = attention.batch
     work, sequence = find_tile(schedule, batch, tl.program_id(0))
     if work.start >= sequence.k.length:
         return
