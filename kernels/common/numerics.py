@@ -50,6 +50,24 @@ def round_to(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def round_pairs(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Rounds to 16 bits two values at a time. The compiler would go one by one where they are also used singly."""
+    TEXT: tl.constexpr = "cvt.rn.bf16x2.f32 $0, $2, $1;" if dtype == tl.bfloat16 else "cvt.rn.f16x2.f32 $0, $2, $1;"
+    return round_to(x, dtype) if INTERPRETED else tl.inline_asm_elementwise(TEXT, "=r,r,r", [x], dtype.value, True, 2)
+
+
+@triton.jit
+def widen_pairs(x: tl.tensor) -> tl.tensor:
+    """Turns what `round_pairs` gave into fp32. For bf16 the compiler would take two instructions for each value."""
+    if INTERPRETED or x.dtype != tl.bfloat16:
+        wide = x.to(tl.float32)
+    else:
+        TEXT: tl.constexpr = "shl.b32 $0, $2, 16; and.b32 $1, $2, 0xffff0000;"
+        wide = tl.inline_asm_elementwise(TEXT, "=&r,=r,r", [x], tl.float32, True, 2)
+    return wide
+
+
+@triton.jit
 def tanh(x: tl.tensor, PRECISE: tl.constexpr) -> tl.tensor:
     """The hardware's tanh is good to 2^-11, which is the rounding of a 16-bit score but not enough for fp32."""
     if PRECISE or INTERPRETED:

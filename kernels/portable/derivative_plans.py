@@ -1,6 +1,6 @@
 """The host side of the JVP and the double backward: their configs and their launches."""
 
-from dataclasses import astuple, replace
+from dataclasses import astuple, dataclass, replace
 
 from flashtune.core.call import Call
 from flashtune.core.device import Device
@@ -10,6 +10,7 @@ from flashtune.core.problem import Problem
 
 from ..common.block_lists import list_order, plan_block_lists
 from ..common.delta import delta_argument
+from ..common.fixed_max import fixed_max_options
 from ..common.head_splits import split_options
 from ..common.kv_layout import kv_argument
 from ..common.matmul import uses_limbs
@@ -20,18 +21,27 @@ from .backward import Config as SweepsConfig
 from .backward import Sweeps, plan_delta, plan_sweeps
 from .budget import fits, mask_bytes, row_widths
 from .double_backward import STATISTICS, dk_dv_tangent_kernel, dq_tangent_kernel
-from .forward_plan import Config
 from .gradients import saved_argument
 from .jvp import jvp_kernel
 from .mask_gradient import plan_mask_gradient
 from .tangents import tangents_argument
+
+
+@dataclass(frozen=True)
+class Config:
+    block_q: int
+    block_k: int
+    warps: int
+    stages: int
+    fixed_max: bool = False
+
 
 # The first that fits the card is the untuned default. The last is tried whatever the estimates say.
 JVP_CONFIGS = [
     Config(128, 64, 8, 3),
     Config(128, 64, 8, 2),
     Config(64, 64, 4, 2),
-    Config(128, 32, 8, 3),
+    Config(128, 32, 8, 4),
     Config(128, 32, 8, 2),
     Config(64, 32, 4, 2),
     Config(64, 32, 8, 2),
@@ -74,19 +84,22 @@ class Jvp(Kernel):
             accumulators = 2 * c.block_q * (row_widths(problem)[1] + 1.25 * c.block_k)
             return fits(problem, device, self.footprint(problem, c), accumulators)
 
-        return [*list(filter(feasible, JVP_CONFIGS[:-1]))[:MOST_CONFIGS], JVP_CONFIGS[-1]]
+        online = list(filter(feasible, JVP_CONFIGS[:-1]))[:MOST_CONFIGS]
+        may_fix = problem.item_bytes == 2 and problem.mask == "none" and not problem.dropout
+        fixed = [replace(c, fixed_max=True) for c in online] if may_fix and fixed_max_options(problem)[0] else []
+        return [*fixed, *online, JVP_CONFIGS[-1]]
 
     def footprint(self, problem: Problem, config: Config) -> Footprint:
-        (dim, v_dim), (queries, keys, warps, stages) = row_widths(problem), astuple(config)
+        (dim, v_dim), (queries, keys, warps, stages, fixed_max) = row_widths(problem), astuple(config)
         shared = _shared_bytes(problem, queries, keys, stages, 2 * dim, 2 * (dim + v_dim))
-        return Footprint(queries, keys, warps, stages, shared, peak_share=0.55)
+        return Footprint(queries, keys, warps, stages, shared, peak_share=0.65 if fixed_max else 0.55)
 
     def plan(self, call: Call, config: Config, device: Device) -> Plan:
         problem, plan = call.problem, Plan()
         tensors = *rows_arguments(call, "q", "out"), kv_argument(call, device), statistics_argument(call)
         attention, schedule = plan_query_tiles(plan, call, device, config.block_q)
         sweep = plan_block_lists(plan, call, attention, schedule, config.block_k, list_order(problem))
-        arguments = *tensors, tangents_argument(call), *sweep, Constant(config.block_k)
+        arguments = *tensors, tangents_argument(call), *sweep, Constant(config.block_k), Constant(config.fixed_max)
         plan.add(jvp_kernel, schedule.tiles, *arguments, warps=config.warps, stages=config.stages, label=problem.label)
         return plan
 

@@ -72,10 +72,16 @@ def tangents_argument(call: Call) -> Tangents:
 
 @triton.jit
 def score_tangents(
-    variant: Variant, tangents: Tangents, t_qk: tl.tensor, scores: tl.tensor, derivative: tl.tensor, at: ScoreIndex
+    variant: Variant,
+    tangents: Tangents,
+    t_qk: tl.tensor,
+    scores: tl.tensor,
+    derivative: tl.tensor,
+    at: ScoreIndex,
+    offset: tl.tensor = 0.0,
 ) -> tl.tensor:
-    """Returns S′ in nats. The FMA keeps the scale from fusing with the subtraction of L′, which may have to give 0."""
-    t_scores = tl.fma(t_qk, derivative * variant.scale, 0.0)
+    """Returns S′ + `offset`. The FMA keeps the scale from fusing with a later subtraction, which may have to give 0."""
+    t_scores = tl.fma(t_qk, derivative * variant.scale, offset)
     if tangents.mask is not None:
         sequence, mask = at.sequence, tangents.mask
         row = address(mask, sequence.number, tl.minimum(at.query, sequence.q.length - 1), at.head)

@@ -18,6 +18,7 @@ from ...common.blocks import Blocks, QueryStep, block_count, first_query_step, l
 from ...common.dropout import kept, seed_philox, with_gain
 from ...common.gluon_base import Smem, Tiling, indices, start_copy, sync_warps
 from ...common.kv_layout import KVLayout
+from ...common.numerics import round_pairs
 from ...common.prepare import DELTA, LSE, SHIFTED, STATISTICS, Scratch
 from ...common.scheduler import Schedule, find_tile, first_slot
 from ...common.scores import ScoreBlock, backward_scores
@@ -234,14 +235,14 @@ def _add_to_dk_dv(
     if tiling.d_s_borrows:
         tiles.wait_for_copies(0)
     if WHOLE_ROWS:
-        d_v = mma.accumulate_chunks(d_v, mma.as_operand(mma.round_pairs(kept_p, DTYPE)), d_out)
+        d_v = mma.accumulate_chunks(d_v, mma.as_operand(round_pairs(kept_p, DTYPE)), d_out)
     else:
-        buffers.p.store(mma.round_pairs(kept_p, DTYPE))
+        buffers.p.store(round_pairs(kept_p, DTYPE))
 
     d_p = mma_nt(tile.v_operand, d_out, tiling.key_warps)
     if attention.dropout is not None:
         d_p = gl.where(keep, with_gain(attention.dropout, d_p), 0.0)
-    d_s = mma.round_pairs(p * derivative * (d_p - _for_columns(statistics, p, DELTA)), DTYPE)
+    d_s = round_pairs(p * derivative * (d_p - _for_columns(statistics, p, DELTA)), DTYPE)
     if tiling.d_s_borrows:
         sync_warps()  # all warps are done with dO
     buffers.d_s.store(d_s)

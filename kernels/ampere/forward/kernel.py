@@ -16,14 +16,14 @@ from ...common.dropout import Philox, kept, seed_philox
 from ...common.fixed_max import in_safe_range
 from ...common.gluon_base import Tiling, indices
 from ...common.kv_layout import KVLayout
-from ...common.numerics import INF
+from ...common.numerics import INF, round_pairs
 from ...common.scheduler import Schedule, find_tile
 from ...common.scores import ScoreBlock, forward_scores
 from ...common.sequences import Sequence
 from ...common.softmax import Softmax, Statistics, exp_below, finish_softmax, finite_max, initial_sums
 from ...common.tensors import Rows
 from ...common.variant import ScoreIndex
-from ..parts.mma import accumulate_chunks, accumulator, accumulators, as_operand, in_registers, mma_nt, round_pairs
+from ..parts.mma import accumulate_chunks, accumulator, accumulators, as_operand, in_registers, mma_nt
 from ..parts.tiles import allocate_tiles, commit_copies, fetch_keys, fetch_queries, stage, store_chunks, wait_for_copies
 from .row_sums import add_row_sums, whole_row_sums
 

@@ -51,13 +51,6 @@ def in_registers(tile: gl.tuple, ROW_WARPS: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
-def round_pairs(x: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
-    """Does `x.to(dtype)` two values at a time. The compiler would round one by one where they are also used singly."""
-    TEXT: gl.constexpr = "cvt.rn.bf16x2.f32 $0, $2, $1;" if dtype == gl.bfloat16 else "cvt.rn.f16x2.f32 $0, $2, $1;"
-    return gl.inline_asm_elementwise(TEXT, "=r,r,r", [x], dtype.value, True, 2)
-
-
-@gluon.jit
 def as_operand(x: gl.tensor) -> gl.tensor:
     """Reinterprets an accumulator as the A operand. No data moves, provided that each warp holds whole rows."""
     return gl.convert_layout(x, gl.DotOperandLayout(0, x.type.layout, 2), assert_trivial=True)
