@@ -2,8 +2,6 @@
 
 MeanFlow (Geng et al., arXiv 2505.13447) learns to turn noise into data in one step, and its target holds a JVP of the
 model. A critic with the R1 penalty (Mescheder et al., arXiv 1801.04406) is trained on the norm of its own gradient.
-
-    python examples/derivatives.py --steps 300
 """
 
 import argparse
@@ -47,7 +45,8 @@ def mean_flow_loss(model: nn.Module, data: Tensor) -> Tensor:
     inputs = torch.cat([data + t * velocity, r, t], -1)
     rates = torch.cat([velocity, torch.zeros_like(r), torch.ones_like(t)], -1)
     u, du_dt = torch.func.jvp(model, (inputs,), (rates,))[:2]
-    return functional.mse_loss(u, (velocity - (t - r) * du_dt).detach())
+    errors = (u - (velocity - (t - r) * du_dt).detach()).square().mean((1, 2))
+    return (errors / (errors.detach() + 1e-3)).mean()  # the paper's adaptive weights
 
 
 def critic_loss(model: nn.Module, data: Tensor) -> Tensor:
@@ -57,23 +56,40 @@ def critic_loss(model: nn.Module, data: Tensor) -> Tensor:
     return (functional.softplus(-real) + functional.softplus(fake) + slope.square().sum((1, 2))).mean()
 
 
-def train(model: nn.Module, loss_of: Callable[[nn.Module, Tensor], Tensor], steps: int, points: int) -> list[float]:
-    optimizer, losses = torch.optim.Adam(model.parameters(), 2e-3), []
+def one_step_spread(model: nn.Module, points: int) -> float:
+    """How wide the clouds are that one step makes from noise. Real ones have 0.1, and noise has 1."""
+    noise = torch.randn(64, points, 2, device=DEVICE)
+    times = torch.tensor([0.0, 1.0], device=DEVICE).expand_as(noise)
+    return (noise - model(torch.cat([noise, times], -1))).std(1).mean().item()
+
+
+def accuracy(model: nn.Module, points: int) -> float:
+    """How often the critic ranks a cloud above noise."""
+    data = clouds(64, points)
+    return (model(data).mean((1, 2)) > model(torch.randn_like(data)).mean((1, 2))).float().mean().item()
+
+
+def train(model: nn.Module, loss_of: Callable[[nn.Module, Tensor], Tensor], steps: int, points: int) -> None:
+    optimizer = torch.optim.Adam(model.parameters(), 2e-3)
     for _ in range(steps):
-        loss = loss_of(model, clouds(32, points))
         optimizer.zero_grad()
-        loss.backward()
+        loss_of(model, clouds(32, points)).backward()
         optimizer.step()
-        losses.append(loss.item())
-    return losses
+
+
+def main(steps: int, points: int) -> None:
+    torch.manual_seed(0)
+    for title, model, loss_of, judge in (
+        ("MeanFlow, spread of one-step samples", transformer(4, 2), mean_flow_loss, one_step_spread),
+        ("R1 critic, accuracy", transformer(2, 1), critic_loss, accuracy),
+    ):
+        before = judge(model, points)
+        train(model, loss_of, steps, points)
+        print(f"{title}: from {before:.2f} to {judge(model, points):.2f}")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--steps", type=int, default=100)
-    parser.add_argument("--points", type=int, default=64, help="the tokens of a sample")
-    arguments = parser.parse_args()
-    torch.manual_seed(0)
-    for name, sizes, loss_of in (("MeanFlow", (4, 2), mean_flow_loss), ("R1 critic", (2, 1), critic_loss)):
-        losses = train(transformer(*sizes), loss_of, arguments.steps, arguments.points)
-        print(f"{name}: the loss went from {losses[0]:.3f} to {torch.tensor(losses[-10:]).mean():.3f}")
+    parser.add_argument("--points", type=int, default=32, help="the tokens of a sample")
+    main(**vars(parser.parse_args()))

@@ -82,7 +82,7 @@ def explain(*args: Any, derivatives: bool = False, **kwargs: Any) -> Explanation
     calls = calls_of(tensors, options, policy.forced_pass(options))
     for pass_ in DERIVATIVE_PASSES if derivatives else ():
         problem = problem_of(tensors, options, pass_)
-        if has_gradient(tensors, options) and not problem.fingerprint:
+        if has_gradient(tensors, options) and not problem.violation(q.is_cuda):
             calls.append(call_of(problem, layouts_of(tensors), options))
     for call in calls:
         selection = select(call, device, policy.forced.get(call.problem.operation), policy.use_profiles)

@@ -14,12 +14,13 @@ from contextlib import suppress
 import torch
 
 from ..compiler import workers
+from ..measure.derivatives import derivatives_of
 from ..measure.inputs import Inputs, make_inputs
 from ..runtime.passes import using
 from ..worker import Worker, WorkFailed
 from .peers.contract import Peer
 from .peers.packages import PRECOMPILED
-from .run import OWN, Failures, policy_of, posed, release, results_of
+from .run import OWN, Failures, competes, policy_of, posed, release, results_of
 from .suites import Case
 
 Job = tuple[Case, str]  # and an implementation's name
@@ -32,6 +33,9 @@ _WORKER_BYTES = 2**31  # of the GPU's memory, for a process's context, libraries
 
 def _run_own(name: str, inputs: Inputs) -> None:
     with using(policy_of(name)):
+        if inputs.tangents:
+            derivatives_of(Inputs.run, inputs)
+            return
         results_of(inputs.run, inputs)
         results_of(lambda: inputs.run(return_lse=True)[0], inputs)  # as the accuracy check calls it
 
@@ -57,7 +61,13 @@ def _rehearse(name: str, peer: Peer | None, case: Case, where: torch.device) -> 
 
 def jobs_of(peers: Mapping[str, Peer], cases: Sequence[Case]) -> list[Job]:
     names = PRECOMPILED + _COMPILED if len(cases) > _FEW_CASES and workers.worker_count() > 1 else PRECOMPILED
-    return [(case, name) for name in names if name in (*OWN, *peers) for case in cases]
+    return [
+        (case, name)
+        for name in names
+        if name in (*OWN, *peers)
+        for case in cases
+        if name in OWN or competes(name, case)
+    ]
 
 
 def _worker_count(jobs: Sequence[Job], where: torch.device) -> int:

@@ -2,9 +2,10 @@
 
 import gc
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from math import inf
 from typing import Any, NamedTuple
 
@@ -14,15 +15,18 @@ from torch import Tensor
 
 from ..core.errors import HostError, brief
 from ..core.kernel import Choice
+from ..core.problem import DERIVATIVE_PASSES
 from ..explanation import explain
 from ..measure.accuracy import Checker
 from ..measure.ceilings import Ceilings
+from ..measure.derivatives import derivative_work, derivatives_of
 from ..measure.inputs import Inputs, give_bias, raise_scores, shuffle_sequences
 from ..measure.timing import Graphed, Work, race
 from ..measure.work import Attend, flashtune_work, input_sets, timed_work
 from ..runtime.passes import Policy, using
 from .interfaces import INTERFACES
 from .peers.contract import Peer, UnsupportedError
+from .peers.pytorch import UNFUSED
 from .suites import Case
 
 Failures = dict[str, str]  # by implementation, how it ended a process or hung
@@ -83,6 +87,11 @@ def policy_of(name: str) -> Policy:
     return Policy(use_profiles=name == "tuned")
 
 
+def competes(peer: str, case: Case) -> bool:
+    """Only unfused attention has the higher derivatives, and the math back end is worth timing only for those."""
+    return peer in UNFUSED if case.problem.pass_ in DERIVATIVE_PASSES else peer != "math"
+
+
 def results_of(attend: Attend, inputs: Inputs) -> dict[str, Tensor]:
     """The output of one call, and its gradients if the case has a backward pass."""
     out, leaves = attend(), inputs.leaves
@@ -90,10 +99,10 @@ def results_of(attend: Attend, inputs: Inputs) -> dict[str, Tensor]:
     return {"out": out.detach()} | {f"d_{name}": found for name, found in zip(leaves, gradients, strict=True)}
 
 
-def _peak_bytes(attend: Attend, inputs: Inputs) -> int:
+def _peak_bytes(run: Callable[[], object]) -> int:
     before = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
-    results_of(attend, inputs)
+    run()
     return torch.cuda.max_memory_allocated() - before
 
 
@@ -116,7 +125,8 @@ def _prepare_own(policy: Policy, case: Case, sets: list[Inputs], checker: Checke
         with using(policy):
             if refusal := checker.refusal(checker.flashtune_results(), skip=("d_sinks",)):
                 return Result("wrong", refusal)
-            peak = _peak_bytes(sets[0].run, sets[0])
+            whole_step = derivative_work(Inputs.run, sets[0], True) if sets[0].tangents else None
+            peak = _peak_bytes(whole_step or partial(results_of, sets[0].run, sets[0]))
         return _Ready(flashtune_work(sets, policy, case.with_forward, case.graphed), peak)
     except (torch.OutOfMemoryError, HostError):
         raise
@@ -124,16 +134,32 @@ def _prepare_own(policy: Policy, case: Case, sets: list[Inputs], checker: Checke
         return Result("failed", brief(error))
 
 
-def check_peer(attend: Attend, inputs: Inputs, expected: Mapping[str, Tensor]) -> Result | None:
-    """Why it must not be timed, if so."""
-    if inputs.problem.dropout:  # its dropout mask is its own
-        return None
-    results = results_of(attend, inputs)
+def _disagreement(results: dict[str, Tensor], inputs: Inputs, expected: Mapping[str, Tensor]) -> Result | None:
     for name, found in results.items():
         # A gradient may be 0, as with a single key.
         scale = expected[name].norm().clamp(min=0 if name == "out" else float(inputs.d_out.float().norm()) / 64)
         if not (error := float((found - expected[name]).norm() / scale)) < _PEER_ERROR:
             return Result("wrong", f"its {'output' if name == 'out' else name} is off by {error:.0%}")
+    return None
+
+
+def _prepare_derivatives(peer: Peer, case: Case, inputs: Inputs, checker: Checker) -> _Ready | Result:
+    def attend(given: Inputs) -> Tensor:
+        return peer(given)()
+
+    if wrong := not inputs.problem.dropout and _disagreement(derivatives_of(attend, inputs), inputs, checker.expected):
+        return wrong
+    peak = _peak_bytes(derivative_work(attend, inputs, True))
+    return _Ready(derivative_work(attend, inputs, case.with_forward), peak)
+
+
+def check_peer(attend: Attend, inputs: Inputs, expected: Mapping[str, Tensor]) -> Result | None:
+    """Why it must not be timed, if so."""
+    if inputs.problem.dropout:  # its dropout mask is its own
+        return None
+    results = results_of(attend, inputs)
+    if wrong := _disagreement(results, inputs, expected):
+        return wrong
     if inputs.problem.deterministic:
         if not all(map(torch.equal, results.values(), results_of(attend, inputs).values())):
             return Result("unsupported", "its results differ from run to run")
@@ -145,10 +171,13 @@ def _prepare_peer(peer: Peer, case: Case, sets: list[Inputs], checker: Checker) 
     try:
         with warnings.catch_warnings(), _deterministic() if deterministic else nullcontext():
             warnings.simplefilter("ignore")
+            if sets[0].tangents:
+                return _prepare_derivatives(peer, case, sets[0], checker)
             attends = [peer(inputs) for inputs in sets]
             if refusal := check_peer(attends[0], sets[0], checker.expected):
                 return refusal
-            peak, work = _peak_bytes(attends[0], sets[0]), timed_work(sets, attends, case.with_forward, case.graphed)
+            peak = _peak_bytes(partial(results_of, attends[0], sets[0]))
+            work = timed_work(sets, attends, case.with_forward, case.graphed)
             return _Ready(_deterministic()(work) if deterministic and not isinstance(work, Graphed) else work, peak)
     except UnsupportedError as error:
         return Result("unsupported", str(error))
@@ -182,6 +211,7 @@ def run_case(
     case: Case, where: torch.device, peers: Mapping[str, Peer], ceilings: Ceilings, failures: Failures | None = None
 ) -> CaseReport:
     """The implementations in `failures` are not run."""
+    peers = {name: peer for name, peer in peers.items() if competes(name, case)}
     try:
         return _run_case(case, where, peers, ceilings, failures or {})
     except torch.OutOfMemoryError:
@@ -212,7 +242,7 @@ def _run_case(
 
     lengths = list(zip(sets[0].q_lengths, sets[0].k_lengths, strict=True))
     timed = replace(case.problem, density=sets[0].density)
-    passes_timed = [timed, *[replace(timed, pass_="forward")] * case.with_forward]
+    passes_timed = [replace(timed, pass_=pass_) for pass_ in case.passes]
     flops, bytes_moved = map(sum, zip(*(problem.useful_work(lengths) for problem in passes_timed), strict=True))
     floor_us, bound = ceilings.floor_us(flops, bytes_moved)
 
@@ -226,7 +256,7 @@ def _run_case(
     function, tensors, options = sets[0].public_call()
     if results["tuned"].status == "failed":
         return CaseReport(case, flops, bytes_moved, bound, results, function=function.__name__)
-    passes = explain(function, *tensors, **options).passes
+    passes = explain(function, *tensors, derivatives=bool(sets[0].tangents), **options).passes
     used = passes.get(case.problem.pass_) or next(iter(passes.values()))
     ran = str(Choice.from_dict(used.kernel, used.config))
     return CaseReport(case, flops, bytes_moved, bound, results, ran, used.profile, function.__name__)

@@ -4,7 +4,7 @@ from dataclasses import replace
 from itertools import pairwise, product
 from typing import Any, NamedTuple
 
-from ..core.problem import Problem, step_sizes
+from ..core.problem import DERIVATIVE_PASSES, Problem, step_sizes
 from ..formulas.text import parse, text_of
 from ..measure.inputs import memory_needed
 
@@ -27,6 +27,14 @@ class Case(NamedTuple):
         if problem.varlen and self.lengths:  # a packed batch holds no padding
             problem = replace(problem, batch=1, queries=sum(self.lengths), keys=sum(self.lengths))
         return memory_needed(problem)
+
+    @property
+    def passes(self) -> tuple[str, ...]:
+        """Those that are timed. A double backward needs a JVP, and its whole step a second backward pass."""
+        own = self.problem.pass_
+        if own == "double_backward":
+            return own, "jvp", *("forward", "backward", "backward") * self.with_forward
+        return own, *("forward",) * self.with_forward
 
     def __str__(self) -> str:
         uneven = " uneven" if self.lengths and self.problem.pass_ == "decode" else ""
@@ -160,6 +168,14 @@ def _fp32() -> list[Case]:
     return [Case(_problem("backward", *shape, dtype="float32"), with_forward=True) for shape in shapes]
 
 
+def _derivatives() -> list[Case]:
+    """A JVP, and the whole step of a loss with a gradient penalty."""
+    return [
+        Case(_problem(pass_, 4, 4096, 2048 // dim, 2048 // dim, dim, causal=causal), with_forward=pass_ != "jvp")
+        for pass_, dim, causal in product(DERIVATIVE_PASSES, (128, 64), (False, True))
+    ]
+
+
 def _peaks() -> list[Case]:
     """Plain scores, a sink on the first token, and a peak that forces the online-softmax fallback."""
     return [
@@ -250,6 +266,7 @@ SUITES = {
     "bias": _bias(),
     "models": _models(),
     "gaps": _gaps(),
+    "derivatives": _derivatives(),
     "peaks": _peaks(),
     "decode": _decode(),
     "caches": _caches(),

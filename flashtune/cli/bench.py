@@ -15,8 +15,8 @@ if TYPE_CHECKING:
 
 _ROUNDS = 3
 _SUITES = (
-    "forward, backward, deterministic, dims, older, fp32, features, custom, bias, models, gaps, peaks, decode, "
-    "caches, serving, prefix, mla, fp8 and sweep"
+    "forward, backward, deterministic, dims, older, fp32, features, custom, bias, models, gaps, derivatives, "
+    "peaks, decode, caches, serving, prefix, mla, fp8 and sweep"
 )
 _SWEEP, _SEED, _COUNT = "sweep", 0, 100
 

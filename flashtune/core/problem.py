@@ -269,7 +269,7 @@ class Problem:
         must be `invariant` with the batch, only a sequence's own queries may decide that.
         """
         if self.topk:
-            return self.in_pass("backward" if self.pass_ == "backward" else "forward")
+            return self.in_pass(self.pass_ if self.is_derivative else "forward")
         few_rows = self.queries <= 16 or self.queries * self.heads <= 128 * self.kv_heads
         few_tiles = self.batch * self.heads * self.queries <= 48 * 128 and self.keys >= 2048
         decodes = self.keys >= 4 * self.queries and (few_rows or few_tiles)
@@ -389,10 +389,10 @@ class Problem:
         for name in ("score_mod", "mask_mod"):
             if getattr(self, name) and (refusal := formula_refusal(getattr(self, name), name == "mask_mod")):
                 return Violation(name, f"{name}: {refusal}")
+        if self.pass_ in DERIVATIVE_PASSES and (self.score_mod or self.mask_mod or self.topk):
+            return Violation("score_mod", f"score_mod, mask_mod and topk have no {self.pass_} pass")
         has_blocks = self.block_size != (0, 0)
         if self.score_mod or self.mask_mod:
-            if self.pass_ in DERIVATIVE_PASSES:
-                return Violation("pass_", f"score_mod and mask_mod have no {self.pass_} pass")
             allowed = {"score-mod", "mask-mod", "deterministic"}
             if not (self.score_mod or has_blocks):  # A mask_mod alone also serves transformers, which has these.
                 allowed |= {"dropout", "softcap", "sinks"}

@@ -11,8 +11,8 @@ from ..runtime import passes
 from ..runtime.describe import result_layouts
 from ..runtime.request import Options, Tensors, TopK
 from ..runtime.topk import check_topk
-from .autograd import _sinks_gradient
 from .operators import LIBRARY, define
+from .sinks import sinks_gradient
 
 NO_HIGHER_DERIVATIVE = "topk_attention has only a first derivative, in reverse mode"
 # Without `v`, the values are the first `v_dim` columns of `k`, whose gradient then includes theirs.
@@ -106,7 +106,7 @@ def _gradients(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None, _: Any) -> 
     out, lse, statistics, *operands = ctx.saved_tensors
     d_out = torch.zeros_like(out) if d_out is None else d_out
     d_q, d_k, d_v, delta = _BACKWARD(d_out, d_lse, out, statistics, *operands, *ctx.settings)
-    d_sinks = _sinks_gradient({"sinks": operands[4]}, lse, delta) if ctx.needs_input_grad[4] else None
+    d_sinks = sinks_gradient({"sinks": operands[4]}, lse, delta) if ctx.needs_input_grad[4] else None
     return d_q, d_k, None if operands[2] is None else d_v, None, d_sinks, *[None] * len(ctx.settings)
 
 

@@ -60,7 +60,7 @@ def _refusal(problem: Problem) -> str | None:
     if rows * columns > MAX_ELEMENTS:
         return "a tensor of this shape is past the limit of 2^56 elements; lower seq_len or another size"
     violation = problem.violation(on_gpu=True) if (refusal := problem.refusal()) else None
-    if violation and violation.field == "pass_" and not problem.fingerprint:
+    if violation and violation.field == "pass_":
         return f"{violation.message}; write `passes: {'forward' if problem.fp8_queries else 'decode'}`"
     return refusal
 

@@ -80,8 +80,10 @@ class Jvp(Kernel):
     family, pass_ = "portable", "jvp"
 
     def configs(self, problem: Problem, device: Device) -> list[Config]:
+        of_a_key = 1.25 if device.capability // 10 in (9, 10) else 2.25  # `mma.sync` also holds its operands
+
         def feasible(c: Config) -> bool:
-            accumulators = 2 * c.block_q * (row_widths(problem)[1] + 1.25 * c.block_k)
+            accumulators = 2 * c.block_q * (row_widths(problem)[1] + of_a_key * c.block_k)
             return fits(problem, device, self.footprint(problem, c), accumulators)
 
         online = list(filter(feasible, JVP_CONFIGS[:-1]))[:MOST_CONFIGS]

@@ -42,6 +42,9 @@ PROGRAMS = {
     "penalty": penalty,
     "penalty of a layer": through_a_layer,
     "grad of grad": func.grad(lambda x: 100 * func.grad(loss)(x).square().sum()),
+    "compiled grad of grad": torch.compile(
+        func.grad(lambda x: 100 * func.grad(loss)(x).square().sum()), fullgraph=True, backend="aot_eager"
+    ),
     "jvp of grad": lambda x: func.jvp(func.grad(loss), (x,), (100 * x,)),
     "compiled jvp": torch.compile(lambda x: func.jvp(loss, (x,), (x.cos(),)), fullgraph=True, backend="aot_eager"),
 }

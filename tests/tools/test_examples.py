@@ -45,11 +45,10 @@ def test_shared_prefix():
     assert "equals one call over all keys" in done.stdout, done.stderr
 
 
-def test_derivatives(cpu_path):
-    example = runpy.run_path(EXAMPLES / "derivatives.py")
-    for sizes, loss_of in (((4, 2), "mean_flow_loss"), ((2, 1), "critic_loss")):
-        losses = example["train"](example["transformer"](*sizes), example[loss_of], 30, 8)
-        assert sum(losses[-10:]) / 10 < 0.8 * losses[0]
+def test_derivatives(cpu_path, capsys):
+    runpy.run_path(EXAMPLES / "derivatives.py")["main"](steps=25, points=8)
+    spread, accuracy = (float(line.split()[-1]) for line in capsys.readouterr().out.splitlines())
+    assert spread < 0.6 and accuracy > 0.9
 
 
 def test_custom_masks():

@@ -118,7 +118,8 @@ def standard(inputs: Inputs) -> Attend:
     problem = inputs.problem
     supports(inputs, "dropout", "window", "alibi", "softcap", "key-mask", *_CUSTOM)
     scores_bytes = problem.batch * problem.heads * problem.queries * problem.keys * problem.item_bytes
-    if scores_bytes * (5 if problem.pass_ == "backward" else 3) > torch.cuda.mem_get_info()[0]:
+    copies = {"backward": 5, "jvp": 8, "double_backward": 12}.get(problem.pass_, 3)
+    if copies * scores_bytes > torch.cuda.mem_get_info()[0]:
         raise UnsupportedError("out of memory")
     (q, k, v), mask = _heads_first(inputs), _dense_mask(inputs)
 
@@ -158,3 +159,4 @@ FUSED: dict[str, Peer] = {
     "sdpa-mask": _masked_sdpa,
     "torch-varlen": _torch_varlen,
 }
+UNFUSED: dict[str, Peer] = {"standard": standard, "math": partial(_backend, SDPBackend.MATH)}

@@ -10,6 +10,7 @@ from torch.backends import cuda
 
 from ...api.attend import attend, route_of
 from ...api.sdpa import read_arguments
+from ...hardware.cuda import cuda_device
 from ...intercept import sdpa as hook
 from ...intercept.sdpa import EFFICIENT, MATH
 from ...runtime import passes
@@ -41,8 +42,11 @@ def asks_for_math() -> bool:
 
 def _needs_a_jvp(arguments: hook.Arguments) -> bool:
     """Whether PyTorch would raise, since its fused kernels have no forward mode. Speed then does not matter."""
-    is_ordinary = verdict.are_known(arguments.tensors) and not passes.in_context_parallel()
-    return is_ordinary and verdict.in_forward_mode(arguments.tensors) and arguments.backend() not in ("", MATH)
+    tensors = arguments.tensors
+    if not (verdict.are_known(tensors) and verdict.in_forward_mode(tensors)) or passes.in_context_parallel():
+        return False
+    has_kernels = tensors[0].is_cpu or (tensors[0].is_cuda and cuda_device(tensors[0].device.index).capability >= 80)
+    return has_kernels and arguments.backend() not in ("", MATH)
 
 
 def judge(arguments: hook.Arguments) -> str | _Taken:

@@ -4,6 +4,7 @@ No forward call can know that one will be wanted. So the first backward pass wit
 backward operators. Each still computes its own gradients, and leaves a node that runs flashtune's double backward.
 """
 
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import cache, partial, wraps
 from typing import Any
@@ -18,7 +19,7 @@ from ...intercept.sdpa import CUDNN, EFFICIENT, FLASH
 from ...ops.autograd import Node, redispatcher, wants_gradient
 from ...ops.second_order import backward_rule
 from ...ops.tangents import has_tangent
-from ...runtime import passes
+from ...runtime import passes, routes
 from ...runtime.request import Options, Tensors
 from . import verdict
 
@@ -31,6 +32,7 @@ def install(undo: ExitStack) -> None:
     hook_operators = cache(partial(_hook_operators, undo))
 
     @wraps(run_backward)
+    @routes.hidden_from_dynamo
     def run(outputs: Any, gradients: Any, retain_graph: bool, create_graph: bool, *args: Any, **kwargs: Any) -> Any:
         if create_graph:
             hook_operators()
@@ -44,7 +46,7 @@ def _hook_operators(undo: ExitStack) -> None:
     for backend, key in _BACKENDS.items():
         operator = getattr(torch.ops.aten, f"_scaled_dot_product_{backend}_backward").default
         theirs = torch.library.get_kernel(operator, key)
-        register(operator, partial(_kernel, operator, theirs), key, undo, with_keyset=True)
+        register(operator, _kernel_of(operator, theirs, backend == FLASH), key, undo, with_keyset=True)
 
 
 def _request(given: Arguments, is_flash: bool) -> tuple[Tensors, Options] | None:
@@ -60,14 +62,18 @@ def _request(given: Arguments, is_flash: bool) -> tuple[Tensors, Options] | None
     return tensors | {"d_out": d_out}, options
 
 
-def _kernel(operator: Any, theirs: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
-    given = dict(zip((argument.name for argument in operator._schema.arguments), args, strict=False), **kwargs)
-    is_flash = operator is torch.ops.aten._scaled_dot_product_flash_attention_backward.default
-    if not wants_gradient(args) or has_tangent(args) or (request := _request(given, is_flash)) is None:
-        return theirs.call_boxed(keys, *args, **kwargs)
-    (tensors, options), run = request, partial(redispatcher(operator, keys), *args, **kwargs)
-    with enable_single_level_autograd_function():
-        return _FusedBackward.apply(run, options, (*tensors,), *tensors.values())  # type: ignore[attr-defined]
+def _kernel_of(operator: Any, theirs: Any, is_flash: bool) -> Callable[..., Any]:
+    names = [argument.name for argument in operator._schema.arguments]
+
+    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        is_wanted = wants_gradient(args) and not has_tangent(args)
+        if not (request := is_wanted and _request(dict(zip(names, args, strict=False), **kwargs), is_flash)):
+            return theirs.call_boxed(keys, *args, **kwargs)
+        (tensors, options), run = request, partial(redispatcher(operator, keys), *args, **kwargs)
+        with enable_single_level_autograd_function():
+            return _FusedBackward.apply(run, options, (*tensors,), *tensors.values())  # type: ignore[attr-defined]
+
+    return kernel
 
 
 class _FusedBackward(Node):

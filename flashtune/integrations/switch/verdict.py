@@ -42,9 +42,9 @@ def are_known(tensors: Iterable[Tensor]) -> bool:
 
 
 def in_forward_mode(tensors: Iterable[Tensor]) -> bool:
-    """Whether a tangent may reach the call. Under `torch.func`, another transform may hide it."""
-    levels = torch._C._functorch.get_interpreter_stack() or ()
-    return any(level.key() == torch._C._functorch.TransformType.Jvp for level in levels) or has_tangent(tensors)
+    """Whether a tangent may reach the call. Under `torch.func`, an inner transform hides those of the outer ones."""
+    levels = torch._C._functorch.get_interpreter_stack() or []
+    return any(level.key() == torch._C._functorch.TransformType.Jvp for level in levels[:-1]) or has_tangent(tensors)
 
 
 def early_refusal(*tensors: Tensor) -> str:
