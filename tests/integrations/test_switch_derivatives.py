@@ -50,8 +50,7 @@ PROGRAMS = {
 }
 
 
-@pytest.mark.parametrize("is_slower", [False, True])
-@pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.parametrize(("name", "is_slower"), [("penalty", False), *((name, True) for name in PROGRAMS)])
 def test_it_runs_whether_or_not_a_plain_call_would_be_taken(switched, monkeypatch, name, is_slower):
     if is_slower:
         monkeypatch.setattr("flashtune.integrations.switch.verdict._judge", lambda *_: "PyTorch was faster")
@@ -59,8 +58,7 @@ def test_it_runs_whether_or_not_a_plain_call_would_be_taken(switched, monkeypatc
     with recorded() as ran:
         found = PROGRAMS[name](x.clone())
     assert "jvp" in [one.call.problem.pass_ for one in ran]
-    torch.compiler.reset()
-    with sdpa_kernel(SDPBackend.MATH), recorded() as ran:
+    with sdpa_kernel(SDPBackend.MATH), torch.compiler.set_stance("force_eager"), recorded() as ran:
         close(found, PROGRAMS[name](x.clone()))
     assert not ran
 

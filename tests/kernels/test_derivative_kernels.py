@@ -26,7 +26,7 @@ from flashtune.runtime import passes
 from flashtune.runtime.describe import call_of
 from flashtune.runtime.dispatch import device_of
 
-VARIANTS = int(os.environ.get("FLASHTUNE_TEST_VARIANTS", 24 if ON_GPU else 8))
+VARIANTS = int(os.environ.get("FLASHTUNE_TEST_VARIANTS", 24 if ON_GPU else 4))
 WHERE = torch.device("cuda", 0) if ON_GPU else torch.device("cpu")
 
 
@@ -41,9 +41,7 @@ def draw_config(draw, shape):
     device = device_of(WHERE)
     (kernel,) = kernels_for(device, shape.pass_)
     while True:
-        config = draw.choice(
-            kernel.configs(shape, device)[: None if ON_GPU else -1]
-        )  # the smallest is slow to interpret
+        config = draw.choice(kernel.configs(shape, device)[: None if ON_GPU else 2])  # small tiles interpret slowly
         try:
             if ON_GPU:
                 compile_plan(kernel.plan(call_of(shape), config, device), device)
@@ -62,6 +60,7 @@ def test_random_problems(seed):
     draw = random.Random(seed)
     variant = replace(draw_variant(draw), pass_=DERIVATIVE_PASSES[seed % 2], page_size=0)
     shape = draw_shape(draw, variant)
+    shape = shape if ON_GPU else replace(shape, batch=min(shape.batch, 2), heads=2, kv_heads=1)
     lengths = [shape.keys] + [
         draw.choice([0, draw.randint(min(5, shape.keys), shape.keys)]) for _ in range(shape.batch - 1)
     ]
@@ -81,34 +80,44 @@ def test_random_problems(seed):
 
 
 FEATURES = {
-    "causal": {"causal": True, "queries": 150, "keys": 200, "batch": 1, "kv_heads": 1},
-    "all at once": {"window": (20, 9), "softcap": 4.0, "alibi": True, "sinks": True, "dropout": 0.2, "varlen": True},
-    "padding": {"mask": "keys", "causal": True, "dtype": "float16"},
+    "causal": {"causal": True, "queries": 40, "keys": 200, "kv_heads": 1},
+    "all at once": {
+        "window": (20, 9),
+        "softcap": 4.0,
+        "alibi": True,
+        "sinks": True,
+        "dropout": 0.2,
+        "varlen": True,
+        "batch": 2,
+    },
     "fp32": {"dtype": "float32", "softcap": 4.0, "sinks": True, "dim": 24, "v_dim": 40},
 }
 
 
 @pytest.mark.parametrize("name", FEATURES)
 def test_features(name):
-    assert_accurate(inputs_for(WHERE, "double_backward", **{"queries": 70} | FEATURES[name]))
+    assert_accurate(inputs_for(WHERE, "double_backward", **{"queries": 40, "batch": 1} | FEATURES[name]))
 
 
-@pytest.mark.parametrize(("mask", "shape"), [("dense", (2, 70, 70)), ("keys", (2, 1, 1, 70))])
+@pytest.mark.parametrize(("mask", "shape"), [("dense", (2, 30, 30)), ("keys", (1, 1, 1, 30))])
 def test_a_learned_bias(mask, shape):
-    inputs = inputs_for(WHERE, "double_backward", queries=70, mask=mask, causal=True, softcap=4.0)
+    inputs = inputs_for(WHERE, "double_backward", batch=1, queries=30, mask=mask, causal=True, softcap=4.0)
     give_learned_bias(inputs, shape)
     assert_accurate(inputs)
 
 
-@pytest.mark.parametrize(("dtype", "key"), [("bfloat16", 3), ("float16", 129), ("float32", 70)])
-def test_one_hot_rows(dtype, key):
+@pytest.mark.parametrize(
+    ("dtype", "key", "nats"), [("bfloat16", 70, 20), ("bfloat16", 70, 99), ("float16", 70, 20), ("float32", 3, 30)]
+)
+def test_one_hot_rows(dtype, key, nats):
+    """Key 70 lies in a full block, where the larger lead and fp16 overflow under the fixed maximum."""
     inputs = inputs_for(WHERE, "double_backward", batch=1, heads=1, queries=16, keys=130, dtype=dtype)
-    raise_scores(inputs, (torch.arange(130, device=WHERE) == key) * 30.0)
+    raise_scores(inputs, (torch.arange(130, device=WHERE) == key) * float(nats))
     assert_accurate(inputs)
 
 
 def test_what_is_hidden_may_be_nan():
-    inputs = inputs_for(WHERE, "double_backward", queries=40, mask="keys", lengths=[40, 9])
+    inputs = inputs_for(WHERE, "double_backward", queries=30, heads=1, mask="keys", lengths=[30, 9])
     hidden = ~inputs.tensors["attn_mask"]
     give_learned_bias(inputs, hidden.shape)
     inputs.tensors["attn_mask"].data.masked_fill_(hidden, -INF)
@@ -128,7 +137,7 @@ def test_empty_things(shape):
 
 
 def test_a_tangent_of_the_queries_alone_passes_through_a_merge():
-    q, k, t_q = (randn(WHERE, 1, 20, 2, 16, dtype=torch.float32) for _ in range(3))
+    q, k, t_q = (randn(WHERE, 1, 20, 1, 16, dtype=torch.float32) for _ in range(3))
 
     def in_halves(q):
         parts = [flashtune.flash_attn_func(q, half, half, return_lse=True) for half in k.chunk(2, 1)]

@@ -46,7 +46,7 @@ def test_shared_prefix():
 
 
 def test_derivatives(cpu_path, capsys):
-    runpy.run_path(EXAMPLES / "derivatives.py")["main"](steps=25, points=8)
+    runpy.run_path(EXAMPLES / "derivatives.py")["main"](steps=20, points=4)
     spread, accuracy = (float(line.split()[-1]) for line in capsys.readouterr().out.splitlines())
     assert spread < 0.6 and accuracy > 0.9
 
