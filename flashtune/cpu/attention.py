@@ -204,14 +204,15 @@ def query_blocks(call: Call, tensors: dict[str, Tensor]) -> Iterator[QueryBlock]
             q_at = entries, slice(start, end)
             at = segment.numbers, slice(None), slice(start - rows.start, end - rows.start), segment.keys
             q = _descaled(call, tensors, "q", segment, load(call, tensors, "q", q_at))
-            scores, *derivatives = _scores(call, tensors, (q @ scored.mT).flatten(1, 2), at, segment)
+            scores, derivative, curvature = _scores(call, tensors, (q @ scored.mT).flatten(1, 2), at, segment)
             probabilities, row_max, log_sum = _softmax(scores, sinks * nan if segment.faulty else sinks)
             probabilities = grouped(probabilities, call)
             dropout: Tensor | float = 1.0
             if problem.dropout:
                 kept = torch.rand(probabilities.shape, generator=generator, dtype=torch.float32) >= problem.dropout
                 dropout = kept.to(q.dtype) * (1 / (1 - problem.dropout) if problem.dropout < 1 else 0.0)
-            yield QueryBlock(q_at, segment, at, q, k, v, probabilities, row_max, log_sum, *derivatives, dropout)
+            softmax = probabilities, row_max, log_sum
+            yield QueryBlock(q_at, segment, at, q, k, v, *softmax, derivative, curvature, dropout)
 
 
 def per_row(tensor: Tensor, block: QueryBlock) -> Tensor:

@@ -215,7 +215,7 @@ def make_inputs(
         tensors |= {name: tensors[name][:1].repeat(batch, 1) for name in {"k_descale", "v_descale"} & tensors.keys()}
     tensors.setdefault("v", tensors["k"][..., : problem.v_dim])
     tensors.get("q_descale", tensors["q"]).mul_(spread)
-    varied = [name for name in ("q", "k", "v", "sinks") if name in tensors]
+    varied: list[str] = [name for name in ("q", "k", "v", "sinks") if name in tensors]
     if problem.pass_ in ("backward", "double_backward"):
         for name in varied:
             tensors[name].requires_grad_()

@@ -132,7 +132,7 @@ def modify_scores(
 def curvature(variant: Variant, qk: tl.tensor) -> tl.tensor:
     """Returns the derivative by q·k of the derivative that `modify_scores` gives. Only softcap has one."""
     capped = tanh(qk * variant.qk_factor, variant.precise is not None)
-    return (1.0 - capped * capped) * capped * (-2.0 * variant.qk_factor)
+    return (1.0 - capped * capped) * capped * variant.qk_factor * -2.0
 
 
 @triton.jit

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from support import INF, NAN, assert_accurate, inputs_for, randn, recorded, replace_tensor
+from support import INF, NAN, inputs_for, randn, recorded, replace_tensor
 from test_property import ON_GPU, draw_shape, draw_variant
 from test_shapes import LAYOUTS
 from torch import func
@@ -20,6 +20,7 @@ from flashtune.compiler.executable import UnusableError, compile_plan
 from flashtune.core.kernel import Choice
 from flashtune.core.problem import DERIVATIVE_PASSES
 from flashtune.kernels.registry import kernels_for
+from flashtune.measure.accuracy import Checker
 from flashtune.measure.derivatives import derivatives_of
 from flashtune.measure.inputs import Inputs, make_inputs, raise_scores
 from flashtune.runtime import passes
@@ -34,6 +35,16 @@ WHERE = torch.device("cuda", 0) if ON_GPU else torch.device("cpu")
 def poisoned():
     with passes.using(passes.Policy(poison=True)):
         yield
+
+
+def assert_accurate(inputs):
+    """The gradient of the sinks is a known exception to the rule (docs/features.md), so it has a wider bound."""
+    checker = Checker(inputs)
+    results = checker.flashtune_results()
+    assert checker.refusal(results, skip=("d_sinks",)) is None
+    if "d_sinks" in results:
+        wanted, eps = checker.expected["d_sinks"], torch.finfo(inputs.d_out.dtype).eps
+        assert_close(results["d_sinks"].to(wanted), wanted, rtol=0, atol=16 * eps * max(float(wanted.abs().max()), 1))
 
 
 def draw_config(draw, shape):

@@ -51,7 +51,7 @@ def _switch_to(mode: Mode | None) -> None:
         undo.callback(when_imported(theirs, lambda: action(undo)))
 
     offer(mode, undo, take_over)
-    take_over("torch", _installer("sdpa", "multi_head", "second_derivatives", "tally"))
+    take_over("torch", _installer("sdpa", "multi_head", "tally"))
     take_over("torch.nested._internal.ops", _installer("jagged"))
     take_over("torch.nn.attention.varlen", _installer("flash_operators"))
     take_over("torch.nn.attention.flex_attention", _installer("flex"))

@@ -1,7 +1,8 @@
 """Takes over PyTorch's scaled_dot_product_attention, and behaves as the back end that PyTorch would have run."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +17,7 @@ from ...intercept.sdpa import EFFICIENT, MATH
 from ...runtime import passes
 from ...runtime.request import Options, Tensors
 from ...runtime.routes import Route
-from . import verdict
+from . import second_derivatives, verdict
 from .checkpointing import posing_as
 from .multi_head import seeing_padding
 
@@ -32,7 +33,8 @@ class _Taken(NamedTuple):
 
 
 def install(undo: ExitStack) -> None:
-    hook.join(partial(seeing_padding, _route), undo)
+    on_passing = cache(partial(second_derivatives.install, undo))
+    hook.join(partial(seeing_padding, partial(_route, on_passing)), undo)
 
 
 def asks_for_math() -> bool:
@@ -82,9 +84,10 @@ def _backend_refusal(arguments: hook.Arguments, backend: str) -> str:
     return ""
 
 
-def _route(arguments: hook.Arguments, theirs: Route) -> Route:
+def _route(on_passing: Callable[[], None], arguments: hook.Arguments, theirs: Route) -> Route:
     given, taken = arguments.tensors, judge(arguments)
     if isinstance(taken, str):
+        on_passing()
         if hook.has_one_client() and arguments.is_plain and verdict.is_hopeless(given[0]):
             hook.passed_on[hook.glance(given[0])] = taken
         return partial(_passed_on, taken, theirs)

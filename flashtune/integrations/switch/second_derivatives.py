@@ -28,6 +28,7 @@ _GRADIENTS = ("d_q", "d_k", "d_v", "d_attn_mask")
 
 
 def install(undo: ExitStack) -> None:
+    """The switch calls this when it first leaves a call to PyTorch."""
     run_backward: Any = torch.autograd._engine_run_backward  # type: ignore[attr-defined]
     hook_operators = cache(partial(_hook_operators, undo))
 
