@@ -17,6 +17,7 @@ from flashtune.hf import enable  # noqa: E402
 
 calls = pytest.fixture(record_calls, name="calls")
 
+KNOWS_SPARSE = hasattr(transformers.masking_utils, "create_compression_mask")
 TRICKY = [
     "causal:doge",  # does arithmetic on the mask
     "causal:gemma4_text",  # slices it
@@ -30,7 +31,7 @@ REFUSED = {
     "encoder:deberta-v2": "computes attention itself",
     "seq2seq:pegasus_x": "computes attention itself",  # in its encoder only
     "causal:mamba": "no attention layer",
-    "causal:deepseek_v32": "sparse attention",
+    "causal:deepseek_v32" if not KNOWS_SPARSE else "causal:hy_v4": "sparse attention",
     "seq2seq:switch_transformers": "flashtune cannot run",
 }
 

@@ -100,7 +100,7 @@ def _take_over_transformers(undo: ExitStack) -> None:
     """In an older release, or one that has moved what these modules use, only the calls of SDPA are taken over."""
     if [*map(int, re.findall(r"\d+", sys.modules["transformers"].__version__)[:2])] >= [5, 17]:
         with suppress(ImportError, AttributeError):
-            _installer("ftune", "deferred", "transformers")(undo)
+            _installer("ftune", "deferred", "transformers", "sparse_models")(undo)
 
 
 def _compile_again(undo: ExitStack) -> None:

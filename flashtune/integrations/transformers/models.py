@@ -11,6 +11,7 @@ from transformers.generation.continuous_batching import ContinuousBatchingManage
 
 from ...core.errors import warn_once
 from ...core.problem import MAX_HEAD_DIM
+from . import sparse
 from .attention import attention
 from .layers import (
     computes_attention,
@@ -60,8 +61,8 @@ def _check(parts: list[Any]) -> None:
             raise _refusal(part, _OWN_ATTENTION)
         if any(map(uses_interface, part.modules())) and not any(getattr(part, flag, False) for flag in _FUSED_FLAGS):
             raise _refusal(part, _EAGER_ONLY)
-        if any(map(selects_keys, layers)):
-            raise _refusal(part, "its sparse attention picks keys by `indices`")
+        if any(selects_keys(layer) and not sparse.is_supported(type(layer)) for layer in layers):
+            raise _refusal(part, "its sparse attention picks keys by `indices`, in a way that flashtune does not know")
         if any(_head_dim(layer) > MAX_HEAD_DIM for layer in filter(uses_interface, layers)):
             raise _refusal(part, f"its heads have more than {MAX_HEAD_DIM} dims")
     if not _switchable_layers(parts):
@@ -128,6 +129,8 @@ def register() -> None:
     """Add the name, and guard each way to ask for it: transformers accepts any registered name for any model."""
     AttentionInterface.register(NAME, attention)
     AttentionMaskInterface.register(NAME, make_mask)
+    sparse.install()
+    sparse.judges.append(lambda layer, *_: layer.original.config._attn_implementation == NAME)
     accept, post_init = PreTrainedModel.get_correct_attn_implementation, PreTrainedModel.post_init
 
     def check_and_accept(model: Any, requested_attention: Any, is_init_check: bool = False) -> str:
