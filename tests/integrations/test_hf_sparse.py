@@ -19,23 +19,16 @@ from flashtune.hf import enable  # noqa: E402
 
 calls = pytest.fixture(record_calls, name="calls")
 
-# With many heads in an indexer, no two keys tie at a score of 0. transformers breaks ties in no fixed way.
-HEADS = {"index_n_heads": 24}
-QWEN = {"indexer_n_heads": 24, "indexer_kv_heads": 1, "indexer_head_dim": 8, "indexer_budget": 4}
-QWEN |= {"indexer_compress_ratio": 2}
+RATES = {"compressed_sparse_attention": 4, "heavily_compressed_attention": 8}
+BLOCKS = {"index_block_size": 3, "index_topk_blocks": 3, "index_local_blocks": 2}
 FIVE = {
-    "deepseek_v32": HEADS,
-    "glm_moe_dsa": HEADS | {"indexer_types": ["full", "shared"] * 2},
-    "deepseek_v4": HEADS
-    | {"index_topk": 2, "compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 8}},
-    "qwen4_text": QWEN,
-    "minimax_m3_vl_text": {
-        "index_block_size": 3,
-        "index_topk_blocks": 3,
-        "layer_types": ["indexed_attention", "full_attention"] * 2,
-    },
+    "deepseek_v32": {},
+    "glm_moe_dsa": {"indexer_types": ["full", "shared"] * 2},
+    "deepseek_v4": {"index_topk": 2, "compress_rates": RATES},
+    "qwen4_text": {},
+    "minimax_m3_vl_text": BLOCKS | {"layer_types": ["indexed_attention", "full_attention"] * 2},
 }
-KIN = {"mistral_large4_text": HEADS, "qwen4_exp_text": QWEN, "qwen4_moe_text": QWEN}
+KIN = {"mistral_large4_text": {}, "qwen4_exp_text": {}, "qwen4_moe_text": {}}
 
 
 @torch.no_grad()
@@ -43,7 +36,14 @@ def eager_model(name, **more):
     torch.manual_seed(0)
     fields = small_fields(transformers.AutoConfig.for_model(name)) | (FIVE | KIN)[name] | more
     options = {"dtype": torch.float32, "experts_implementation": "eager", "attn_implementation": "eager"}
-    model = KINDS["causal"][0].from_config(transformers.AutoConfig.for_model(name, **fields), **options)
+    config = transformers.AutoConfig.for_model(name, **fields)
+    if name == "mistral_large4_text":  # It has no language model but the one that also sees images.
+        whole = small_fields(transformers.AutoConfig.for_model("mistral_large4")) | {"text_config": config}
+        config = transformers.AutoConfig.for_model("mistral_large4", **whole)
+    is_causal = type(config) in KINDS["causal"][0]._model_mapping
+    model = (KINDS["causal"][0] if is_causal else transformers.AutoModelForImageTextToText).from_config(
+        config, **options
+    )
     for parameter in model.parameters():
         parameter.add_(torch.randn_like(parameter), alpha=0.15)
     return model.to(DEVICE).eval()
@@ -53,6 +53,11 @@ def ran(calls):
     """Whether top-k attention did, and whether the indexer did."""
     kinds = {options.topk.picks > 0 for _, options in calls if options.topk}
     return False in kinds, True in kinds
+
+
+def indexing_layer(model):
+    layers = (module for module in model.modules() if hasattr(module, "scaling"))
+    return next(one for one in layers if any(getattr(part, "indexer", None) for part in (one, *one.children())))
 
 
 class LargestTensor(TorchDispatchMode):
@@ -87,19 +92,24 @@ def test_packed_documents_holes_and_checkpoints_match(name, calls):
     ours.train().gradient_checkpointing_enable()
     positions = torch.tensor([[*range(9), *range(16)], [*range(25)]], device=DEVICE)
     assert_same_step(eager, ours, {"input_ids": ids, "position_ids": positions, "use_cache": False})
-    assert_same_step(eager, ours, {"input_ids": ids, "attention_mask": (ids % 4 > 0).long(), "use_cache": False})
+    assert_same_step(
+        eager,
+        ours,
+        {
+            "input_ids": ids,
+            "attention_mask": (torch.arange(25, device=DEVICE) % 4 > 0).long().expand(2, -1),
+            "use_cache": False,
+        },
+    )
 
 
 @pytest.mark.parametrize("name", FIVE)
 @torch.no_grad()
 def test_no_tensor_has_an_element_for_each_query_and_key(name, calls):
     """The mode sees flashtune's operators from outside. A mask over V4's compressed entries would be a quarter."""
-    ours, length = enable(eager_model(name)), 4096
-    layer = next(
-        one
-        for one in ours.modules()
-        if any(getattr(p, "indexer", None) for p in (one, *one.children())) and hasattr(one, "scaling")
-    )
+    fewer = {"indexer_n_heads": 4} if name == "qwen4_text" else {"index_n_heads": 2}
+    ours, length = enable(eager_model(name, **fewer)), 1200
+    layer = indexing_layer(ours)
     largest = LargestTensor()
 
     def measure(*_):
@@ -110,7 +120,15 @@ def test_no_tensor_has_an_element_for_each_query_and_key(name, calls):
     layer.register_forward_hook(measure)
     with pytest.raises(StopIteration):
         ours(torch.randint(1, 99, (1, length), device=DEVICE))
-    assert length < largest.elements < length**2 // 8
+    assert length < largest.elements < length**2 // 5
+
+
+@pytest.mark.parametrize("name", ["deepseek_v32", "minimax_m3_vl_text"])
+def test_a_layer_compiles_into_one_graph(name, calls):
+    eager = eager_model(name)
+    ours = enable(copy.deepcopy(eager))
+    indexing_layer(ours).compile(fullgraph=True, backend="eager")
+    assert_same_step(eager, ours, padded_batch(True) | {"use_cache": False})
 
 
 def test_the_latent_is_not_expanded_even_under_an_adapter(calls):

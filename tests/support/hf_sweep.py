@@ -46,8 +46,12 @@ SIZES = {
 SMALL = {field: value for value, fields in SIZES.items() for field in fields.split()}
 # What the table above cannot guess.
 ROPE = {"rope_type": "default", "rope_theta": 10000.0}
-INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 8, "indexer_budget": 4}
+# With so many heads in an indexer, no two keys tie at a score of 0. transformers breaks ties in no fixed way.
+MANY_HEADS = {"index_n_heads": 24}
+INDEXER = {"indexer_n_heads": 24, "indexer_kv_heads": 1, "indexer_head_dim": 8, "indexer_budget": 4}
 SPECIAL = {
+    **dict.fromkeys(("deepseek_v32", "deepseek_v4", "glm_moe_dsa", "mistral_large4_text"), MANY_HEADS),
+    **dict.fromkeys(("qwen4_text", "qwen4_exp_text", "qwen4_moe_text"), INDEXER | {"indexer_compress_ratio": 2}),
     "bamba": {"attn_layer_indices": [1, 3]},
     "blt": {"encoder_hash_byte_group_vocab": 99},
     "cohere_compass_text": {"rope_parameters": {"full_attention": ROPE | {"mrope_section": [1, 1, 2]}}},
@@ -63,7 +67,6 @@ SPECIAL = {
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "mamba2": {"head_dim": 16},
     "neomme": {"head_dim": 16},
-    "qwen4_exp_text": INDEXER | {"indexer_compress_ratio": 2},
     "reformer": {"axial_pos_embds_dim": [16, 16]},
     "roc_bert": {"shape_vocab_size": 99, "pronunciation_vocab_size": 99},
     "xmod": {"default_language": "en_XX"},

@@ -186,8 +186,12 @@ class BlockLayer(SparseLayer):
     def arguments(self, given: dict[str, Any]) -> dict[str, Any] | None:
         return None if self.original.indexer is None else given
 
-    @torch.no_grad()
     def _pick(self, states: Tensor, rotation: Any, counts: Tensor, cache: Any = None, **_: Any) -> tuple[None, None]:
+        with torch.no_grad():
+            self._find_indices(states, rotation, counts, cache)
+        return None, None
+
+    def _find_indices(self, states: Tensor, rotation: Any, counts: Tensor, cache: Any) -> None:
         """`counts` has the real tokens before each position. Before those come negative numbers, in a static cache."""
         indexer, queries = self.original.indexer, states.shape[1]
         parts = (indexer.q_norm, indexer.q_proj), (indexer.k_norm, indexer.k_proj)
@@ -210,8 +214,7 @@ class BlockLayer(SparseLayer):
         if is_unpadded:
             self.keys_in_blocks = int(ends[0, -1])
         else:
-            self.indices = _real_tokens(self.indices, indexer, is_real, first, ends)
-        return None, None
+            self.indices = _real_tokens(self.indices, indexer, is_real, ends)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, more: dict[str, Any]) -> Tensor:
         (q, k, v), used = _in_one_dtype(q, k, v), self.keys_in_blocks
@@ -231,7 +234,7 @@ def _ranking_padding_last(q: Tensor, k: Tensor, is_real: Tensor) -> tuple[Tensor
     return functional.pad(q, (0, 8), value=2.0**15), torch.cat([k, penalty], -1)
 
 
-def _real_tokens(blocks: Tensor, indexer: Any, is_real: Tensor, first: Tensor, ends: Tensor) -> Tensor:
+def _real_tokens(blocks: Tensor, indexer: Any, is_real: Tensor, ends: Tensor) -> Tensor:
     """Attention over a block would see its padding too, so the tokens are named one by one."""
     size, (batch, keys) = indexer.block_size, is_real.shape
     by_block = functional.pad(is_real, (0, -keys % size)).unflatten(1, (-1, size))
