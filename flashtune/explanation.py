@@ -101,9 +101,8 @@ class _Interceptor(TorchDispatchMode):
         for operator in (ATTENTION, FLEX_ATTENTION):
             if func is operator.overload:
                 raise _Reached(operator.unflatten(args))
-        for overload, request in ((topk.ATTENTION, topk.attention_request), (topk.INDEXER, topk.indexer_request)):
-            if func is overload:
-                raise _Reached(request(*args))
+        if func in topk.REQUESTS:
+            raise _Reached(topk.REQUESTS[func](*args))
         if func is APPEND.overload:
             return APPEND.fake(*args)
         if func.overloadpacket is torch.ops.aten.randint:

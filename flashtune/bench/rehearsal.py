@@ -37,7 +37,8 @@ def _run_own(name: str, inputs: Inputs) -> None:
             derivatives_of(Inputs.run, inputs)
             return
         results_of(inputs.run, inputs)
-        results_of(lambda: inputs.run(return_lse=True)[0], inputs)  # as the accuracy check calls it
+        if not inputs.problem.indexer:
+            results_of(lambda: inputs.run(return_lse=True)[0], inputs)  # as the accuracy check calls it
 
 
 def _rehearse(name: str, peer: Peer | None, case: Case, where: torch.device) -> None:

@@ -17,11 +17,12 @@ from ..core.errors import HostError, brief
 from ..core.kernel import Choice
 from ..core.problem import DERIVATIVE_PASSES
 from ..explanation import explain
-from ..measure.accuracy import Checker
+from ..measure.accuracy import AnyChecker, checker_for
 from ..measure.ceilings import Ceilings
 from ..measure.derivatives import derivative_work, derivatives_of
 from ..measure.inputs import Inputs, give_bias, raise_scores, shuffle_sequences
 from ..measure.timing import Graphed, Work, race
+from ..measure.topk import missed_share
 from ..measure.work import Attend, flashtune_work, input_sets, timed_work
 from ..runtime.passes import Policy, using
 from .interfaces import INTERFACES
@@ -120,7 +121,7 @@ def _deterministic() -> Iterator[None]:
         settings.fill_uninitialized_memory = fills
 
 
-def _prepare_own(policy: Policy, case: Case, sets: list[Inputs], checker: Checker) -> _Ready | Result:
+def _prepare_own(policy: Policy, case: Case, sets: list[Inputs], checker: AnyChecker) -> _Ready | Result:
     try:
         with using(policy):
             if refusal := checker.refusal(checker.flashtune_results(), skip=("d_sinks",)):
@@ -135,6 +136,9 @@ def _prepare_own(policy: Policy, case: Case, sets: list[Inputs], checker: Checke
 
 
 def _disagreement(results: dict[str, Tensor], inputs: Inputs, expected: Mapping[str, Tensor]) -> Result | None:
+    if inputs.problem.indexer:
+        missed = missed_share(inputs.problem, expected["out"], results["out"])
+        return Result("wrong", f"it misses {missed:.0%} of the keys") if missed > _PEER_ERROR else None
     for name, found in results.items():
         # A gradient may be 0, as with a single key.
         scale = expected[name].norm().clamp(min=0 if name == "out" else float(inputs.d_out.float().norm()) / 64)
@@ -166,7 +170,7 @@ def check_peer(attend: Attend, inputs: Inputs, expected: Mapping[str, Tensor]) -
     return None
 
 
-def _prepare_peer(peer: Peer, case: Case, sets: list[Inputs], checker: Checker) -> _Ready | Result:
+def _prepare_peer(peer: Peer, case: Case, sets: list[Inputs], checker: AnyChecker) -> _Ready | Result:
     deterministic = case.problem.deterministic
     try:
         with warnings.catch_warnings(), _deterministic() if deterministic else nullcontext():
@@ -228,7 +232,7 @@ def _run_case(
     sets = input_sets(case.problem, where, list(case.lengths or ()))
     for number in range(len(sets)):  # in place, since a copy of all the sets may not fit
         sets[number] = posed(case, sets[number])
-    checker = Checker(sets[0])
+    checker = checker_for(sets[0])
 
     def prepare(name: str) -> _Ready | Result:
         if name in failures:

@@ -254,6 +254,24 @@ def _fp8() -> list[Case]:
     ]
 
 
+def _topk(overlap: float = 0.0) -> list[Case]:
+    """Each query names 2,048 keys, at random but for the `overlap` with its neighbours."""
+    named = {"causal": True, "overlap": overlap}
+    latent = replace(_problem("forward", 1, 8192, 1, 1, 576, topk=2048, k_is_v=True, **named), v_dim=512)
+    lengths = {"8k": latent, "the last 4k of 32k": replace(latent, queries=4096, keys=32768)}
+    titled = [(f"MLA, {name}, {n} heads", replace(one, heads=n)) for name, one in lengths.items() for n in (64, 8)]
+    qwen = _problem("forward", 1, 16384, 24, 2, 256, topk=512, topk_block=4, **named)
+    minimax = _problem("forward", 1, 16384, 64, 4, 128, topk=16, topk_block=128, topk_per_head=True, **named)
+    step = replace(latent, batch=64, queries=1, keys=32768)
+    decoding = [Case(replace(step, heads=n), title=f"MLA, decoding, {n} heads") for n in (64, 8) if not overlap]
+    return _both_passes(*titled, ("Qwen4", qwen), ("MiniMax M3", minimax)) + decoding
+
+
+def _indexer() -> list[Case]:
+    problem = _problem("forward", 1, 16384, 64, 1, 128, causal=True, topk=2048, indexer=True, k_is_v=True)
+    return [Case(problem, title="DeepSeek V3.2's, 16k")]
+
+
 SUITES = {
     "forward": _sweep("forward"),
     "backward": _sweep("backward"),
@@ -274,4 +292,7 @@ SUITES = {
     "prefix": _prefix(),
     "mla": _mla(),
     "fp8": _fp8(),
+    "topk": _topk(),
+    "topk-overlap": _topk(overlap=0.9),
+    "indexer": _indexer(),
 }

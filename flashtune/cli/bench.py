@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 _ROUNDS = 3
 _SUITES = (
     "forward, backward, deterministic, dims, older, fp32, features, custom, bias, models, gaps, derivatives, "
-    "peaks, decode, caches, serving, prefix, mla, fp8 and sweep"
+    "peaks, decode, caches, serving, prefix, mla, fp8, topk, topk-overlap, indexer and sweep"
 )
 _SWEEP, _SEED, _COUNT = "sweep", 0, 100
 
@@ -97,7 +97,7 @@ def bench(
     from ..measure.ceilings import measure_ceilings
     from ..runtime.dispatch import device_of
 
-    present = present_peers()
+    present = present_peers(any(case.problem.topk for case in cases))
     chosen = list(present) if peers is None else [] if peers == "none" else peers.replace(",", " ").split()
     if absent := [name for name in chosen if name not in present]:
         raise UsageError(f"the peer {absent[0]!r} is not present; choose from {', '.join(present)}")

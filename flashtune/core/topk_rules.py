@@ -24,6 +24,8 @@ def violation(problem: "Problem") -> Violation | None:
         return Violation("topk", "topk × topk_block can be at most 2^30")
     if not 0 <= problem.overlap <= 1:
         return Violation("overlap", "overlap must be from 0 to 1")
+    if problem.topk_per_head and problem.kv_heads == 1 and not problem.indexer:
+        return Violation("topk_per_head", "topk_per_head needs more than one KV head")
     if problem.k_is_v and problem.head_dim != problem.v_dim and not problem.is_latent:
         return Violation("k_is_v", "k_is_v needs equal head dims, or 576 and 512")
     return _of_an_indexer(problem) if problem.indexer else None

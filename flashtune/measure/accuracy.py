@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -94,6 +95,11 @@ class IndexChecker:
     def __init__(self, inputs: Inputs) -> None:
         self._inputs = inputs
 
+    @cached_property
+    def expected(self) -> dict[str, Tensor]:
+        """For comparing peers: flashtune's own choice, which `refusal` checks."""
+        return self.flashtune_results()
+
     def flashtune_results(self) -> dict[str, Tensor]:
         return {"out": self._inputs.run()}
 
@@ -101,5 +107,8 @@ class IndexChecker:
         return indexer_refusal(self._inputs.problem, self._inputs.tensors, results["out"])
 
 
-def checker_for(inputs: Inputs) -> Checker | IndexChecker:
+AnyChecker = Checker | IndexChecker
+
+
+def checker_for(inputs: Inputs) -> AnyChecker:
     return IndexChecker(inputs) if inputs.problem.indexer else Checker(inputs)

@@ -71,7 +71,13 @@ def _scores(problem: Problem, tensors: dict[str, Tensor], entry: int, rows: Tens
     return scores.masked_fill(is_local & (scores > -inf), inf), 2**-21 * reach
 
 
-def indexer_refusal(problem: Problem, tensors: dict[str, Tensor], found: Tensor, is_sorted: bool = True) -> str | None:
+def missed_share(problem: Problem, expected: Tensor, found: Tensor) -> float:
+    """Of the keys that `expected` names for the last queries, the share that `found` lacks, in whatever order."""
+    wanted, given = (named_keys(problem, indices[:, -_CHECKED_ROWS:]) for indices in (expected, found))
+    return float((wanted & ~given).sum() / wanted.sum().clamp(min=1))
+
+
+def indexer_refusal(problem: Problem, tensors: dict[str, Tensor], found: Tensor) -> str | None:
     """Why `found` is not the top-k, if so. Scores that fp32 cannot tell apart may go either way."""
     shape = (problem.batch, problem.queries, *[problem.heads] * problem.topk_per_head, problem.topk)
     if found.shape != shape:
@@ -85,7 +91,7 @@ def indexer_refusal(problem: Problem, tensors: dict[str, Tensor], found: Tensor,
         if ((chosen < -1) | (chosen >= units)).any():
             return "an index is out of range"
         chosen = chosen.where(chosen >= 0, units)
-        if is_sorted and (chosen.diff() < 0).any():
+        if (chosen.diff() < 0).any():
             return "the indices are not ascending, with -1 last"
         taken = torch.zeros(*scores.shape[:2], units + 1, dtype=torch.bool, device=found.device)
         taken, due = taken.scatter_(2, chosen, True)[..., :units], (scores > -inf).sum(-1).clamp(max=problem.topk)

@@ -21,7 +21,8 @@ _CALLS_IN_A_GRAPH = 16
 
 
 def _is_graphed(problem: Problem) -> bool:
-    return problem.pass_ == "decode" or bool(problem.step)
+    is_sparse_step = problem.topk > 0 and problem.pass_ == "forward" and problem.queries <= 16
+    return problem.pass_ == "decode" or bool(problem.step) or is_sparse_step
 
 
 def input_sets(problem: Problem, device: torch.device, lengths: list[int] | None = None) -> list[Inputs]:
@@ -33,7 +34,7 @@ def input_sets(problem: Problem, device: torch.device, lengths: list[int] | None
     if _is_graphed(problem):
         l2_bytes = torch.cuda.get_device_properties(device).L2_cache_size
         needed = min(ceil_div(4 * l2_bytes, problem.bytes_moved), _MOST_SETS)
-        cache_bytes = replace(problem, window=(-1, -1), queries=1, step=(), shared=()).bytes_moved
+        cache_bytes = replace(problem, window=(-1, -1), queries=1, topk=0, step=(), shared=()).bytes_moved
         room = min(torch.cuda.mem_get_info(device)[0] // 4, _MOST_BYTES) // cache_bytes
         count = max(needed, min(room, _WANTED_SETS))
     return [make_inputs(problem, device, lengths, seed) for seed in range(count)]

@@ -36,7 +36,12 @@ def attention_request(*arguments: Any) -> tuple[Tensors, Options]:
     is_joint = k_is_v = v is None
     if v is None:
         v = k[..., :v_dim]
-    elif type(k) is type(v) is Tensor and k.ndim == v.ndim == 4 and may_read_once(k.shape[-1], v.shape[-1]):
+    elif (
+        type(k) is type(v) is Tensor
+        and k.ndim == v.ndim == 4
+        and not k.is_meta
+        and may_read_once(k.shape[-1], v.shape[-1])
+    ):
         k_is_v = k.data_ptr() == v.data_ptr() and k.stride() == v.stride()
     options = Options(scale, causal, deterministic=deterministic, topk=TopK(block_size, k_is_v, is_joint))
     return _given(q=q, k=k, v=v, indices=indices, sinks=sinks), options
@@ -93,6 +98,7 @@ INDEXER = _operator(
     indexer_request,
     ("indices",),
 )
+REQUESTS = {ATTENTION: attention_request, INDEXER: indexer_request}
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:

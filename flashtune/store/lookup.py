@@ -67,7 +67,8 @@ def _release_gap(profile: Profile) -> float:
 def _kind(problem: Problem) -> tuple[object, ...]:
     dims = (padded_dim(dim, 64) for dim in (problem.head_dim, problem.v_dim))
     features = frozenset(problem.features) - _MINOR_FEATURES
-    return problem.pass_, problem.item_bytes, *dims, features, fingerprint(problem.score_mod)
+    sparsity = problem.topk.bit_length(), problem.topk_block
+    return problem.pass_, problem.item_bytes, *dims, features, fingerprint(problem.score_mod), sparsity
 
 
 @functools.cache

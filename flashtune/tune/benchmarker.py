@@ -13,7 +13,7 @@ from ..core.plan import ceil_div
 from ..core.problem import Problem
 from ..hardware import nvml
 from ..hardware.cuda import uuid_of
-from ..measure.accuracy import Checker
+from ..measure.accuracy import AnyChecker, checker_for
 from ..measure.derivatives import derivatives_of
 from ..measure.inputs import Inputs, make_inputs, memory_needed, uneven_lengths
 from ..measure.timing import Timing, race
@@ -36,6 +36,13 @@ def check_problem(problem: Problem) -> Problem:
     batch = min(13, ceil_div(3 * _QUERIES, min(queries, keys)))
     if problem.pass_ == "decode":
         batch, queries, keys = 3, problem.queries, _KEYS
+    if problem.topk:  # Each query must still leave keys out.
+        topk = max(min(problem.topk, keys // problem.topk_block // 3), problem.local_blocks, 1)
+        problem, kv_heads, queries = (
+            replace(problem, topk=topk),
+            min(problem.kv_heads, 2),
+            min(problem.queries, _QUERIES),
+        )
     if problem.mask != "none":
         keys += (problem.keys - keys) % _ALIGNMENT
     left, right = (min(size, 401) for size in problem.window)
@@ -49,10 +56,12 @@ def _policy(choice: Choice, poison: bool = False) -> Policy:
 
 
 @functools.lru_cache(4)
-def _checkers(problem: Problem, index: int) -> list[Checker]:
+def _checkers(problem: Problem, index: int) -> list[AnyChecker]:
     is_ragged = problem.pass_ == "decode" and problem.mask == "none"
     lengths = uneven_lengths(problem.batch, problem.keys) if is_ragged else None
-    return [Checker(make_inputs(problem, torch.device("cuda", index), lengths, spread=spread)) for spread in _SPREADS]
+    return [
+        checker_for(make_inputs(problem, torch.device("cuda", index), lengths, spread=spread)) for spread in _SPREADS
+    ]
 
 
 @functools.lru_cache(1)
@@ -67,8 +76,9 @@ def _results(inputs: Inputs, choice: Choice) -> list[Tensor]:
             return [one for name, one in derivatives_of(Inputs.run, inputs).items() if name != "d_sinks"]
         out = inputs.run()
         if not inputs.leaves:
-            return [out]
-        return list(torch.autograd.grad(out, [inputs.tensors[name] for name in "qkv"], inputs.d_out))
+            return [out.float() if inputs.problem.indexer else out]
+        leaves = [leaf for name, leaf in inputs.leaves.items() if name in ("q", "k", "v")]
+        return list(torch.autograd.grad(out, leaves, inputs.d_out))
 
 
 @functools.lru_cache(1)

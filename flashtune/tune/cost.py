@@ -6,6 +6,7 @@ from ..core.kernel import Footprint
 from ..core.plan import ceil_div
 from ..core.problem import Problem
 from ..hardware.cards import Card
+from ..kernels.portable.topk.work import gathering_us
 
 _LAUNCH_US = 4.0
 _MEMORY_LATENCY_US = 1.0  # under load; by Little's law it sets the bytes that must be in flight
@@ -53,7 +54,9 @@ def _stream_us(problem: Problem, footprint: Footprint, card: Card) -> float:
 
 
 def estimate_us(problem: Problem, footprint: Footprint, card: Card, spill_bytes: int = 0) -> float:
-    if problem.pass_ == "decode":
+    if problem.topk:
+        busy_us = gathering_us(problem, footprint, card.device)
+    elif problem.pass_ == "decode":
         busy_us = _stream_us(problem, footprint, card)
     elif problem.step:
         kinds = (replace(problem, batch=count, queries=q, keys=k, step=()) for count, q, k in problem.step)

@@ -72,6 +72,8 @@ def _problems(settings: Settings, passes: set[str]) -> Iterator[Problem]:
             one = {_KEYS.get(name, name): size for name, size in step_sizes(one["step"]).items()} | one
         pass_, keys, window = one.pop("passes"), one.pop("seq_len"), one.pop("window", 0)
         queries = one.pop("q_len", 1 if pass_ == "decode" else keys)
+        if one.get("indexer"):  # In training, too, it has only a forward pass.
+            pass_, one = "forward", {"kv_heads": 1, "k_is_v": True} | one
         one = {"kv_heads": one["heads"], "v_dim": one["head_dim"]} | one
         if one.get("mask_mod"):
             one.setdefault("block_size", _USUAL_BLOCK)

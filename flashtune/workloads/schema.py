@@ -149,6 +149,14 @@ class Workload(_Section, title="a workload"):
     block_size: Many[Annotated[Any, PlainValidator(_block_size)]] | None = None
     density: Many[Amount] | None = None
     draft: Many[Switch] | None = None
+    topk: Many[Annotated[int, _parsed(values.count_or_off)]] | None = None
+    topk_block: Many[Count] | None = None
+    topk_per_head: Many[Switch] | None = None
+    k_is_v: Many[Switch] | None = None
+    overlap: Many[Amount] | None = None
+    indexer: Many[Switch] | None = None
+    compress_ratio: Many[Count] | None = None
+    local_blocks: Many[Annotated[int, _parsed(values.count_or_off)]] | None = None
     step: Many[Annotated[Any, _parsed(values.step)]] | None = None
     shared: Many[Annotated[Any, _parsed(values.prefixes)]] | None = None
 

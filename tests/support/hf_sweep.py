@@ -178,6 +178,6 @@ def compare(architecture, monkeypatch):
             continue
         asked.clear()
         assert gap(run(ours, argument), expected) < 1e-4, name
-        assert set(asked) == {"ftune"}, name
+        assert asked and set(asked) <= {"ftune", "flashtune_sparse"}, name
         compared.append(name)
     return ("matches", ", ".join(compared)) if compared else ("untested", f"eager attention fails: {failure!r}")

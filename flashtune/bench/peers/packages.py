@@ -138,7 +138,7 @@ _BUILDS = {
         _Build("sgl_kernel.flash_mla", _flash_mla, ("paged",), package="sgl_kernel"),
     ],
 }
-PRECOMPILED = ("flash-attn-2", "fa3", "flash-mla")
+PRECOMPILED = ("flash-attn-2", "fa3", "flash-mla", "fa3-sparse", "flash-mla-sparse")
 
 
 def _is_installed(build: _Build) -> bool:

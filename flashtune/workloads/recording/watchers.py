@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ...core.problem import Problem
+from ...ops import topk
 from ...ops.operators import ATTENTION, FLEX_ATTENTION
 from ...runtime.describe import problem_of
 from ..model_config import BATCH
@@ -30,6 +31,9 @@ class FusedWatcher(TorchDispatchMode):
             tensors, options = operator.unflatten(args)
             tensors = {name: without_values(tensor) for name, tensor in tensors.items()}
             self.problems.append(problem_of(tensors, options, "forward"))
+        if func in topk.REQUESTS:
+            tensors, options = topk.REQUESTS[func](*args)
+            self.problems.append(problem_of({n: without_values(t) for n, t in tensors.items()}, options, "forward"))
         return result
 
 

@@ -8,7 +8,7 @@
 """
 
 from dataclasses import astuple, dataclass
-from itertools import islice
+from itertools import islice, product
 from typing import Any
 
 from flashtune.core.call import Call, View
@@ -93,7 +93,7 @@ def _by_keys_footprint(problem: Problem, config: Config) -> Footprint:
 
 
 def _query_sweeps(problem: Problem, device: Device, adds: bool) -> list[QuerySweep]:
-    """The largest block of keys that fits each tile of queries, the likely fastest first."""
+    """The largest block of keys that fits each tile of queries."""
 
     def feasible(sweep: QuerySweep) -> bool:
         columns = tile_columns(problem)[0] + 2.5 * sweep.block_k
@@ -104,7 +104,7 @@ def _query_sweeps(problem: Problem, device: Device, adds: bool) -> list[QuerySwe
     for strategy, rows, warps in query_tiles(problem, device):
         sweeps = (QuerySweep(strategy, rows, keys, warps, stages) for keys, stages in _STEPS)
         found += islice(filter(feasible, sweeps), 1)
-    return sorted(found, key=lambda sweep: gathering_us(problem, _by_queries_footprint(problem, sweep, adds), device))
+    return found
 
 
 def _key_sweeps(problem: Problem, device: Device, strategy: str) -> list[Config]:
@@ -119,15 +119,17 @@ def _key_sweeps(problem: Problem, device: Device, strategy: str) -> list[Config]
         if key_tile_shape(problem, keys)[0] * problem.topk_block > keys // 2:
             warps = 8 if keys * sum(tile_columns(problem)) > 64 * 256 else 4
             found += islice(filter(feasible, (Config(strategy, rows, keys, warps, n) for rows, n in _STEPS)), 1)
-    return sorted(found, key=lambda config: gathering_us(problem, _by_keys_footprint(problem, config), device))[:2]
+    return found
 
 
 class Backward(Kernel):
     family, pass_ = "portable", "topk_backward"
 
     def configs(self, problem: Problem, device: Device) -> list[Config]:
-        dq = next((astuple(sweep)[:5] for sweep in _query_sweeps(problem, device, False)), _SMALLEST_SWEEP)
-        found = [Config(*astuple(config)[:5], *dq) for config in _key_sweeps(problem, device, "two_sweeps")]
+        """Lengths decide their order, but not which there are, since the tuner checks each on a small problem."""
+        dq_sweeps = [astuple(sweep)[:5] for sweep in _query_sweeps(problem, device, False)] or [_SMALLEST_SWEEP]
+        pairs = product(_key_sweeps(problem, device, "two_sweeps"), dq_sweeps)
+        found = [Config(*astuple(config)[:5], *dq) for config, dq in pairs]
         if not problem.deterministic:
             found += _key_sweeps(problem, device, "by_keys")
             found += [Config(*astuple(sweep)[:5]) for sweep in _query_sweeps(problem, device, True)]
