@@ -83,6 +83,18 @@ def test_deepseek_v4_has_its_dim_of_512(load, default_config):
     assert not [found for found in problems if found.head_dim == 64]
 
 
+def test_a_sparse_model_has_its_indexer_and_its_latent(load, default_config):
+    if not hasattr(pytest.importorskip("transformers.masking_utils"), "create_compression_mask"):
+        pytest.skip("needs the sparse models of a later transformers")
+    config = json.loads(default_config("deepseek_v32"))
+    fewer = {key: value[:1] for key, value in config.items() if key.endswith("layer_types")}
+    assert set(map(str, load(config | fewer | {"num_hidden_layers": 1}, "batch: 1, seq_len: 8192").problems)) == {
+        *(f"{name} bf16 1x8192x128/1x576/512 topk=2048 k-is-v" for name in ("forward", "backward")),
+        "forward bf16 1x1:8192x128/1x576/512 topk=2048 k-is-v",
+        *(f"forward bf16 1x{lengths}x64/1x128 topk=2048 indexer" for lengths in ("8192", "1:8192")),
+    }
+
+
 def test_layoutlmv3_has_its_text_and_its_patches(load, default_config):
     assert {found.keys for found in load(default_config("layoutlmv3")).problems} == {512, 512 + 197}
 

@@ -52,7 +52,9 @@ class SparseLayer(Overlay):
 
 def _in_one_dtype(*tensors: Tensor) -> tuple[Tensor, ...]:
     """That of the last, as some norms give fp32. Under autocast, attention casts them itself."""
-    return tensors if torch.is_autocast_enabled(tensors[0].device.type) else (*(t.to(tensors[-1]) for t in tensors),)
+    if not tensors[0].is_meta and torch.is_autocast_enabled(tensors[0].device.type):
+        return tensors
+    return tuple(tensor.to(tensors[-1].dtype) for tensor in tensors)
 
 
 class TokenLayer(SparseLayer):
