@@ -10,7 +10,7 @@ from support import NAN, problem
 
 from flashtune.core.kernel import Choice
 from flashtune.hardware.cards import CARDS
-from flashtune.kernels.portable.topk import backward_plan, indexer_plan
+from flashtune.kernels.portable.topk import forward_by_keys, indexer_plan, lists
 from flashtune.kernels.registry import kernels_for
 from flashtune.measure.accuracy import Checker, IndexChecker
 from flashtune.measure.inputs import make_inputs, raise_scores
@@ -20,7 +20,7 @@ from flashtune.runtime.describe import call_of
 
 WHERE = "cuda" if torch.cuda.is_available() else "cpu"
 VARIANTS = int(os.environ.get("FLASHTUNE_TEST_VARIANTS", 8))
-PAIRS = [("gather", "gather"), ("union", "union"), ("gather", "by_keys"), ("union", "two_sweeps")]
+PAIRS = [("gather", "gather"), ("union", "union"), ("by_keys", "by_keys"), ("union", "two_sweeps")]
 
 
 @pytest.fixture
@@ -73,10 +73,10 @@ def assert_accurate_with_nan(inputs, d_lse=None):
     assert refusal is None, f"{inputs.problem}: {refusal}"
 
 
-def draw_inputs(draw):
+def draw_inputs(draw, blocks=(1, 1, 3, 4, 16, 50, 160)):
     """The rule compares largest errors, and those of a handful of fp32 values are a matter of luck."""
     dtype = draw.choice(["bfloat16", "float16", "float32"])
-    kv_heads, block = draw.choice([1, 2]), draw.choice([1, 1, 3, 4, 16, 50, 160])
+    kv_heads, block = draw.choice([1, 2]), draw.choice(blocks)
     dim, v_dim = draw.choice([(16, 16), (40, 24), (64, 64), (192, 128)])
     wanted = problem(
         batch=draw.choice([1, 2]) if kv_heads == 1 else 1,
@@ -106,7 +106,7 @@ def draw_inputs(draw):
 @pytest.mark.parametrize("seed", range(2 * VARIANTS))
 def test_random_calls_are_accurate_under_every_strategy(seed, card):
     draw = random.Random(seed)
-    inputs, d_lse = draw_inputs(draw)
+    inputs, d_lse = draw_inputs(draw, (32, 50, 160)) if seed % 8 == 2 else draw_inputs(draw)  # by keys, forward too
     with forcing(inputs.problem, card, *PAIRS[seed % len(PAIRS)], draw):
         assert_accurate_with_nan(inputs, d_lse)
 
@@ -136,9 +136,10 @@ def test_a_group_of_heads_may_fill_several_tiles_and_keys_several_splits(card):
 
 @pytest.mark.parametrize("strategy", ["by_keys", "two_sweeps"])
 def test_the_lists_of_a_tile_of_keys_may_be_cut_into_spans(strategy, card, monkeypatch):
-    monkeypatch.setattr(backward_plan, "_ROWS_OF_A_LIST", 1)
+    monkeypatch.setattr(lists, "ROWS_OF_A_LIST", 1)
+    monkeypatch.setattr(forward_by_keys, "BAND_BYTES", 512 * 32)  # one span
     wanted = problem(batch=1, queries=530, keys=60, heads=1, dim=16, topk=1, topk_block=32)
-    with forcing(wanted, card, "union", strategy):
+    with forcing(wanted, card, "by_keys", strategy):
         assert_accurate_with_nan(make_inputs(wanted, WHERE))
 
 

@@ -68,7 +68,8 @@ def test_the_default_strategy_follows_the_shape():
     assert default(queries=65536, heads=128, topk=1024) == "gather"
     assert default(queries=8192, heads=8, topk=2048, topk_per_head=True) == "union"
     assert default(queries=8192, heads=24, topk=4096) == "hopper"
-    assert default("backward", queries=65536, heads=32, topk=16, topk_block=128) == "by_keys"
+    for pass_ in ("forward", "backward"):
+        assert default(pass_, queries=65536, heads=32, topk=16, topk_block=128) == "by_keys"
 
 
 def flat_attention(q, latent, slots, scale):

@@ -26,13 +26,12 @@ from .by_queries import by_queries_kernel
 from .chunks import chunk_width, tile_columns
 from .forward_plan import buffers, query_tiles, sweep_footprint
 from .gradients import Saved, delta_kernel, round_kernel
-from .lists import COLUMNS, cleared, plan_lists
+from .lists import cleared, plan_lists, span_for
 from .query_tiles import Operands, operands_argument, plan_tiling, tile_count
 from .work import ATOMIC_COST, gathering_us, listing_bytes, union_share, units_in_sight
 
 # Rows or keys in a step, and stages. The first that fits is taken.
 _STEPS = [(64, 5), (32, 5), (64, 3), (32, 3), (32, 1), (16, 3), (16, 1)]
-_ROWS_OF_A_LIST = 4096  # on average, where lists are cut into spans
 _ROUNDED = 4096  # elements that a program rounds
 
 QuerySweep = forward_plan.Config
@@ -177,11 +176,8 @@ def _optional_rows(view: View | None) -> Rows | None:
 
 
 def _span(problem: Problem, config: Config) -> int:
-    """The queries after which a tile's list is cut, so that a key that all queries name holds no SM up for long."""
-    share = union_share(problem, key_tile_shape(problem, config.block_k)[0])
-    span = COLUMNS.value
-    while span < problem.queries and span * share * problem.group < _ROWS_OF_A_LIST:
-        span *= 2
+    """It is 0 if the lists are not cut."""
+    span = span_for(problem.group * union_share(problem, key_tile_shape(problem, config.block_k)[0]), problem.queries)
     return span if span < problem.queries else 0
 
 

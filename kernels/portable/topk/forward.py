@@ -1,33 +1,20 @@
 """The forward pass: a program owns a tile of queries, and runs the online softmax over the keys that they name."""
 
-from typing import NamedTuple
-
 import triton
 import triton.language as tl
 
-from ...common.attention import Attention
 from ...common.numerics import INF
-from ...common.sequences import lse_index
 from ...common.softmax import Softmax, Statistics, exp_below, finish_softmax
-from ...common.tensors import Rows, Span, address, load_tile, store_rows, zero_tile
-from ..places import own_place
+from ...common.tensors import Rows, address
 from ..row_sums import State, add_row_sums
 from .chunks import accumulate, row_products, scaled, store_chunks, zero_chunks
+from .partials import Partials, store_partial
 from .query_tiles import Operands, Tiling, find_query_tile, gather_keys, load_queries, masked_scores, visible_pairs
-
-
-class Splits(NamedTuple):
-    """The partial results of split-KV. Each tensor has a batch entry for each sequence and split."""
-
-    out: Rows
-    row_max: tl.tensor
-    row_sum: tl.tensor
-    count: tl.tensor
 
 
 @triton.jit
 def forward_kernel(
-    operands: Operands, tiling: Tiling, out: Rows, statistics: Statistics, splits: Splits | None, SWAP: tl.constexpr
+    operands: Operands, tiling: Tiling, out: Rows, statistics: Statistics, splits: Partials | None, SWAP: tl.constexpr
 ) -> None:
     attention, count = operands.attention, 1 if splits is None else splits.count
     tile, split = find_query_tile(operands, tiling, tl.program_id(0) // count), tl.program_id(0) % count
@@ -57,28 +44,5 @@ def forward_kernel(
         starts = address(out, tile.span.batch, tile.query, tile.head)
         store_chunks(out, starts, valid, scaled(total, factor[:, None]), operands.width)
     else:
-        entry = Span(tile.span.batch * count + split, tile.span.start, tile.span.length)
-        store_chunks(splits.out, address(splits.out, entry.batch, tile.query, tile.head), valid, total, operands.width)
-        index = lse_index(attention.batch, entry, tile.query, tile.head)
-        tl.store(splits.row_max + index, row_max, valid)
-        tl.store(splits.row_sum + index, row_sum, valid)
-
-
-@triton.jit
-def combine_kernel(out: Rows, statistics: Statistics, attention: Attention, splits: Splits, ROWS: tl.constexpr) -> None:
-    """Joins the splits' partial softmaxes."""
-    batch, variant = attention.batch, attention.variant
-    place = own_place(batch.queries, batch.heads, ROWS)
-    state = Softmax(tl.full([ROWS], -INF, tl.float32), tl.zeros([ROWS], tl.float32), zero_tile(out, ROWS))
-    for split in range(splits.count):
-        entry = Span(place.batch * splits.count + split, place.batch * 0, batch.queries)
-        index = lse_index(batch, entry, place.position, place.head)
-        own_max, own_sum = tl.load(splits.row_max + index, place.valid), tl.load(splits.row_sum + index, place.valid)
-        own = load_tile(splits.out, address(splits.out, entry.batch, place.position, place.head), place.valid)
-        row_max = tl.maximum(state.row_max, own_max)
-        rescale, weight = exp_below(variant, state.row_max, row_max), exp_below(variant, own_max, row_max)
-        total = state.out * rescale[:, None] + own * weight[:, None]
-        state = Softmax(row_max, state.row_sum * rescale + own_sum * weight, total)
-    queries, head = Span(place.batch, place.batch * 0, batch.queries), place.head
-    factor = finish_softmax(statistics, attention, state, queries, place.position, head)
-    store_rows(out, queries, place.position, head, state.out * factor[:, None])
+        entry, heads = tile.span.batch * count + split, attention.batch.heads
+        store_partial(splits, heads, entry, tile.query, tile.head, valid, row_max, row_sum, total, operands.width)

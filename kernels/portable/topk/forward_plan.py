@@ -7,15 +7,17 @@ from itertools import islice
 from flashtune.core.call import Call
 from flashtune.core.device import Device
 from flashtune.core.kernel import Footprint, Kernel
-from flashtune.core.plan import Constant, Plan, Pointer, ceil_div, padded_dim
+from flashtune.core.plan import Constant, Plan, ceil_div, padded_dim
 from flashtune.core.problem import Problem
 
 from ...common.softmax import statistics_argument
 from ...common.tensors import rows_argument
 from ..budget import fits
 from .chunks import tile_columns
-from .forward import Splits, combine_kernel, forward_kernel
+from .forward import forward_kernel
+from .forward_by_keys import fits_a_band, plan_forward_by_keys
 from .lists import MOST_MEMBERS
+from .partials import plan_combine, plan_partials
 from .query_tiles import operands_argument, plan_tiling, tile_count, tile_shape
 from .work import gathering_us, listing_bytes, union_share, units_in_sight
 
@@ -24,12 +26,12 @@ _STEPS = [(64, 5), (128, 5), (32, 5), (64, 3), (32, 3), (16, 3)]
 _FP32_STEPS = [(32, 3), (16, 3)]
 _FEWEST_STEPS = 2  # of a split
 _MOST_SPLITS = 32
-_COMBINED_ROWS = 4
+_SMALLEST_OWNED_BLOCK = 32  # of keys, for which a program of its own is worth a partial result
 
 
 @dataclass(frozen=True)
 class Config:
-    strategy: str  # "gather" or "union"
+    strategy: str  # "gather", "union" or "by_keys"
     block_q: int  # rows, each of which is one head of one query
     block_k: int
     warps: int
@@ -85,6 +87,25 @@ def sweep_footprint(problem: Problem, config: Config, flops_of_a_pair: int, held
     return Footprint(*sizes, shared, share, flops=keys * config.block_q * flops_of_a_pair, l2_bytes=moved)
 
 
+def _by_keys_configs(problem: Problem) -> list[Config]:
+    if problem.topk_block < _SMALLEST_OWNED_BLOCK or problem.dtype == "float32":
+        return []
+    keys = min(padded_dim(problem.topk_block), 128)
+    configs = [Config("by_keys", 128, keys, 8, 5), Config("by_keys", 64, keys, 4, 5), Config("by_keys", 64, keys, 4, 3)]
+    return configs if fits_a_band(problem, keys) else []
+
+
+def _by_keys_footprint(problem: Problem, config: Config) -> Footprint:
+    (dim, v_dim), parts = tile_columns(problem), ceil_div(problem.topk_block, config.block_k)
+    rows = problem.batch * problem.heads * problem.queries * min(problem.topk, units_in_sight(problem)) * parts
+    blocks = problem.batch * problem.kv_heads * ceil_div(problem.keys, config.block_k)
+    held, staged = config.block_k * (dim + v_dim), config.block_q * (buffers(config.stages, 64) * dim + v_dim)
+    # A partial result goes to memory and back, which has about half of L2's bandwidth. Each block has a program.
+    moved = (rows * (dim + 4 * v_dim) + blocks * held) * problem.item_bytes + listing_bytes(problem)
+    sizes = config.block_k, config.block_q, config.warps, config.stages, (held + staged) * problem.item_bytes
+    return Footprint(*sizes, 0.45, flops=rows * config.block_k * 2 * (dim + v_dim), l2_bytes=moved)
+
+
 class Forward(Kernel):
     family, pass_ = "portable", "topk_forward"
 
@@ -100,33 +121,39 @@ class Forward(Kernel):
             if device.capability // 10 == 9 and rows < 64 and problem.dtype != "float32":
                 found += filter(feasible, [replace(plain[0], swap_ab=True)])
             found += islice(filter(feasible, plain), 3)
+        found += filter(feasible, _by_keys_configs(problem))
         firsts = {(config.strategy, config.block_q): config for config in reversed(found)}
         times = {tile: gathering_us(problem, self.footprint(problem, one), device) for tile, one in firsts.items()}
         return [*sorted(found, key=lambda config: times[config.strategy, config.block_q]), SMALLEST]
 
     def footprint(self, problem: Problem, config: Config) -> Footprint:
+        if config.strategy == "by_keys":
+            return _by_keys_footprint(problem, config)
         dim, v_dim = tile_columns(problem)
         return sweep_footprint(problem, config, 2 * (dim + v_dim), dim)
 
     def plan(self, call: Call, config: Config, device: Device) -> Plan:
         problem, plan = call.problem, Plan()
+        options = {"warps": config.warps, "stages": config.stages, "label": problem.label}
+        if config.strategy == "by_keys":
+            return plan_forward_by_keys(call, config.block_q, config.block_k, **options)
         operands, tiles = operands_argument(call, plan), tile_count(problem, config.strategy, config.block_q)
         tiling = plan_tiling(plan, problem, operands, config.strategy, config.block_q, config.block_k)
         resident = min(max(device.shared_per_sm // (self.footprint(problem, config).shared_bytes + 2048), 1), 2)
         steps = ceil_div(problem.topk * problem.topk_block, config.block_k)
         count = 1 if call.invariant else min(resident * device.sms // tiles, steps // _FEWEST_STEPS, _MOST_SPLITS)
-        splits = _plan_splits(plan, problem, count) if count > 1 else None
+        splits = plan_partials(plan, problem, "float32", problem.batch, problem.queries, count) if count > 1 else None
         results = rows_argument(call.views["out"]), statistics_argument(call)
-        options = {"warps": config.warps, "stages": config.stages, "label": problem.label}
-        arguments = operands, tiling, *results, splits, Constant(config.swap_ab)
-        plan.add(forward_kernel, tiles * max(count, 1), *arguments, **options)
+        plan.add(
+            forward_kernel,
+            tiles * max(count, 1),
+            operands,
+            tiling,
+            *results,
+            splits,
+            Constant(config.swap_ab),
+            **options,
+        )
         if splits:
-            programs = problem.batch * ceil_div(problem.queries * problem.heads, _COMBINED_ROWS)
-            plan.add(combine_kernel, programs, *results, operands.attention, splits, Constant(_COMBINED_ROWS))
+            plan_combine(plan, call, operands.attention, splits, problem.batch)
         return plan
-
-
-def _plan_splits(plan: Plan, problem: Problem, count: int) -> Splits:
-    rows = problem.batch * count, problem.queries, problem.heads
-    out = rows_argument(plan.scratch("float32", *rows, problem.v_dim))
-    return Splits(out, Pointer(plan.scratch("float32", *rows)), Pointer(plan.scratch("float32", *rows)), count)

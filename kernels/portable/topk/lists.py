@@ -20,6 +20,7 @@ from ..places import own_place
 from .indices import Indices, load_units
 
 MOST_MEMBERS = 32
+ROWS_OF_A_LIST = 4096  # on average, where lists are cut into spans
 COLUMNS = tl.constexpr(512)  # of the bit matrix, in one step. A span is a multiple of this.
 _MARKED_ROWS, _MARKED_PLACES = tl.constexpr(8), tl.constexpr(128)
 _CLEARED = tl.constexpr(4096)
@@ -44,10 +45,26 @@ class Lists(NamedTuple):
 def cleared(plan: Plan, dtype: str, *shape: int) -> View:
     """Scratch memory that holds zeros."""
     view = plan.scratch(dtype, *shape)
-    words = ceil_div(prod(shape) * view.item_bytes, 16) * 4  # The plan rounds its sizes up further than this.
+    plan_clear(plan, view)
+    return view
+
+
+def plan_clear(plan: Plan, view: View) -> None:
+    """For a whole tensor of scratch memory."""
+    words = ceil_div(prod(view.shape) * view.item_bytes, 16) * 4  # The plan rounds its sizes up further than this.
     target = Pointer(view._replace(dtype="int32"), aligned=True)
     plan.add(clear_kernel, ceil_div(words, _CLEARED.value), target, Stride(words, 4))
-    return view
+
+
+def span_for(rows_of_a_query: float, limit: int) -> int:
+    """The queries after which a tile's list is cut, so that a key that all queries name holds no SM up for long.
+
+    The span stops doubling when it reaches `limit`. A list gains `rows_of_a_query` rows for each query, on average.
+    """
+    span = COLUMNS.value
+    while span < limit and span * rows_of_a_query < ROWS_OF_A_LIST:
+        span *= 2
+    return span
 
 
 def plan_lists(plan: Plan, indices: Indices, batch: Batch, members: int, by_keys: bool, span: int = 0) -> Lists:
