@@ -155,6 +155,8 @@ FEATURES = [
     {"pass_": "decode", "fp8_cache": True},
     {"pass_": "decode", "heads": 16, "kv_heads": 1, "dim": 576, "v_dim": 512},
     {"pass_": "forward", "varlen": True, "causal": True, "page_size": 16},
+    {"topk": 2, "topk_block": 32, "causal": True},
+    {"pass_": "forward", "kv_heads": 1, "topk": 8, "indexer": True, "k_is_v": True},
 ]
 
 

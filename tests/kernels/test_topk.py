@@ -106,7 +106,7 @@ def draw_inputs(draw, blocks=(1, 1, 3, 4, 16, 50, 160)):
 @pytest.mark.parametrize("seed", range(2 * VARIANTS))
 def test_random_calls_are_accurate_under_every_strategy(seed, card):
     draw = random.Random(seed)
-    inputs, d_lse = draw_inputs(draw, (32, 50, 160)) if seed % 8 == 2 else draw_inputs(draw)  # by keys, forward too
+    inputs, d_lse = draw_inputs(draw, (32, 50, 160)) if seed % 8 in (2, 3) else draw_inputs(draw)  # large blocks
     with forcing(inputs.problem, card, *PAIRS[seed % len(PAIRS)], draw):
         assert_accurate_with_nan(inputs, d_lse)
 
@@ -124,6 +124,12 @@ def test_random_calls_are_accurate_on_the_cpu_path(seed, cpu_path, monkeypatch):
 def test_a_latent_is_read_as_keys_and_values(dims, forward, backward, card):
     wanted = problem(batch=1, queries=3, keys=40, heads=4, kv_heads=1, dim=dims[0], v_dim=dims[1], topk=9, k_is_v=True)
     with forcing(wanted, card, forward, backward):
+        assert_accurate_with_nan(make_inputs(wanted, WHERE))
+
+
+def test_a_latent_in_fp32_is_accurate(card):
+    wanted = problem("backward", 1, 2, 20, 6, 1, 576, 512, topk=17, k_is_v=True, dtype="float32")
+    with forcing(wanted, card, "gather", "two_sweeps"):
         assert_accurate_with_nan(make_inputs(wanted, WHERE))
 
 

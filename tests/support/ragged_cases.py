@@ -9,7 +9,9 @@ from support import inputs_for, randn
 
 from flashtune import flash_attn_with_kvcache
 from flashtune.core.errors import FlashtuneWarning
+from flashtune.runtime.dispatch import device_of
 from flashtune.runtime.passes import Policy, using
+from flashtune.tune.space import all_candidates
 
 TRAINING = [
     {"causal": True, "dim": 40},
@@ -31,6 +33,8 @@ STEP = {"batch": 4, "step": ((1, 131, 197), (2, 1, 65), (1, 3, 150)), "varlen": 
 FP8 = {"fp8_cache": True, "fp8_queries": True}
 PREFILL = [STEP | {"page_size": 16}, STEP | {"page_size": 1, "window": (70, -1)}, FP8 | {"varlen": True}]
 PREFILL += [STEP | {"page_size": 16, "window": (70, -1), "dim": 128}, STEP | FP8 | {"page_size": 16}]
+TOPK = [{"topk": 37, "causal": True}, {"topk": 3, "topk_block": 50}, {"topk": 600, "queries": 1, "dim": 40}]
+INDEXERS = [{}, {"topk_per_head": True, "topk_block": 50}, {"compress_ratio": 4, "causal": True}]
 
 warnings.simplefilter("error", FlashtuneWarning)  # a fast kernel that does not compile must not be passed over
 if sys.argv[1] == "portable":
@@ -52,4 +56,14 @@ with using(Policy(use_profiles=False)):
         q, pages, turns = randn("cuda", 2, queries, 2, 64), randn("cuda", 4, 16, 2, 64), randn("cuda", 32, 16)
         table, lengths = (torch.tensor(n, dtype=torch.int32, device="cuda") for n in ([[0, 9], [-1, 3]], [31, 99]))
         flash_attn_with_kvcache(q, pages, pages.clone(), q, q, turns, turns, lengths, block_table=table, causal=True)
+for features in TOPK[share]:  # under each strategy, with indices on both sides of the keys
+    inputs = inputs_for("cuda", **{"queries": 131, "keys": 197, "kv_heads": 1} | features)
+    inputs.tensors["indices"].mul_(3).sub_(4)
+    for wanted in (inputs.problem.in_pass("forward"), inputs.problem):
+        candidates = reversed(all_candidates(wanted, device_of(torch.device("cuda:0"))))
+        for candidate in {getattr(one.config, "strategy", None): one for one in candidates}.values():
+            with using(Policy({wanted.operation: candidate.choice}, use_profiles=False)):
+                inputs.run().backward(inputs.d_out)
+for features in INDEXERS[share]:
+    inputs_for("cuda", "forward", 2, 131, 197, 3, 1, topk=3, indexer=True, k_is_v=True, **features).run()
 torch.cuda.synchronize()

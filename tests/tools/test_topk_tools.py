@@ -14,8 +14,10 @@ from flashtune.bench.suites import SUITES
 from flashtune.core.errors import FlashtuneError
 from flashtune.core.profile import Profile
 from flashtune.hardware.cards import CARDS
+from flashtune.kernels.registry import kernels_for
 from flashtune.measure.accuracy import checker_for
 from flashtune.measure.inputs import make_inputs
+from flashtune.runtime.dispatch import in_default_order
 from flashtune.store import codec
 from flashtune.tune.benchmarker import check_problem
 from flashtune.tune.space import all_candidates, shortlist
@@ -60,13 +62,15 @@ def test_the_tuner_can_check_each_candidate_on_its_small_problem(card):
 
 
 def test_the_default_strategy_follows_the_shape():
+    card = CARDS["h100"].device
+
     def default(pass_="forward", **shape):
         wanted = problem(pass_, 1, kv_heads=2, dim=128, causal=True, **shape)
-        first = all_candidates(wanted, CARDS["h100"].device)[0]
-        return getattr(first.config, "strategy", first.kernel.family)
+        first = in_default_order(kernels_for(card, wanted.operation), wanted, card)[0]
+        return getattr(first.configs(wanted, card)[0], "strategy", first.family)
 
     assert default(queries=65536, heads=128, topk=1024) == "gather"
-    assert default(queries=8192, heads=8, topk=2048, topk_per_head=True) == "union"
+    assert default(queries=512, heads=8, topk=128) == "union"
     assert default(queries=8192, heads=24, topk=4096) == "hopper"
     for pass_ in ("forward", "backward"):
         assert default(pass_, queries=65536, heads=32, topk=16, topk_block=128) == "by_keys"

@@ -33,7 +33,7 @@ def _tokens(inputs: Inputs) -> Tensor:
 
 
 def _slots(inputs: Inputs) -> tuple[Tensor, Tensor]:
-    """For a kernel with one sequence and one KV head, in which ours follow each other: the indices, and their number."""
+    """The indices and their number, for a kernel in whose one sequence ours and their KV heads follow each other."""
     tokens = _tokens(inputs).flatten(0, 1)
     starts = torch.arange(len(tokens)).to(tokens)[:, None, None] * inputs.problem.keys
     slots = torch.where(tokens < 0, -1, tokens + starts).flatten(0, 1)

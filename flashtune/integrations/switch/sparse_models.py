@@ -1,4 +1,4 @@
-"""Takes over the layers of transformers' models that pick their keys with an indexer. A model's config stays as it is."""
+"""Takes over the layers of transformers' models that pick their keys with an indexer. Configs stay as they are."""
 
 import sys
 from contextlib import ExitStack

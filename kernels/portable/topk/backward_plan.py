@@ -24,7 +24,7 @@ from . import forward_plan
 from .by_keys import KeyTiling, by_keys_kernel, key_tile_shape
 from .by_queries import by_queries_kernel
 from .chunks import chunk_width, tile_columns
-from .forward_plan import buffers, query_tiles, sweep_footprint
+from .forward_plan import buffers, query_tiles, smallest, sweep_footprint
 from .gradients import Saved, delta_kernel, round_kernel
 from .lists import cleared, plan_lists, span_for
 from .query_tiles import Operands, operands_argument, plan_tiling, tile_count
@@ -60,10 +60,6 @@ class Config:
     @property
     def sweeps_keys(self) -> bool:
         return self.strategy in ("by_keys", "two_sweeps")
-
-
-_SMALLEST_SWEEP = astuple(forward_plan.SMALLEST)[:5]
-SMALLEST = Config("two_sweeps", 16, 16, 8, 1, *_SMALLEST_SWEEP)
 
 
 def _by_queries_footprint(problem: Problem, sweep: QuerySweep, adds: bool) -> Footprint:
@@ -126,14 +122,16 @@ class Backward(Kernel):
 
     def configs(self, problem: Problem, device: Device) -> list[Config]:
         """Lengths decide their order, but not which there are, since the tuner checks each on a small problem."""
-        dq_sweeps = [astuple(sweep)[:5] for sweep in _query_sweeps(problem, device, False)] or [_SMALLEST_SWEEP]
+        least = smallest(problem)
+        dq_sweeps = [astuple(sweep)[:5] for sweep in _query_sweeps(problem, device, False) or [least]]
         pairs = product(_key_sweeps(problem, device, "two_sweeps"), dq_sweeps)
         found = [Config(*astuple(config)[:5], *dq) for config, dq in pairs]
         if not problem.deterministic:
             found += _key_sweeps(problem, device, "by_keys")
             found += [Config(*astuple(sweep)[:5]) for sweep in _query_sweeps(problem, device, True)]
         found.sort(key=lambda config: gathering_us(problem, self.footprint(problem, config), device))
-        return [*found, SMALLEST]
+        last_resort = Config("two_sweeps", least.block_k, least.block_q, least.warps, least.stages, *astuple(least)[:5])
+        return [*found, last_resort]
 
     def footprint(self, problem: Problem, config: Config) -> Footprint:
         sweep = config.query_sweep

@@ -95,7 +95,7 @@ def by_keys_kernel(
         places = (first_row + tl.arange(0, tiling.block_q)) // tiling.group
         head = kv_head * tiling.group + (first_row + tl.arange(0, tiling.block_q)) % tiling.group
         query = tl.load(lists.columns + start + places, places < length, batch.queries)
-        visible = exists[:, None]  # Past the list's end, a row's log-sum makes its P zero.
+        visible = exists[:, None] & (places < length)[None, :]
         if tiling.units > 1:
             visible = tl.load(lists.members + start + places, places < length, 0)[None, :] & own_bit[:, None] != 0
         if batch.window_right is not None and UNIT > 1:

@@ -1,7 +1,7 @@
 """The forward pass for large blocks: a program holds a block of keys, and sweeps the queries that name it.
 
-A query's row of Q then moves once for each of its blocks, in place of the blocks themselves. Each block leaves a partial
-result, so the queries are taken a band at a time, which bounds the memory.
+A query's row of Q then moves once for each of its blocks, in place of the blocks themselves. Each block leaves a
+partial result, so the queries are taken a band at a time, which bounds the memory.
 """
 
 from typing import Any
@@ -68,12 +68,10 @@ def place_kernel(lists: Lists, indices: Indices, batch: Batch) -> None:
         entries = first + tl.arange(0, _ENTRIES)
         query = tl.load(lists.columns + start + entries, entries < length, 0)[:, None]
         given = address(indices.rows, matrix // indices.heads, query, matrix % indices.heads)
-        found = tl.zeros([_ENTRIES], tl.int32)
+        found, is_listed = tl.zeros([_ENTRIES], tl.int32), (entries < length)[:, None]
         for first_place in range(0, indices.topk, 16):
             places = first_place + tl.arange(0, 16)[None, :]
-            units = load_units(
-                indices, batch, given, places, (entries < length)[:, None] & (places < indices.topk), query
-            )
+            units = load_units(indices, batch, given, places, is_listed & (places < indices.topk), query)
             found = tl.maximum(found, tl.max(tl.where(units == unit, places, 0), 1))
         tl.store(lists.members + start + entries, found, entries < length)
 

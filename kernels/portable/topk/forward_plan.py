@@ -10,6 +10,7 @@ from flashtune.core.kernel import Footprint, Kernel
 from flashtune.core.plan import Constant, Plan, ceil_div, padded_dim
 from flashtune.core.problem import Problem
 
+from ...common.matmul import uses_limbs
 from ...common.softmax import statistics_argument
 from ...common.tensors import rows_argument
 from ..budget import fits
@@ -39,7 +40,9 @@ class Config:
     swap_ab: bool = False
 
 
-SMALLEST = Config("gather", 16, 16, 8, 1)
+def smallest(problem: Problem) -> Config:
+    """It fits any card. The widest fp32 rows go to the FMA units, which take tiles of fewer than 16."""
+    return Config("gather", 4 if problem.dtype == "float32" and not uses_limbs(problem) else 16, 16, 8, 1)
 
 
 def buffers(stages: int, mma_rows: int) -> int:
@@ -91,7 +94,7 @@ def _by_keys_configs(problem: Problem) -> list[Config]:
     if problem.topk_block < _SMALLEST_OWNED_BLOCK or problem.dtype == "float32":
         return []
     keys = min(padded_dim(problem.topk_block), 128)
-    configs = [Config("by_keys", 128, keys, 8, 5), Config("by_keys", 64, keys, 4, 5), Config("by_keys", 64, keys, 4, 3)]
+    configs = [Config("by_keys", 64, keys, 4, 3), Config("by_keys", 64, keys, 4, 5), Config("by_keys", 128, keys, 8, 5)]
     return configs if fits_a_band(problem, keys) else []
 
 
@@ -124,7 +127,7 @@ class Forward(Kernel):
         found += filter(feasible, _by_keys_configs(problem))
         firsts = {(config.strategy, config.block_q): config for config in reversed(found)}
         times = {tile: gathering_us(problem, self.footprint(problem, one), device) for tile, one in firsts.items()}
-        return [*sorted(found, key=lambda config: times[config.strategy, config.block_q]), SMALLEST]
+        return [*sorted(found, key=lambda config: times[config.strategy, config.block_q]), smallest(problem)]
 
     def footprint(self, problem: Problem, config: Config) -> Footprint:
         if config.strategy == "by_keys":

@@ -98,7 +98,7 @@ class LatentLayer(SparseLayer):
 
 
 class CompressedLayer(SparseLayer):
-    """DeepSeek V4's: a window of tokens, and then compressed entries. The layer joins two masks, and gets empty ones."""
+    """DeepSeek V4's: a window of tokens, then compressed entries. The layer joins two masks, and gets empty ones."""
 
     window: Pattern
     entries: Tensor | None = None  # the indices of each query's compressed entries
