@@ -88,7 +88,7 @@ def _by_keys_footprint(problem: Problem, config: Config) -> Footprint:
 
 
 def _query_sweeps(problem: Problem, device: Device, adds: bool) -> list[QuerySweep]:
-    """The largest block of keys that fits each tile of queries."""
+    """The first steps that fit each tile of queries."""
 
     def feasible(sweep: QuerySweep) -> bool:
         columns = tile_columns(problem)[0] + 2.5 * sweep.block_k
@@ -98,7 +98,7 @@ def _query_sweeps(problem: Problem, device: Device, adds: bool) -> list[QuerySwe
     found: list[QuerySweep] = []
     for strategy, rows, warps in query_tiles(problem, device):
         sweeps = (QuerySweep(strategy, rows, keys, warps, stages) for keys, stages in _STEPS)
-        found += islice(filter(feasible, sweeps), 1)
+        found += islice(filter(feasible, sweeps), 2 if adds else 1)
     return found
 
 

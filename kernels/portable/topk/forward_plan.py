@@ -93,9 +93,10 @@ def sweep_footprint(problem: Problem, config: Config, flops_of_a_pair: int, held
 def _by_keys_configs(problem: Problem) -> list[Config]:
     if problem.topk_block < _SMALLEST_OWNED_BLOCK or problem.dtype == "float32":
         return []
-    keys = min(padded_dim(problem.topk_block), 128)
-    configs = [Config("by_keys", 64, keys, 4, 3), Config("by_keys", 64, keys, 4, 5), Config("by_keys", 128, keys, 8, 5)]
-    return configs if fits_a_band(problem, keys) else []
+    blocks = dict.fromkeys(min(padded_dim(problem.topk_block), most) for most in (128, 64))
+    tiles = (64, 4, 3), (64, 4, 5), (128, 8, 5)  # The first leaves room for two programs on an SM.
+    fitting = [keys for keys in blocks if fits_a_band(problem, keys)]
+    return [Config("by_keys", rows, keys, warps, stages) for keys in fitting for rows, warps, stages in tiles]
 
 
 def _by_keys_footprint(problem: Problem, config: Config) -> Footprint:
@@ -124,7 +125,7 @@ class Forward(Kernel):
             if device.capability // 10 == 9 and rows < 64 and problem.dtype != "float32":
                 found += filter(feasible, [replace(plain[0], swap_ab=True)])
             found += islice(filter(feasible, plain), 3)
-        found += filter(feasible, _by_keys_configs(problem))
+        found += islice(filter(feasible, _by_keys_configs(problem)), 3)
         firsts = {(config.strategy, config.block_q): config for config in reversed(found)}
         times = {tile: gathering_us(problem, self.footprint(problem, one), device) for tile, one in firsts.items()}
         return [*sorted(found, key=lambda config: times[config.strategy, config.block_q]), smallest(problem)]
