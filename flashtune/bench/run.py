@@ -147,7 +147,7 @@ def _disagreement(results: dict[str, Tensor], inputs: Inputs, expected: Mapping[
     return None
 
 
-def _prepare_derivatives(peer: Peer, case: Case, inputs: Inputs, checker: Checker) -> _Ready | Result:
+def _prepare_derivatives(peer: Peer, case: Case, inputs: Inputs, checker: AnyChecker) -> _Ready | Result:
     def attend(given: Inputs) -> Tensor:
         return peer(given)()
 

@@ -23,7 +23,7 @@ PARTS = {
     "sanitizer": Part("test_memcheck", _kernels("*")),
     "configs": Part("test_every_config|test_the_bundled_choices", (*_kernels("*"), "profiles/*.json")),
     "ampere": Part(r"test_emulation\.py|[\[-](a100|rtx4090)[]-]", _kernels("ampere")),
-    "portable": Part(r"test_derivative_kernels\.py|[\[-]portable[]-]", _kernels()),
+    "portable": Part(r"test_derivative_kernels\.py|test_topk\.py::(?!test_the_hopper)|[\[-]portable[]-]", _kernels()),
     "hopper": Part("", _kernels("hopper")),
     "alone": Part("", _kernels("*")),
 }

@@ -34,6 +34,11 @@ def test_paged_generation():
     assert done.stdout.count("equals one causal forward pass") == 2, done.stderr
 
 
+def test_sparse_attention(cpu_path, capsys):
+    runpy.run_path(EXAMPLES / "sparse_attention.py")
+    assert "query 3 names keys [0, 1, 2, 3, -1, -1]" in capsys.readouterr().out
+
+
 def test_the_readmes_first_command():
     done = python("-m", "flashtune", "run", "--", sys.executable, EXAMPLES / "unchanged.py")
     assert done.returncode == 0 and done.stdout.count("loss") == 3, done.stderr
