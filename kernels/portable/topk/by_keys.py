@@ -112,7 +112,7 @@ def by_keys_kernel(
 
     k_total, span = scaled(k_total, attention.variant.scale), Span(sequence, sequence * 0, batch.keys)
     if d_v is None:
-        joint = ()
+        joint: tl.tuple = ()
         for n in tl.static_range(len(k_total)):
             joint += (k_total[n] + v_total[n] if n < len(v_total) else k_total[n],)
         _hand_in(d_k, span, keys, kv_head, joint, operands.width, ADD)

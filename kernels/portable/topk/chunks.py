@@ -55,7 +55,7 @@ def _elements(
 
 @triton.jit
 def load_chunks(tensor: Rows, starts: tl.tensor, valid: tl.tensor, WIDTH: tl.constexpr) -> tl.tuple:
-    chunks = ()
+    chunks: tl.tuple = ()
     for n in tl.static_range(chunk_count(tensor.dim, WIDTH)):
         at, exists = _elements(tensor, starts, valid, WIDTH, n)
         chunks += (tl.load(at, exists, 0.0),)
@@ -80,7 +80,7 @@ def add_chunk(
 
 @triton.jit
 def zero_chunks(tensor: Rows, ROWS: tl.constexpr, WIDTH: tl.constexpr) -> tl.tuple:
-    chunks = ()
+    chunks: tl.tuple = ()
     for n in tl.static_range(chunk_count(tensor.dim, WIDTH)):
         chunks += (tl.zeros([ROWS, _width_of(tensor.dim, WIDTH, n)], tl.float32),)
     return chunks
@@ -88,7 +88,7 @@ def zero_chunks(tensor: Rows, ROWS: tl.constexpr, WIDTH: tl.constexpr) -> tl.tup
 
 @triton.jit
 def scaled(chunks: tl.tuple, factor: tl.tensor) -> tl.tuple:
-    result = ()
+    result: tl.tuple = ()
     for n in tl.static_range(len(chunks)):
         result += (chunks[n] * factor,)
     return result
@@ -123,7 +123,8 @@ def accumulate(
     mma: MmaMode, weights: tl.tensor, b: tl.tuple, totals: tl.tuple, SWAP: tl.constexpr, NEAREST: tl.constexpr = False
 ) -> tl.tuple:
     """`totals + weights @ b`, over as many chunks as `totals` has."""
-    weights, result = round_to(weights, b[0].dtype), ()
+    weights = round_to(weights, b[0].dtype)
+    result: tl.tuple = ()
     for n in tl.static_range(len(totals)):
         result += (product(mma, weights, b[n], totals[n], SWAP, NEAREST),)
     return result

@@ -12,7 +12,7 @@ from flashtune.core.call import Call
 from flashtune.core.plan import Constant, ceil_div
 
 from ...common.sequences import Batch
-from ...common.tensors import Rows, mask_argument
+from ...common.tensors import Rows, rows_argument
 
 
 class Indices(NamedTuple):
@@ -26,7 +26,8 @@ class Indices(NamedTuple):
 def indices_argument(call: Call) -> Indices:
     problem, view = call.problem, call.views["indices"]
     units = ceil_div(problem.keys, problem.topk_block)
-    return Indices(mask_argument(view), view.shape[2], problem.topk, units, Constant(problem.topk_block))
+    rows = rows_argument(view, wide_loads=False)._replace(dim=Constant(0))  # the top-k must not be compiled in
+    return Indices(rows, view.shape[2], problem.topk, units, Constant(problem.topk_block))
 
 
 @triton.jit

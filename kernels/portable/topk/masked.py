@@ -60,7 +60,7 @@ class Masked(Kernel):
     def drawback(self, problem: Problem, device: Device) -> str | None:
         if problem.queries < _FEWEST_QUERIES or problem.is_latent or not (configs := self.configs(problem, device)):
             return "there are too few queries to repay a mask"
-        sparse = Backward() if problem.pass_ == "backward" else Forward()
+        sparse: Kernel = Backward() if problem.pass_ == "backward" else Forward()
         footprints = self.footprint(problem, configs[0]), sparse.footprint(problem, sparse.configs(problem, device)[0])
         own, other = (gathering_us(problem, footprint, device) for footprint in footprints)
         return "it scores every key, and the queries name few" if own > other else None

@@ -33,7 +33,8 @@ class Partials(NamedTuple):
 def plan_partials(plan: Plan, problem: Problem, dtype: str, spans: int, span: int, count: int) -> Partials:
     rows = spans * count, span, problem.heads
     out = rows_argument(plan.scratch(dtype, *rows, 8 * ceil_div(problem.v_dim, 8)).columns(0, problem.v_dim))
-    return Partials(out, *(Pointer(plan.scratch("float32", *rows)) for _ in range(2)), count, span, 0)
+    row_max, row_sum = (Pointer(plan.scratch("float32", *rows)) for _ in range(2))
+    return Partials(out, row_max, row_sum, count, span, 0)
 
 
 def plan_combine(plan: Plan, call: Call, attention: Attention, partials: Partials, spans: int) -> None:

@@ -51,8 +51,8 @@ def install() -> None:
 def _attend(layer: SparseLayer, query: Tensor, key: Tensor, value: Any, _: Any, **more: Any) -> tuple[Tensor, None]:
     if more.get("dropout"):
         raise ValueError("flashtune's top-k attention has no dropout; set the config's attention_dropout to 0")
-    q, k, v = (tensor if tensor is None else tensor.transpose(1, 2) for tensor in (query, key, value))
-    return layer.attend(q, k, v, more), None
+    v: Any = None if value is None else value.transpose(1, 2)  # A latent comes with no V.
+    return layer.attend(query.transpose(1, 2), key.transpose(1, 2), v, more), None
 
 
 def _wrap(folder: str) -> None:

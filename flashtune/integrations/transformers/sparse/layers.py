@@ -47,7 +47,8 @@ class SparseLayer(Overlay):
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, more: dict[str, Any]) -> Tensor:
         """`more` has the keywords that the layer gives its attention function."""
-        return topk_attention(*_in_one_dtype(q, k, v), more["indices"], more["scaling"])
+        q, k, v = _in_one_dtype(q, k, v)
+        return topk_attention(q, k, v, more["indices"], more["scaling"])
 
 
 def _in_one_dtype(*tensors: Tensor) -> tuple[Tensor, ...]:
@@ -210,7 +211,9 @@ class BlockLayer(SparseLayer):
         is_unpadded = may_wait and bool((is_real[:, 1:] <= is_real[:, :-1]).all())  # or padded only on the right
         first, ends = (is_real.cumsum(1) == 0).sum(1, keepdim=True), lengths[:, -queries:]
         key_range = torch.stack([first.expand_as(ends), ends], -1).int()
-        q, k = _in_one_dtype(q, k) if is_unpadded else _ranking_padding_last(*_in_one_dtype(q, k), is_real)
+        q, k = _in_one_dtype(q, k)
+        if not is_unpadded:
+            q, k = _ranking_padding_last(q, k, is_real)
         sizes = {"block_size": indexer.block_size, "local_blocks": min(indexer.local_blocks, indexer.topk_blocks)}
         self.indices = topk_indices(q, k, None, indexer.topk_blocks, key_range=key_range, **sizes)
         if is_unpadded:
