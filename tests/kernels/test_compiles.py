@@ -35,6 +35,7 @@ CASES = [
     ("rtx4090", "caches", [*DECODE, "ampere.forward", "portable.decode"]),
     *((card, "topk", [*TOPK * 2, TOPK[0], *["portable.indexer"] * 2]) for card in ("h100", "rtx4090")),
     ("h100", "topk-wide", [*TOPK, "hopper.topk_forward", "hopper.topk_backward", *TOPK]),
+    *((card, "derivatives", ["portable.jvp", "portable.double_backward"]) for card in ("h100", "rtx4090")),
     ("rtx4090", "wide", AMPERE + PORTABLE * 2),
 ]
 # ptxas 12.8 miscompiles this one's dK and dV, whose tiles take turns in one buffer with two kinds of swizzling.

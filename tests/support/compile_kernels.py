@@ -70,6 +70,7 @@ GROUPS = {
         problem(**LONG | {"dim": 256, "batch": 1, "heads": 24}, kv_heads=2, topk=512, topk_block=4),
         problem(**LONG | {"dim": 64}, kv_heads=2, topk=64, dtype="float32"),
     ],
+    "derivatives": [problem("jvp", **LONG), problem("double_backward", **LONG | {"dim": 64}, softcap=30.0)],
     "wide": [
         problem(**LONG | {"dim": 192}, v_dim=128),
         problem(**LONG | {"dim": 256}, dtype="float32"),

@@ -6,19 +6,19 @@ from dataclasses import replace
 
 import pytest
 import torch
-from support import problem
+from support import problem, recorded
 
 from flashtune.bench.baseline import compare, read_baseline
 from flashtune.bench.peers import present_peers
 from flashtune.bench.plot import check_plottable, draw
 from flashtune.bench.report import bench_json
-from flashtune.bench.run import CaseReport, Result, run_case
+from flashtune.bench.run import OWN, CaseReport, Result, run_case
 from flashtune.bench.suites import SUITES, Case
 from flashtune.cli.bench import _show
 from flashtune.core.errors import FlashtuneError
 from flashtune.hardware.cards import CARDS
 from flashtune.measure.ceilings import Ceilings
-from flashtune.measure.timing import race
+from flashtune.measure.timing import Timing, race
 
 CEILINGS = Ceilings(3000.0, 800.0)
 
@@ -85,6 +85,28 @@ def test_peers_compute_the_same_thing(features):
     ran = {name for name, result in results.items() if result.status == "ok"}
     able = ["torch-varlen", "fa2"] if "varlen" in features else ["sdpa-mask", "standard"]
     assert ran >= {"tuned", "flex", *able}, results
+
+
+@pytest.mark.parametrize(
+    ("pass_", "whole_step"), [("jvp", False), ("double_backward", False), ("double_backward", True)]
+)
+def test_the_derivatives_race_unfused_attention_on_the_passes_that_are_counted(
+    monkeypatch, cpu_path, pass_, whole_step
+):
+    def run_once(rivals):
+        with recorded() as ran:
+            for work in rivals.values():
+                work()
+        assert sorted(one.call.problem.pass_ for one in ran) == sorted(2 * counted)
+        return dict.fromkeys(rivals, Timing(1.0, 0.0))
+
+    case = Case(problem(pass_, queries=12, dim=16, causal=True, dtype="float16"), with_forward=whole_step)
+    counted = case.passes
+    monkeypatch.setattr("flashtune.bench.run.race", run_once)
+    monkeypatch.setattr("flashtune.bench.run._peak_bytes", lambda run: 0)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (2**30, 2**30))
+    results = run_case(case, torch.device("cpu"), present_peers(), CEILINGS).results
+    assert {name: result.reason for name, result in results.items()} == dict.fromkeys((*OWN, "standard", "math"))
 
 
 @pytest.mark.gpu
