@@ -19,7 +19,7 @@ from ..common.survey import plan_query_tiles, plan_survey
 from ..common.tensors import rows_arguments
 from .backward import Config as SweepsConfig
 from .backward import Sweeps, plan_delta, plan_sweeps
-from .budget import fits, mask_bytes, row_widths
+from .budget import fits, fp32_configs, mask_bytes, row_widths
 from .double_backward import STATISTICS, dk_dv_tangent_kernel, dq_tangent_kernel
 from .gradients import saved_argument
 from .jvp import jvp_kernel
@@ -44,7 +44,6 @@ JVP_CONFIGS = [
     Config(128, 32, 8, 4),
     Config(128, 32, 8, 2),
     Config(64, 32, 4, 2),
-    Config(64, 32, 8, 2),
     Config(64, 16, 4, 2),
     Config(32, 32, 4, 2),
     Config(32, 16, 4, 2),
@@ -64,6 +63,24 @@ DOUBLE_BACKWARD_CONFIGS = [
     SweepsConfig(16, 16, 4, 2, separate_dk_dv=True),
     SweepsConfig(16, 16, 8, 1, separate_dk_dv=True),
 ]
+# For fp32: by where an MMA reads its operands, then by the widest row.
+_NARROW = SweepsConfig(16, 16, 4, 2, separate_dk_dv=True)
+FP32_JVP_CONFIGS = {
+    "shared": {
+        64: [Config(128, 32, 8, 1), Config(64, 32, 4, 2)],
+        128: [Config(64, 16, 4, 1), Config(16, 16, 4, 2)],
+        256: [Config(16, 16, 4, 1)],
+    },
+    "registers": {
+        32: [Config(64, 16, 4, 2), Config(32, 16, 4, 2)],
+        64: [Config(32, 16, 4, 2), Config(16, 16, 4, 2)],
+        256: [Config(16, 16, 4, 2)],
+    },
+}
+FP32_DOUBLE_BACKWARD_CONFIGS = {
+    "shared": {64: [SweepsConfig(64, 16, 4, 2), SweepsConfig(64, 32, 4, 1, separate_dk_dv=True)], 256: [_NARROW]},
+    "registers": {32: [SweepsConfig(64, 16, 4, 2), _NARROW], 256: [_NARROW]},
+}
 MOST_CONFIGS = 6
 
 
@@ -86,6 +103,8 @@ class Jvp(Kernel):
             accumulators = 2 * c.block_q * (row_widths(problem)[1] + of_a_key * c.block_k)
             return fits(problem, device, self.footprint(problem, c), accumulators)
 
+        if uses_limbs(problem):
+            return [*fp32_configs(problem, device, FP32_JVP_CONFIGS, self.footprint), JVP_CONFIGS[-1]]
         online = list(filter(feasible, JVP_CONFIGS[:-1]))[:MOST_CONFIGS]
         may_fix = problem.item_bytes == 2 and problem.mask == "none" and not problem.dropout
         fixed = [replace(c, fixed_max=True) for c in online] if may_fix and fixed_max_options(problem)[0] else []
@@ -115,7 +134,11 @@ class DoubleBackward(Kernel):
             sums = (max if c.separate_dk_dv else sum)(row_widths(problem))
             return fits(problem, device, self.footprint(problem, c), c.block_outer * (sums + 5 * c.block_inner))
 
-        found = [*list(filter(feasible, DOUBLE_BACKWARD_CONFIGS[:-1]))[:MOST_CONFIGS], DOUBLE_BACKWARD_CONFIGS[-1]]
+        if uses_limbs(problem):
+            found = fp32_configs(problem, device, FP32_DOUBLE_BACKWARD_CONFIGS, self.footprint)
+        else:
+            found = list(filter(feasible, DOUBLE_BACKWARD_CONFIGS[:-1]))[:MOST_CONFIGS]
+        found.append(DOUBLE_BACKWARD_CONFIGS[-1])
         return [replace(config, split_heads=split) for split in split_options(problem, device) for config in found]
 
     def footprint(self, problem: Problem, config: SweepsConfig) -> Footprint:
