@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 
 from ..common.attention import Attention
-from ..common.blocks import block_count, count_of_kind, key_blocks, listed, nth_block, nth_entry, nth_of_kind
+from ..common.blocks import Blocks, block_count, count_of_kind, key_blocks, listed, nth_block, nth_entry, nth_of_kind
 from ..common.dropout import kept, seed_philox, with_gain
 from ..common.fixed_max import in_safe_range
 from ..common.kv_layout import KVLayout
@@ -62,13 +62,9 @@ def jvp_kernel(
 
     blocks = key_blocks(attention.batch, sequence, work.start, schedule.block, BLOCK_K, FIXED_MAX)
     blocks, sums = listed(attention.lists, sequence, head, work.start, blocks), _empty(sequence, out, schedule.block)
-    for PARTIAL in tl.static_range(1, -1, -1):
-        for n in range(count_of_kind(blocks, PARTIAL)):
-            keys = find_keys(kv, queries, nth_of_kind(blocks, n, BLOCK_K, PARTIAL), BLOCK_K, PARTIAL, False)
-            if FIXED_MAX and not PARTIAL:
-                sums = _fixed_step(sums, queries, t_q, kv, tangents, attention, keys)
-            else:
-                sums = _online_step(sums, queries, t_q, kv, tangents, attention, keys, nth_entry(blocks, n), PARTIAL)
+    # The fixed maximum needs the partial blocks first. Under a dense mask, ptxas serialises the MMAs in that order.
+    sums = _sweep(sums, queries, t_q, kv, tangents, attention, blocks, BLOCK_K, PARTIAL=FIXED_MAX, FIXED=False)
+    sums = _sweep(sums, queries, t_q, kv, tangents, attention, blocks, BLOCK_K, PARTIAL=not FIXED_MAX, FIXED=FIXED_MAX)
     if FIXED_MAX:
         if _is_unsafe(sums, attention):
             sums = _empty(sequence, out, schedule.block)
@@ -89,6 +85,29 @@ def jvp_kernel(
     store_rows(out, sequence.q, rows, head, softmax.out * factor)
     store_rows(tangents.out, sequence.q, rows, head, (sums.t_out - move[:, None] * softmax.out) * factor)
     tl.store(tangents.lse + lse_index(attention.batch, sequence.q, rows, head), t_lse, rows < sequence.q.length)
+
+
+@triton.jit
+def _sweep(
+    sums: Sums,
+    q: Queries,
+    t_q: tl.tensor,
+    kv: KVLayout,
+    tangents: Tangents,
+    attention: Attention,
+    blocks: Blocks,
+    BLOCK_K: tl.constexpr,
+    PARTIAL: tl.constexpr,
+    FIXED: tl.constexpr,
+) -> Sums:
+    """Adds the partial or the full blocks."""
+    for n in range(count_of_kind(blocks, PARTIAL)):
+        keys = find_keys(kv, q, nth_of_kind(blocks, n, BLOCK_K, PARTIAL), BLOCK_K, PARTIAL, False)
+        if FIXED:
+            sums = _fixed_step(sums, q, t_q, kv, tangents, attention, keys)
+        else:
+            sums = _online_step(sums, q, t_q, kv, tangents, attention, keys, nth_entry(blocks, n), PARTIAL)
+    return sums
 
 
 @triton.jit
