@@ -11,13 +11,14 @@ from dataclasses import replace
 from typing import Any
 
 from ..compiler.binary import cache_folder
+from ..compiler.compile import is_compiled
 from ..compiler.signature import variant_of
 from ..compiler.workers import Job, Workers, worker_count
 from ..core.call import Call
 from ..core.device import Device
 from ..core.sizes import value_of
 from .describe import call_of, calls_of, decode_call, layouts_of, problem_of
-from .dispatch import first_candidate
+from .dispatch import first_candidate, select
 from .other_lengths import at_other_lengths, in_evaluation
 from .request import Options
 
@@ -58,6 +59,17 @@ def start_all(calls: Sequence[Call], device: Device) -> list[Job]:
     if worker_count() and (workers := _workers_for(jobs)):
         workers.take(jobs[::-1], [])  # they meet the caller, who begins at the other end
     return jobs
+
+
+def compile_now(calls: Iterable[Call], device: Device) -> None:
+    """For a program that knows all its calls. Their binaries are in the cache when this returns."""
+    jobs = _jobs(calls, device, set())
+    if missing := [job for job in jobs if not is_compiled(job.launch(), device.capability, device.runs_on)]:
+        _announce()
+        if worker_count() and (workers := _workers_for(missing)):
+            workers.take(missing[::-1], [])
+    for job in jobs:
+        select(job.call, device)
 
 
 def _workers_for(jobs: Sequence[Job]) -> Workers | None:

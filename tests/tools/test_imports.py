@@ -10,7 +10,8 @@ ROOT = Path(__file__).resolve().parents[2]
 # Each may import only those before it. The package itself gives them no more than its version.
 ORDER = """
 _importing formulas core worker compiler kernels hardware store cpu runtime ops api intercept distributed program
-integrations.flash_attn integrations.transformers integrations.switch hf explanation measure workloads bench tune
+integrations.flash_attn integrations.transformers integrations.switch hf explanation integrations.vllm
+measure workloads bench tune
 trace cli __main__
 """.split()
 
