@@ -22,10 +22,10 @@ os.environ.update(
 
 
 def start_engine(model: str, **arguments: Any) -> Any:
-    """`model` is a folder, and needs no tokenizer."""
+    """`model` is a folder. By default it needs no tokenizer."""
     from vllm import LLM
     from vllm.v1.executor.uniproc_executor import UniProcExecutor
 
     store = os.path.join(tempfile.mkdtemp(dir=model), "store")  # torch's TCP store would listen on every interface
     UniProcExecutor._distributed_args = lambda self: (f"file://{store}", 0, 0)
-    return LLM(model, skip_tokenizer_init=True, **arguments)
+    return LLM(model, **{"skip_tokenizer_init": True} | arguments)

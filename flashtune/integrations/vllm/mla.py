@@ -48,7 +48,7 @@ class FlashtuneMLABuilder(MLACommonMetadataBuilder):
 
     def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device, MLAStep)
-        compile_for_layers(self)
+        compile_for_layers(layer_names, self)
         # Prefill is a back end of its own, which vLLM has chosen by now. A choice of the user's stays.
         if vllm_config.attention_config.mla_prefill_backend is None:
             self._prefill_backend = FlashtunePrefill.in_place_of(self._prefill_backend)

@@ -39,10 +39,10 @@ def possible_steps(builder: Any, causal: bool = True) -> Iterator[Step]:
         yield Step(min(batch * queries, most_tokens), queries, offsets, lengths, table, causal)
 
 
-def compile_for_layers(builder: Any) -> None:
+def compile_for_layers(layer_names: list[str], builder: Any) -> None:
     """Layers whose first possible calls are alike differ in nothing that is compiled in."""
     layers, kinds = builder.vllm_config.compilation_config.static_forward_context, {}
-    for layer in (layers[name] for name in builder.layer_names):
+    for layer in (layers[name] for name in layer_names):
         tensors, options = request_of(next(layer.impl.possible_calls(layer, builder)))
         kinds[options, tuple((name, tensor.dtype, tensor.shape) for name, tensor in tensors.items())] = layer
     calls = (layer.impl.possible_calls(layer, builder) for layer in kinds.values())
@@ -51,7 +51,7 @@ def compile_for_layers(builder: Any) -> None:
 
 def compile_for(attends: Iterable[Attend], where: torch.device) -> None:
     here = torch.empty(0, device=where)  # It has the index of the current GPU, if `where` has none.
-    if passes.uses_kernels(here):
+    if passes.uses_kernels(here) and not dispatch.INTERPRETED:
         ahead.compile_now([call for attend in attends for call in _calls_of(attend)], dispatch.device_of(here.device))
 
 
