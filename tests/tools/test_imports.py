@@ -11,8 +11,7 @@ ROOT = Path(__file__).resolve().parents[2]
 ORDER = """
 _importing formulas core worker compiler kernels hardware store cpu runtime ops api intercept distributed program
 integrations.flash_attn integrations.transformers integrations.switch hf explanation integrations.vllm
-measure workloads bench tune
-trace cli __main__
+measure workloads bench tune trace cli __main__
 """.split()
 
 

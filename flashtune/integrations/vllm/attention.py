@@ -192,8 +192,11 @@ class FlashtuneImpl(AttentionImpl):
         cache = stand_in(spec.dtype, 2, spec.block_size, self.num_kv_heads, sum(dims)).transpose(1, 2)
         is_causal = self.attn_type == AttentionType.DECODER
         may_see_ahead = self._may_see_ahead or getattr(spec, "non_causal", False)
+        other_keys = getattr(layer, "attention_chunk_size", None)
+        if self.attn_type == AttentionType.ENCODER_DECODER:
+            other_keys = builder.vllm_config.scheduler_config.max_num_encoder_input_tokens
         for causal in {is_causal, is_causal and not may_see_ahead}:
-            for step in possible_steps(builder, causal):
+            for step in possible_steps(builder, causal, other_keys):
                 q = stand_in(dtype, step.num_actual_tokens, self.num_heads, self.head_size)
                 if self._is_encoder:
                     k, v = (stand_in(dtype, len(q), self.num_kv_heads, dim) for dim in dims)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import product
 from typing import Any
 
 import torch
@@ -22,7 +23,7 @@ from ...api.flash_attn import flash_attn_varlen_func
 from . import backend_name
 from .steps import Step, attend_over_pages
 from .support import FP8_CACHES, Support, refuse_other_masks
-from .warm_up import Attend, compile_for, compile_for_layers, possible_steps, stand_in
+from .warm_up import Attend, compile_for, compile_for_layers, possible_steps, sizes, stand_in
 
 _CONTEXT_LENGTHS = 16, 128, 512, 2048, 8192, 65536  # of the chunks that are compiled for
 
@@ -146,14 +147,17 @@ class FlashtunePrefill(MLAPrefillBackend):
     def possible_calls(self, builder: FlashtuneMLABuilder) -> Iterator[Attend]:
         dtype, dims = builder.model_config.dtype, (self.qk_nope_head_dim + self.qk_rope_head_dim, self.v_head_dim)
 
-        def call(step: Step, keys: int, **settings: bool) -> Attend:
-            q = stand_in(dtype, step.num_actual_tokens, self.num_heads, dims[0])
-            k, v = (stand_in(dtype, keys * len(step.seq_lens), self.num_heads, dim) for dim in dims)
-            offsets = step.query_start_loc
-            return partial(self._attend, q, k, v, (offsets, step.max_query_len), (offsets, keys), **settings)
+        scheduler, longest = builder.vllm_config.scheduler_config, builder.model_config.max_model_len
+        most_tokens = scheduler.max_num_batched_tokens
 
-        for step in possible_steps(builder):
+        def call(batch: int, queries: int, keys: int, **settings: bool) -> Attend:
+            q = stand_in(dtype, min(batch * queries, most_tokens), self.num_heads, dims[0])
+            k, v = (stand_in(dtype, batch * keys, self.num_heads, dim) for dim in dims)
+            offsets = stand_in(torch.int32, batch + 1)
+            return partial(self._attend, q, k, v, (offsets, queries), (offsets, keys), **settings)
+
+        for batch, queries in product(sizes(scheduler.max_num_seqs, 1), sizes(min(most_tokens, longest), 1)):
             for wants_lse in (False, True):
-                yield call(step, step.max_query_len, causal=True, return_lse=wants_lse)
+                yield call(batch, queries, queries, causal=True, return_lse=wants_lse)
             for keys in _CONTEXT_LENGTHS:
-                yield call(step, min(keys, builder.model_config.max_model_len), causal=False, return_lse=True)
+                yield call(batch, queries, min(keys, longest), causal=False, return_lse=True)

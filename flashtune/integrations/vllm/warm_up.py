@@ -1,7 +1,7 @@
-"""Compiles, while the engine starts, every kernel that its steps can need.
+"""Compiles, while the engine starts, the kernels that its steps need.
 
 Lengths are not compiled in, but they choose the pass and the config. So the layers' own calls are planned, on tensors
-without memory, for steps of all sizes that the scheduler allows.
+without memory, for a fine grid of the sizes that the scheduler allows.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -15,7 +15,7 @@ from ...core.call import Call
 from ...core.plan import ceil_div
 from ...explanation import request_of
 from ...runtime import ahead, dispatch, passes
-from ...runtime.describe import calls_of
+from ...runtime.describe import call_of, decode_call, layouts_of, problem_of
 from .steps import Step
 
 Attend = Callable[[], Any]  # It makes one call of a public function.
@@ -25,16 +25,18 @@ def stand_in(dtype: torch.dtype, *shape: int) -> Tensor:
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
-def _sizes(most: int) -> list[int]:
-    """Each up to 8, and then two in every octave."""
-    rounder = (factor << power for power in range(2, most.bit_length()) for factor in (3, 4))
-    return sorted({min(size, most) for size in (*range(1, 9), *rounder)})
+def sizes(most: int, in_an_octave: int = 4) -> list[int]:
+    """From 1 to `most`. The spacing doubles with each octave, but is 1 in the first few."""
+    spaced = (factor << power for power in range(most.bit_length()) for factor in range(1, 2 * in_an_octave + 1))
+    return sorted({min(size, most) for size in (*spaced, *range(1, 4 * in_an_octave))})
 
 
-def possible_steps(builder: Any, causal: bool = True) -> Iterator[Step]:
-    scheduler, keys = builder.vllm_config.scheduler_config, builder.vllm_config.model_config.max_model_len
-    most_tokens, pages = scheduler.max_num_batched_tokens, ceil_div(keys, builder.kv_cache_spec.block_size)
-    for batch, queries in product(_sizes(scheduler.max_num_seqs), _sizes(min(most_tokens, keys))):
+def possible_steps(builder: Any, causal: bool = True, other_keys: int | None = None) -> Iterator[Step]:
+    """A block table holds the model's longest sequence, or for some layers `other_keys`."""
+    scheduler, longest = builder.vllm_config.scheduler_config, builder.vllm_config.model_config.max_model_len
+    most_tokens = scheduler.max_num_batched_tokens
+    widths = {ceil_div(keys, builder.kv_cache_spec.block_size) for keys in (longest, other_keys or longest)}
+    for batch, queries, pages in product(sizes(scheduler.max_num_seqs), sizes(min(most_tokens, longest)), widths):
         offsets, lengths, table = (stand_in(torch.int32, *shape) for shape in ([batch + 1], [batch], [batch, pages]))
         yield Step(min(batch * queries, most_tokens), queries, offsets, lengths, table, causal)
 
@@ -57,4 +59,6 @@ def compile_for(attends: Iterable[Attend], where: torch.device) -> None:
 
 def _calls_of(attend: Attend) -> list[Call]:
     tensors, options = request_of(attend)
-    return calls_of({name: tensor.to("meta") for name, tensor in tensors.items()}, options)
+    tensors = {name: tensor.to("meta") for name, tensor in tensors.items()}
+    call = call_of(problem_of(tensors, options), layouts_of(tensors), options)
+    return [*filter(None, (call, decode_call(call)))]
