@@ -1,8 +1,8 @@
-"""flashtune as an attention back end of vLLM. Every process of vLLM imports this file, so it imports nothing else."""
+"""flashtune as an attention back end of vLLM. Every process of vLLM imports this file, so it loads no kernels."""
 
 from typing import Any
 
-NAME = "FLASHTUNE"
+from .name import NAME, backend_name
 
 
 def register() -> None:
@@ -19,13 +19,6 @@ def register() -> None:
         register_backend(NAME, path)
         # vLLM pickles its config for a spawned process, which reads it before it has loaded any plugin.
         AttentionBackendEnum[NAME].__reduce_ex__ = lambda protocol: (_registered_name, ())
-
-
-def backend_name() -> str:
-    """vLLM 0.26 has a closed list of names, in which plugins share one."""
-    from vllm.v1.attention.backends.registry import AttentionBackendEnum
-
-    return NAME if hasattr(AttentionBackendEnum, "register") else "CUSTOM"
 
 
 def _registered_name() -> Any:

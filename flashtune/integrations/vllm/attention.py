@@ -133,7 +133,7 @@ class FlashtuneImpl(AttentionImpl):
         self._is_encoder = attn_type in (AttentionType.ENCODER, AttentionType.ENCODER_ONLY)
         self._may_see_ahead = config.attention_config.use_non_causal  # as the drafts of some speculators do
         reach = -1 if sliding_window is None else sliding_window - 1
-        self._scoring = {
+        self._scoring: dict[str, Any] = {
             "softmax_scale": self.scale,
             "window_size": (reach, reach),  # A causal call ignores the right side.
             "softcap": float(logits_soft_cap or 0),

@@ -20,7 +20,7 @@ from vllm.v1.attention.backend import AttentionCGSupport
 from vllm.v1.attention.backends.mla.prefill.base import MLAPrefillBackend
 
 from ...api.flash_attn import flash_attn_varlen_func
-from . import backend_name
+from .name import backend_name
 from .steps import Step, attend_over_pages
 from .support import FP8_CACHES, Support, refuse_other_masks
 from .warm_up import Attend, compile_for, compile_for_layers, possible_steps, sizes, stand_in
@@ -46,6 +46,7 @@ class MLAStep(MLACommonMetadata):
 class FlashtuneMLABuilder(MLACommonMetadataBuilder):
     _cudagraph_support = AttentionCGSupport.UNIFORM_BATCH
     query_len_support = QueryLenSupport.VARLEN
+    _prefill_backend: Any
 
     def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device, MLAStep)

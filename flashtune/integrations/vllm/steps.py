@@ -27,6 +27,5 @@ class Step(AttentionMetadata):
 def attend_over_pages(step: Step, q: Tensor, k: Tensor, v: Tensor, **settings: Any) -> Tensor:
     """The kernels find the real lengths on the device. A bound that never changes spares the host a new plan."""
     capacity = step.block_table.shape[1] * k.shape[1]
-    lengths = step.query_start_loc, None, step.max_query_len, capacity
-    paging = {"block_table": step.block_table, "seqused_k": step.seq_lens}
-    return flash_attn_varlen_func(q, k, v, *lengths, causal=step.causal, **paging, **settings)
+    settings |= {"causal": step.causal, "block_table": step.block_table, "seqused_k": step.seq_lens}
+    return flash_attn_varlen_func(q, k, v, step.query_start_loc, None, step.max_query_len, capacity, **settings)

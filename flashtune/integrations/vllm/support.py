@@ -6,7 +6,7 @@ import torch
 from vllm.v1.attention.backend import MultipleOf
 
 from ...core.errors import FlashtuneError
-from . import backend_name
+from .name import backend_name
 
 FP8_CACHES = ("fp8", "fp8_e4m3")
 

@@ -19,6 +19,7 @@ from ...runtime.describe import call_of, decode_call, layouts_of, problem_of
 from .steps import Step
 
 Attend = Callable[[], Any]  # It makes one call of a public function.
+_TABLE_KEYS = 128  # vLLM rounds the width of a block table up to a multiple of so many keys.
 
 
 def stand_in(dtype: torch.dtype, *shape: int) -> Tensor:
@@ -35,7 +36,8 @@ def possible_steps(builder: Any, causal: bool = True, other_keys: int | None = N
     """A block table holds the model's longest sequence, or for some layers `other_keys`."""
     scheduler, longest = builder.vllm_config.scheduler_config, builder.vllm_config.model_config.max_model_len
     most_tokens = scheduler.max_num_batched_tokens
-    widths = {ceil_div(keys, builder.kv_cache_spec.block_size) for keys in (longest, other_keys or longest)}
+    capacities = {ceil_div(keys, _TABLE_KEYS) * _TABLE_KEYS for keys in (longest, other_keys or longest)}
+    widths = [ceil_div(keys, builder.kv_cache_spec.block_size) for keys in capacities]
     for batch, queries, pages in product(sizes(scheduler.max_num_seqs), sizes(min(most_tokens, longest)), widths):
         offsets, lengths, table = (stand_in(torch.int32, *shape) for shape in ([batch + 1], [batch], [batch, pages]))
         yield Step(min(batch * queries, most_tokens), queries, offsets, lengths, table, causal)
