@@ -18,6 +18,7 @@ from .sequences import Batch, Sequence, key_exists
 # A list's entry is 4 * block + flags: MASKED if the caller's mask touches the block, EDGE if the closed form does.
 EDGE = tl.constexpr(1)
 HEADER = tl.constexpr(2)  # the counts of all blocks and of partial ones. A spare entry follows the list's last.
+SHORT_SWEEP = tl.constexpr(4)  # steps
 
 
 class BlockRange(NamedTuple):
@@ -297,20 +298,23 @@ def _list_step(blocks: BlockList, place: tl.tensor, head: tl.tensor) -> ListStep
 
 @triton.jit
 def first_query_step(
-    batch: Batch, blocks: Blocks, first_head: tl.tensor, BLOCK_K: tl.constexpr, BLOCK_Q: tl.constexpr
+    batch: Batch, blocks: Blocks, first_head: tl.tensor, heads: tl.tensor, BLOCK_K: tl.constexpr, BLOCK_Q: tl.constexpr
 ) -> QueryStep:
     """A sweep runs from its last block to its first, so programs that start together share their queries in L2.
 
     Under a window each program has another last block. So they start on multiples of the window's length, and wrap.
+    A short sweep does not: its queries stay in L2 anyway, and a step apart, tiles never wait for each other's dQ.
     """
     if _is_list(blocks):
         step = _list_step(blocks, first_head * 0, first_head)
     else:
         block = blocks.end - 1
         if batch.window_left is not None and batch.window_right is not None:
-            period = (batch.window_left + BLOCK_K) // BLOCK_Q + batch.window_right // BLOCK_Q + 1
+            # With a period shorter than the sweep, each tile would wait for the last step of the one before.
+            period = (batch.window_left + BLOCK_K - 1) // BLOCK_Q + (batch.window_right + BLOCK_Q - 1) // BLOCK_Q + 1
+            period = tl.maximum(period, blocks.end - blocks.first)
             aligned = block - blocks.end % period
-            block = tl.where(aligned >= blocks.first, aligned, block)
+            block = tl.where((aligned >= blocks.first) & (period * heads > SHORT_SWEEP), aligned, block)
         step = QueryStep(block, first_head)
     return step
 

@@ -111,7 +111,7 @@ def backward_kernel(tensors: BackwardTensors, attention: Attention, schedule: Sc
 
     d_k = mma.accumulators(tiling.block_k, tiling.dim, tiling.sum_warps)
     d_v = mma.accumulators(tiling.block_k, tiling.v_dim, tiling.sum_warps)
-    now = first_query_step(batch, blocks, first_head, tiling.block_k, tiling.block_q)
+    now = first_query_step(batch, blocks, first_head, tensors.heads, tiling.block_k, tiling.block_q)
     _fetch(tensors, tile, buffers, now, steps * 0, steps, tiling)
     for n in range(steps):
         following = next_query_step(batch, blocks, now, first_head, tensors.heads)

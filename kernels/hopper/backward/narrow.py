@@ -90,7 +90,7 @@ def _consume(
         tile = KeyTile(tensors, loads, attention, *softmax.describe_tile(arguments, work, GROUP * MMA_ROWS, tiling))
         d_k, d_v = tiles.accumulators(tiling.dim), tiles.accumulators(tiling.v_dim)
         first_head = work.head * tensors.heads
-        now = first_query_step(batch, tile.blocks, first_head, tiling.block_k, tiling.block_q)
+        now = first_query_step(batch, tile.blocks, first_head, tensors.heads, tiling.block_k, tiling.block_q)
         loads.v.in_step_with(works).wait()
         loads.k.in_step_with(works).wait()
         for left in range(block_count(tile.blocks) * tensors.heads, 0, -1):

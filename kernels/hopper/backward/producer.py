@@ -49,7 +49,7 @@ def produce(arguments: BackwardArguments, schedule: Schedule, counter: gl.tensor
         publish(works, kind, work)
         sequence, first_head = find_sequence(batch, work.number), work.head * tensors.heads
         blocks = blocks_to_sweep(arguments, sequence, work, tiling)
-        now = first_query_step(batch, blocks, first_head, tiling.block_k, tiling.block_q)
+        now = first_query_step(batch, blocks, first_head, tensors.heads, tiling.block_k, tiling.block_q)
         for n in range(gl.where(kind == STOP, 0, block_count(blocks) * tensors.heads)):
             first_query = now.block * tiling.block_q
             if mask is not None and (now.entry & MASKED) != 0:

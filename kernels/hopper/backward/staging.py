@@ -132,7 +132,7 @@ def store_gradients(
         sequence, first_head = find_sequence(batch, work.number), work.head * tensors.heads
         blocks = blocks_to_sweep(arguments, sequence, work, tiling)
         neighbours = dq_sums.find_neighbours(batch, sequence, work.start, tiling.block_k, tiling.block_q)
-        now = first_query_step(batch, blocks, first_head, tiling.block_k, tiling.block_q)
+        now = first_query_step(batch, blocks, first_head, tensors.heads, tiling.block_k, tiling.block_q)
         for left in range(block_count(blocks) * tensors.heads, 0, -1):
             if tiling.defers_dq:
                 if left == 1:

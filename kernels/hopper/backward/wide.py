@@ -70,7 +70,7 @@ def _consume(arguments: BackwardArguments, exchange: Exchange, GROUP: gl.constex
         works.release()
         tile = KeyTile(tensors, loads, attention, *softmax.describe_tile(arguments, work, 0, tiling))
         total, first_head = tiles.accumulators(tiling.dim if GROUP else tiling.v_dim), work.head * tensors.heads
-        now = first_query_step(batch, tile.blocks, first_head, MMA_ROWS, MMA_ROWS)
+        now = first_query_step(batch, tile.blocks, first_head, tensors.heads, MMA_ROWS, MMA_ROWS)
         # Its head must not be an alias of `first_head`, or Triton would not carry it round the loop.
         before = QueryStep(now.block * 0 - 1, first_head * 0)
         loads.k.in_step_with(works).wait()
