@@ -3,16 +3,12 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from flashtune.core.call import Call
-from flashtune.core.plan import Plan
-
-from ...common.attention import Attention, attention_argument
+from ...common.attention import Attention
 from ...common.gluon_base import Smem, Tiling
-from ...common.kv_layout import KVLayout
-from ...common.prefix_search import plan_search
-from ...common.softmax import Statistics, statistics_argument
+from ...common.softmax import Statistics
 from ...common.split_kv import SplitKV
-from ...common.tensors import Rows, rows_arguments
+from ...common.tensors import Rows
+from ..parts.kv_loader import TmaKV
 from ..parts.pipeline import Pipeline
 
 
@@ -38,17 +34,7 @@ class DecodeSmem(NamedTuple):
 class DecodeArguments(NamedTuple):
     q: Rows
     out: Rows
-    kv: KVLayout
+    kv: TmaKV
     statistics: Statistics
     attention: Attention
     splits: SplitKV
-
-
-def decode_arguments(
-    plan: Plan, call: Call, kv: KVLayout, splits: SplitKV
-) -> tuple[DecodeArguments, DecodeArguments | None]:
-    """Those for the sequences' own keys, and those for the items of shared prefixes."""
-    attention, items = plan_search(plan, call, kv, attention_argument(call, plan), splits, pdl=True)
-    q, out = rows_arguments(call, "q", "out")
-    own = DecodeArguments(q, out, kv, statistics_argument(call), attention, splits)
-    return own, items and own._replace(kv=items.kv, attention=items.attention, splits=items.splits)

@@ -4,9 +4,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait
 
+from ...common import split_kv
 from ...common.gluon_base import indices
 from ...common.numerics import INF
-from ...common.partials import partial_index, rows_of, store_partial_statistics
 from ...common.scores import ScoreBlock, decode_scores
 from ...common.softmax import Softmax, exp_below, finish_softmax, initial_sums
 from ...common.split_kv import Segment
@@ -44,9 +44,10 @@ def empty_rows(segment: Segment, BLOCK_K: gl.constexpr) -> Softmax:
 
 
 @gluon.jit
-def _places(COLUMNS: gl.constexpr) -> gl.tensor:
-    """Numbers the rows of an accumulator that has `COLUMNS` columns."""
-    return gl.arange(0, MMA_ROWS, gl.SliceLayout(1, mma_layout(COLUMNS)))
+def _own_rows(arguments: DecodeArguments, COLUMNS: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+    """Returns the query and the head in each row of an accumulator that has `COLUMNS` columns."""
+    LAYOUT: gl.constexpr = gl.SliceLayout(1, mma_layout(COLUMNS))
+    return split_kv.own_rows(arguments.splits, arguments.attention.batch, gl.arange(0, MMA_ROWS, LAYOUT))
 
 
 @gluon.jit
@@ -55,10 +56,13 @@ def softmax_step(
 ) -> tuple[Softmax, gl.tensor, gl.tensor]:
     """Folds block `n` into the row maxima and sums. Returns the new state, the output's rescale factors, and P."""
     attention, first_key = arguments.attention, segment.sequence.key_begin + n * qk.shape[1]
-    own, columns = rows_of(arguments.splits, attention.batch, segment, _places(qk.shape[1])), indices(qk)[1]
-    at = ScoreIndex(segment.sequence, own.heads[:, None], own.positions[:, None], (first_key + columns)[None, :])
-    block = ScoreBlock(at, 0, own.positions, first_key, columns)
-    scores = decode_scores(attention, arguments.kv, qk, block, absent_pages(arguments.kv, k), SWAP_AB=False)
+    rows, heads = _own_rows(arguments, qk.shape[1])
+    columns = indices(qk)[1]
+    at = ScoreIndex(segment.sequence, heads[:, None], rows[:, None], (first_key + columns)[None, :])
+    block = ScoreBlock(at, 0, rows, first_key, columns)
+    scores = decode_scores(
+        attention, arguments.kv.layout, qk, block, absent_pages(arguments.kv.layout, k), SWAP_AB=False
+    )
     row_max = gl.maximum(state.row_max, gl.max(scores, 1))
     rescale = exp_below(attention.variant, state.row_max, row_max)
     p = exp_below(attention.variant, scores, row_max[:, None])
@@ -76,14 +80,13 @@ def add_values(out: gl.tuple, rescale: gl.tensor, p: gl.tensor, values: gl.tuple
 def finish_rows(arguments: DecodeArguments, segment: Segment, state: Softmax, BLOCK_K: gl.constexpr) -> gl.tensor:
     """Store the rows' statistics. Returns what their output must be multiplied by."""
     ROWS: gl.constexpr = state.row_max.type.layout
-    splits, attention, places = arguments.splits, arguments.attention, _places(BLOCK_K)
+    rows, heads = _own_rows(arguments, BLOCK_K)
     total = Softmax(state.row_max, gl.convert_layout(gl.sum(state.row_sum, 1), ROWS), state.out)
     factor = gl.full([MMA_ROWS], 1.0, gl.float32, ROWS)
-    if arguments.splits.of_items is None and segment.whole:
-        own = rows_of(splits, attention.batch, segment, places)
-        factor = finish_softmax(arguments.statistics, attention, total, own.queries, own.rows, own.heads)
+    if segment.whole:
+        factor = finish_softmax(arguments.statistics, arguments.attention, total, segment.queries, rows, heads)
     else:
-        store_partial_statistics(splits, attention.batch, segment, total, places)
+        split_kv.store_partial_statistics(arguments.splits, arguments.attention.batch, segment, total, rows, heads)
     return factor
 
 
@@ -94,15 +97,15 @@ def store_columns(
     """Stores the output if the segment is a whole sequence, and else a partial result for the combine kernel."""
     WIDTH: gl.constexpr = padded(arguments.out.dim)
     CHUNK: gl.constexpr = out[0].shape[1]
-    own = rows_of(arguments.splits, arguments.attention.batch, segment, _places(CHUNK))
-    valid, columns = (own.rows < own.queries.length)[:, None], FIRST + indices(out[0])[1][None, :]
-    if arguments.splits.of_items is None and segment.whole:
-        at = address_in(arguments.out, own.queries, own.rows, own.heads)[:, None] + columns
+    rows, heads = _own_rows(arguments, CHUNK)
+    valid, columns = (rows < segment.queries.length)[:, None], FIRST + indices(out[0])[1][None, :]
+    if segment.whole:
+        at = address_in(arguments.out, segment.queries, rows, heads)[:, None] + columns
         for chunk in gl.static_range(len(out)):
             wanted = valid & (columns < arguments.out.dim - chunk * CHUNK)
             gl.store(at + chunk * CHUNK, scale_rows(out[chunk], factor).to(at.dtype.element_ty), wanted)
     else:
-        index = partial_index(arguments.splits, arguments.attention.batch, segment, _places(CHUNK))
+        index = split_kv.own_partial_index(arguments.splits, arguments.attention.batch, segment, rows, heads)
         partial = arguments.splits.outs + index[:, None] * WIDTH + columns
         for chunk in gl.static_range(len(out)):
             gl.store(partial + chunk * CHUNK, out[chunk], valid & (columns < WIDTH - chunk * CHUNK))

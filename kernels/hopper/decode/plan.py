@@ -1,24 +1,27 @@
 """The host side of the Hopper decode kernel: what it takes, its configs and its launches."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import product
 
 from flashtune.compiler.ptx import evict_first
 from flashtune.core.call import Call
 from flashtune.core.device import Device
 from flashtune.core.kernel import Footprint, Kernel
-from flashtune.core.plan import Constant, Plan, padded_dim
+from flashtune.core.plan import Plan, padded_dim
 from flashtune.core.problem import Problem
 
+from ...common.attention import attention_argument
 from ...common.combine import plan_combine
 from ...common.gluon_base import common_refusal
+from ...common.softmax import statistics_argument
 from ...common.split_kv import leaving_sms_to_prefill, plan_splits
+from ...common.tensors import rows_arguments
 from ..mla import plan as mla
 from ..parts.kv_loader import is_gathered, tma_kv_argument
 from ..parts.mbarriers import SPARE_BYTES
 from ..parts.tma import tma_refusal
 from ..parts.wgmma import MMA_ROWS
-from .arguments import DecodeTiling, decode_arguments
+from .arguments import DecodeArguments, DecodeTiling
 from .kernel import decode_kernel
 from .prefetch import early_batch
 
@@ -44,36 +47,12 @@ def _query_bytes(problem: Problem, keys: int) -> int:
     return 2 * rows * (width + keys * (not has_plain_layout(problem)))
 
 
-def _fits_in_registers(problem: Problem, keys: int) -> bool:
-    (rows, width), is_plain = tile_shape(problem), has_plain_layout(problem)
-    operands, scores = keys * width // 2 * problem.fp8_cache, keys * 3 // 2 if is_plain else 2 * keys
-    return rows * (width + scores) + operands <= (176 if is_plain else 160) * 128
-
-
-def _room(problem: Problem, keys: int, programs_per_sm: int, device: Device) -> int:
-    """Returns the bytes of shared memory that a program has for K and V."""
-    return device.shared_per_sm // programs_per_sm - _query_bytes(problem, keys) - 4096
-
-
 def tile_shape(problem: Problem) -> tuple[int, int]:
     """Returns the rows and columns of a tile of queries. A row of FP8 pairs must fill the 128-byte swizzle."""
     width = padded_dim(problem.head_dim, least=128 if problem.fp8_cache else 64)
     if has_plain_layout(problem):
         return MMA_ROWS.value, width
     return min(padded_dim(max(problem.queries * problem.group, 1), least=8), 32 if width > 128 else 64), width
-
-
-def _items_problem(problem: Problem, config: Config, device: Device) -> Problem:
-    """One with the largest tile that fits beside the config, for the items of shared prefixes."""
-    keys, width = config.block_k, tile_shape(problem)[1]
-    room = (
-        _room(problem, keys, config.programs_per_sm, device) - 2 * config.stages * keys * width * problem.kv_item_bytes
-    )
-    for rows in (64, 32, 16) if width <= 128 else (32, 16):
-        larger = replace(problem, queries=rows, heads=problem.kv_heads)
-        if _query_bytes(larger, keys) <= room and _fits_in_registers(larger, keys):
-            return larger
-    return replace(problem, queries=1, heads=problem.kv_heads)
 
 
 class Decode(Kernel):
@@ -89,13 +68,15 @@ class Decode(Kernel):
     def configs(self, problem: Problem, device: Device) -> list[Config]:
         if problem.is_latent:
             return [Config(mla.BLOCK_K.value, mla.STAGES.value, 1)]
-        width, found = tile_shape(problem)[1], []
+        rows, width = tile_shape(problem)
+        found = []
         # Widening FP8 takes long enough that a second program has idle time to fill.
         for keys, per_sm in product((128, 64), (2, 1) if problem.fp8_cache else (1, 2)):
-            stages = min(
-                _room(problem, keys, per_sm, device) // (2 * keys * width * problem.kv_item_bytes), MOST_STAGES
-            )
-            if stages >= 2 and _fits_in_registers(problem, keys):
+            room = device.shared_per_sm // per_sm - _query_bytes(problem, keys) - 4096
+            stages = min(room // (2 * keys * width * problem.kv_item_bytes), MOST_STAGES)
+            operands = keys * width // 2 * problem.fp8_cache
+            scores = keys * 3 // 2 if has_plain_layout(problem) else 2 * keys
+            if stages >= 2 and rows * (width + scores) + operands <= (176 if has_plain_layout(problem) else 160) * 128:
                 found += [Config(keys, n, per_sm) for n in sorted({stages, max(2, (stages + 1) // 2)})]
         return found
 
@@ -110,36 +91,29 @@ class Decode(Kernel):
         if call.problem.is_latent:
             return mla.plan(call, device)
         problem, plan, (rows, width) = call.problem, Plan(), tile_shape(call.problem)
-        of_items, programs = _items_problem(problem, config, device), config.programs_per_sm * device.sms
-        splits = plan_splits(plan, call, rows, config.block_k, programs, tile_shape(of_items)[0])
+        splits = plan_splits(plan, call, rows, config.block_k, config.programs_per_sm * device.sms)
         splits = leaving_sms_to_prefill(splits, call, config.programs_per_sm == 1)
+        attention, (q, out) = attention_argument(call, plan), rows_arguments(call, "q", "out")
         kv = tma_kv_argument(call, device, config.block_k, (width, width), pointers=True)
-        (own, items), paged = decode_arguments(plan, call, kv.layout, splits), problem.page_size > 0
+        paged = problem.page_size > 0
         # These are the registers of a consumer's thread, and those of a producer's.
         registers = (216, 88 if paged and config.programs_per_sm == 1 else 40)  # 40 leaves room for two programs
         if has_plain_layout(problem) and width > 128:  # ptxas checks a WGMMA's needs against the mean of the two
             registers = 248, 88
         # If one more program fitted, those of the next call would start early and crowd onto some of the SMs.
         too_many = device.shared_per_sm // (config.programs_per_sm + 1) // 16 * 16
-
-        def tiling(one: Problem) -> Constant:
-            sizes = tile_shape(one)[0], config.block_k, config.stages, width
-            return DecodeTiling(*sizes, one.fp8_cache, not has_plain_layout(one), paged, registers[1]).argument()
-
+        sizes, is_read_once = (rows, config.block_k, config.stages, width), splits.row_tiles == 1
         plan.add(
             decode_kernel,
             splits.count * splits.programs_each,
-            (kv.k, kv.v),
-            own,
-            items,
-            early_batch(own.attention.batch),
-            tiling(problem),
-            tiling(of_items if items else problem),
+            DecodeArguments(q, out, kv, statistics_argument(call), attention, splits),
+            early_batch(attention.batch),
+            DecodeTiling(*sizes, problem.fp8_cache, not has_plain_layout(problem), paged, registers[1]).argument(),
             registers=sum(registers) // 2,
             spare_shared=max(SPARE_BYTES, too_many - self.footprint(problem, config).shared_bytes),
-            rewrites=(evict_first,) if splits.row_tiles == 1 and not is_gathered(call) else (),
+            rewrites=(evict_first,) if is_read_once and not is_gathered(call) else (),
             label=problem.label,
             pdl=True,
         )
-        plan_combine(plan, call, own.attention, splits, pdl=True)
+        plan_combine(plan, call, attention, splits, pdl=True)
         return plan

@@ -18,14 +18,14 @@ from flashtune.core.problem import LATENT_DIMS
 
 from ...common import split_kv
 from ...common.gluon_base import Smem, start_copy, sync_warps
-from ...common.partials import rows_of
+from ...common.kv_layout import KVLayout
 from ...common.pdl import wait_for_earlier_kernels
-from ...common.sequences import readable_keys
-from ...common.split_kv import Segment, Split
+from ...common.sequences import Batch, readable_keys
+from ...common.split_kv import Segment, SplitKV
 from ...common.tensors import address_in
 from ..decode.arguments import DecodeArguments
+from ..decode.kernel import find_own_split, next_checked_segment
 from ..decode.plain_layout import add_values, empty_rows, finish_rows, softmax_step, store_columns
-from ..decode.walks import find_item_split, find_own_split, next_checked_segment, next_segment, shared_blocks
 from ..parts.kv_loader import load_kv_block
 from ..parts.mbarriers import Barriers, allocate_barriers
 from ..parts.pipeline import Pipeline, tma_pipeline
@@ -52,7 +52,7 @@ class Exchange(NamedTuple):
 
 
 @gluon.jit
-def mla_kernel(tensors: gl.tuple, own: DecodeArguments, items: DecodeArguments | None) -> None:
+def mla_kernel(arguments: DecodeArguments, tensors: gl.tuple) -> None:
     """`tensors` has a `TmaTensor` for each column range."""
     DTYPE: gl.constexpr = tensors[0].descriptor.dtype
     barriers = allocate_barriers(((STAGES, 4), (STAGES, 4), (STAGES, 4), (1, 4), (1, 8)))
@@ -61,15 +61,15 @@ def mla_kernel(tensors: gl.tuple, own: DecodeArguments, items: DecodeArguments |
     p = gl.allocate_shared_memory(DTYPE, [MMA_ROWS, BLOCK_K], _OPERAND)
     factors = gl.allocate_shared_memory(gl.float32, [MMA_ROWS], gl.SwizzledSharedLayout(1, 1, 1, [0]))
     exchange = Exchange(p, factors, barriers[3], barriers[4])
-    if own.kv.block_table is not None:
+    if arguments.kv.layout.block_table is not None:
         barriers[0].clear_flag()
     fence_async_shared()
     gl.warp_specialize(
         [
-            (_run_role, (gl.constexpr(_score), own, items, ranges[0], (q, ranges, exchange))),
-            (_run_role, (gl.constexpr(_add_half), own, items, ranges[1], (exchange, 0))),
-            (_run_role, (gl.constexpr(_add_half), own, items, ranges[2], (exchange, HALF))),
-            (_run_role, (gl.constexpr(_produce), own, items, ranges[0], (tensors, ranges))),
+            (_score, (arguments, q, ranges, exchange)),
+            (_add_half, (arguments, ranges[1], exchange, 0)),
+            (_add_half, (arguments, ranges[2], exchange, HALF)),
+            (_produce, (tensors, arguments.kv.layout, arguments.splits, arguments.attention.batch, ranges)),
         ],
         [4, 4, 1],
         [176, 176, 56],
@@ -77,45 +77,27 @@ def mla_kernel(tensors: gl.tuple, own: DecodeArguments, items: DecodeArguments |
 
 
 @gluon.jit
-def _run_role(
-    ROLE: gl.constexpr, own: DecodeArguments, items: DecodeArguments | None, pipeline: Pipeline, rest: gl.tuple
-) -> None:
-    """A role takes and returns its pipeline, and the number of exchanges so far."""
+def _produce(tensors: gl.tuple, layout: KVLayout, splits: SplitKV, batch: Batch, ranges: gl.tuple) -> None:
+    kv_head, k = split_kv.own_kv_head(splits), ranges[0]
     wait_for_earlier_kernels()
-    pipeline, count = ROLE(own, find_own_split(own.splits, own.attention.batch), pipeline, gl.to_tensor(0), *rest)
-    shared = shared_blocks(own)
-    if items is not None and shared > 0:
-        ROLE(items, find_item_split(own, items, shared), pipeline, count, *rest)
-
-
-@gluon.jit
-def _produce(
-    arguments: DecodeArguments, split: Split, k: Pipeline, count: gl.tensor, tensors: gl.tuple, ranges: gl.tuple
-) -> tuple[Pipeline, gl.tensor]:
-    kv_head = split_kv.own_kv_head(arguments.splits)
-    while split_kv.has_work(arguments.attention.batch, split):
-        segment, split = next_segment(arguments, split)
+    split = find_own_split(splits, batch)
+    while split_kv.has_work(batch, split):
+        segment, split = split_kv.next_segment(splits, batch, split)
         keys = readable_keys(segment.sequence)
         for n in range(segment.first, segment.end):
             first_key = segment.sequence.key_begin + n * BLOCK_K
             for index in gl.static_range(len(ranges)):
                 pipeline = ranges[index].in_step_with(k)
-                load_kv_block(pipeline, tensors[index], arguments.kv, keys, kv_head, first_key, FLAGS=index == 0)
+                load_kv_block(pipeline, tensors[index], layout, keys, kv_head, first_key, FLAGS=index == 0)
             k = k.advance()
-    return k, count
 
 
 @gluon.jit
-def _score(
-    arguments: DecodeArguments,
-    split: Split,
-    k: Pipeline,
-    sent: gl.tensor,
-    q: gl.tuple,
-    ranges: gl.tuple,
-    exchange: Exchange,
-) -> tuple[Pipeline, gl.tensor]:
-    while split_kv.has_work(arguments.attention.batch, split):
+def _score(arguments: DecodeArguments, q: gl.tuple, ranges: gl.tuple, exchange: Exchange) -> None:
+    splits, batch, k = arguments.splits, arguments.attention.batch, ranges[0]
+    wait_for_earlier_kernels()
+    split, sent = find_own_split(splits, batch), 0
+    while split_kv.has_work(batch, split):
         segment, split = next_checked_segment(arguments, split)
         _load_queries(arguments, q, segment)
         state = empty_rows(segment, BLOCK_K)
@@ -131,15 +113,15 @@ def _score(
             k, sent = k.advance(), sent + 1
         _send(exchange, sent, finish_rows(arguments, segment, state, BLOCK_K), None)
         sent += 1
-    return k, sent
 
 
 @gluon.jit
-def _add_half(
-    arguments: DecodeArguments, split: Split, v: Pipeline, received: gl.tensor, exchange: Exchange, FIRST: gl.constexpr
-) -> tuple[Pipeline, gl.tensor]:
-    while split_kv.has_work(arguments.attention.batch, split):
-        segment, split = next_segment(arguments, split)
+def _add_half(arguments: DecodeArguments, v: Pipeline, exchange: Exchange, FIRST: gl.constexpr) -> None:
+    splits, batch = arguments.splits, arguments.attention.batch
+    wait_for_earlier_kernels()
+    split, received = find_own_split(splits, batch), 0
+    while split_kv.has_work(batch, split):
+        segment, split = split_kv.next_segment(splits, batch, split)
         out = accumulator(CHUNK), accumulator(CHUNK)
         for _ in range(segment.first, segment.end):
             half = matrix(v.wait())
@@ -155,7 +137,6 @@ def _add_half(
         exchange.free.arrive()
         received += 1
         store_columns(arguments, segment, out, factor, FIRST)
-    return v, received
 
 
 @gluon.jit
@@ -172,12 +153,12 @@ def _load_queries(arguments: DecodeArguments, q: gl.tuple, segment: Segment) -> 
     """Copies Q into shared memory, in the same three column ranges as K."""
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
     places = gl.arange(0, MMA_ROWS, gl.SliceLayout(1, LAYOUT))
-    own = rows_of(arguments.splits, arguments.attention.batch, segment, places)
-    at = address_in(arguments.q, own.queries, own.rows, own.heads)[:, None]
+    rows, heads = split_kv.own_rows(arguments.splits, arguments.attention.batch, places)
+    at = address_in(arguments.q, segment.queries, rows, heads)[:, None]
     sync_warps()  # all warps must be done with the last segment's Q
     for index in gl.static_range(len(q)):
         columns = FIRST_COLUMNS[index] + gl.arange(0, q[index].shape[1], gl.SliceLayout(0, LAYOUT))[None, :]
-        start_copy(q[index], at + columns, (own.rows < own.queries.length)[:, None])
+        start_copy(q[index], at + columns, (rows < segment.queries.length)[:, None])
     async_copy.commit_group()
     async_copy.wait_group(0)
     fence_async_shared()

@@ -7,12 +7,15 @@ from flashtune.core.kernel import Footprint
 from flashtune.core.plan import Plan, ceil_div
 from flashtune.core.problem import Problem
 
+from ...common.attention import attention_argument
 from ...common.combine import plan_combine
 from ...common.gluon_base import common_refusal
 from ...common.kv_layout import kv_argument
+from ...common.softmax import statistics_argument
 from ...common.split_kv import plan_splits
-from ..decode.arguments import decode_arguments
-from ..parts.kv_loader import block_tma_argument
+from ...common.tensors import rows_arguments
+from ..decode.arguments import DecodeArguments
+from ..parts.kv_loader import TmaKV, block_tma_argument
 from ..parts.mbarriers import SPARE_BYTES
 from ..parts.tma import tma_refusal
 from ..parts.wgmma import MMA_ROWS
@@ -43,11 +46,13 @@ def _programs(problem: Problem, device: Device) -> int:
 
 def plan(call: Call, device: Device) -> Plan:
     found = Plan()
-    splits = plan_splits(found, call, MMA_ROWS.value, BLOCK_K.value, _programs(call.problem, device), MMA_ROWS.value)
-    own, items = decode_arguments(found, call, kv_argument(call, device)._replace(k=None, v=None), splits)  # type: ignore[arg-type]
+    splits = plan_splits(found, call, MMA_ROWS.value, BLOCK_K.value, _programs(call.problem, device))
+    attention, (q, out) = attention_argument(call, found), rows_arguments(call, "q", "out")
+    kv = TmaKV(None, None, kv_argument(call, device)._replace(k=None, v=None))  # type: ignore[arg-type]
     ranges = (call.views["k"].columns(first, min(first + HALF.value, DIM.value)) for first in FIRST_COLUMNS.value)
     tensors = tuple(block_tma_argument(call, index, BLOCK_K.value, index.shape[-1]) for index in ranges)
+    arguments = DecodeArguments(q, out, kv, statistics_argument(call), attention, splits)
     options = {"registers": 128, "spare_shared": SPARE_BYTES, "rewrites": (share_operands,), "pdl": True}
-    found.add(mla_kernel, splits.count * splits.programs_each, tensors, own, items, label=call.problem.label, **options)
-    plan_combine(found, call, own.attention, splits, pdl=True)
+    found.add(mla_kernel, splits.count * splits.programs_each, arguments, tensors, label=call.problem.label, **options)
+    plan_combine(found, call, attention, splits, pdl=True)
     return found
