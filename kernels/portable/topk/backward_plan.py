@@ -79,7 +79,10 @@ def _by_keys_footprint(problem: Problem, config: Config) -> Footprint:
     listed = problem.queries * units_in_sight(problem) / units * union_share(problem, units)
     rows, row_bytes = problem.batch * problem.heads * listed * programs, (dim + v_dim) * problem.item_bytes
     held = config.block_k * (dim + v_dim * (not problem.k_is_v) + adds * config.block_q) * problem.item_bytes
-    shared = held + buffers(config.stages, config.block_k) * config.block_q * row_bytes + adds * config.block_q * 512
+    shared = held + buffers(config.stages, config.block_k) * config.block_q * row_bytes
+    if adds:  # A chunk of dQ is staged in fp32, and a tile too short for a WGMMA keeps K in a second layout.
+        shared += config.block_q * chunk_width(problem) * 4
+        shared += (config.block_k < 64) * config.block_k * dim * problem.item_bytes
     flops = rows * config.block_k * 2 * (2 * dim + 2 * v_dim + adds * dim)
     moved = rows * (row_bytes + adds * 4 * dim * ATOMIC_COST) + listing_bytes(problem)
     share = 0.25 if config.block_k < 64 else 0.3 if config.block_k < 16 * config.warps else 0.5
