@@ -51,7 +51,7 @@ def bench(
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Time flashtune, tuned and untuned, beside the peers present; or time your own program.
+    """Time flashtune beside its peers, or time your own program.
 
     `flashtune bench -- python train.py` runs the program without and with the switch, in turn.
     """
