@@ -214,8 +214,8 @@ def test_a_barrier_with_two_users_is_noticed(kernel):
 
 
 def test_the_allocator_hands_out_each_barrier_once():
-    wanted = ((2, 9), (8, 4), (1, 1), (21, 1))
+    wanted = ((2, 9), (8, 4), (1, 1), (20, 1))
     places = [mbarriers._offset(wanted, n) + 8 * index for n, (count, _) in enumerate(wanted) for index in range(count)]
-    assert places == list(range(-mbarriers.SPARE_BYTES, 0, 8))
-    with pytest.raises(ValueError, match="264 bytes, of 256"):
+    assert places == list(range(-mbarriers.SPARE_BYTES, mbarriers._FLAG.value, 8))
+    with pytest.raises(ValueError, match="256 bytes, of 248"):
         mbarriers._offset((*wanted, (1, 1)), 0)
