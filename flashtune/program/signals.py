@@ -11,7 +11,6 @@ import subprocess
 import sys
 from collections.abc import Iterable
 from contextlib import ExitStack, suppress
-from queue import SimpleQueue
 from threading import Thread
 
 # These cannot be caught, stop this process along with its job, or report on this process itself.
@@ -34,7 +33,13 @@ class Relay(ExitStack):
 
     def __init__(self) -> None:
         super().__init__()
-        self._caught: SimpleQueue[int] = SimpleQueue()
+        # Python's C handler writes each signal's number here. A handler in Python would be too late: if its signal
+        # comes just before the main thread waits for the program, it runs only when that wait ends.
+        self._caught, self._wakeup = os.pipe()
+        self.callback(os.close, self._caught)
+        self.callback(os.close, self._wakeup)
+        os.set_blocking(self._wakeup, False)
+        self.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(self._wakeup))
         # The program inherits which signals are ignored, as under nohup, so those are caught only once it runs.
         self._ignored = {number for number in _PASSED_ON if signal.getsignal(number) == signal.SIG_IGN}
         self._catch(_PASSED_ON - self._ignored)
@@ -53,17 +58,17 @@ class Relay(ExitStack):
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         self.callback(thread.join)
-        self.callback(self._caught.put, 0)
+        self.callback(os.write, self._wakeup, bytes(1))
         self.callback(witness.kill)
 
     def _catch(self, numbers: Iterable[int]) -> None:
         for number in numbers:
-            before = signal.signal(number, lambda caught, _: self._caught.put(caught))
+            before = signal.signal(number, lambda *_: None)
             self.callback(signal.signal, number, before or signal.SIG_DFL)
 
     def _pass_on(self, program: "subprocess.Popen[bytes]", witness: "subprocess.Popen[bytes]") -> None:
         assert witness.stdin and witness.stdout
-        while number := self._caught.get():
+        while number := os.read(self._caught, 1)[0]:
             has_arrived = False
             with suppress(OSError):  # The program or the witness has ended.
                 witness.stdin.write(bytes([number]))

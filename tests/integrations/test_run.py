@@ -64,6 +64,20 @@ while (number := signal.sigwait(wanted)) != signal.SIGUSR2:
     print(number.name, flush=True)
 sys.exit(9)
 """
+# The signal goes to another thread, so the main one sleeps on, as it does if a signal comes just before its wait.
+UNWOKEN = """
+import pathlib, signal, sys, threading, time
+from flashtune.program.run import run_program
+
+def send():
+    while threading.active_count() < 3:  # the relay's thread is the third
+        time.sleep(0.01)
+    time.sleep(0.5)
+    signal.pthread_kill(threading.get_ident(), signal.SIGUSR1)
+
+threading.Thread(target=send).start()
+sys.exit(run_program(["sleep", "20"], [], pathlib.Path()))
+"""
 XFORMERS = sorted((ROOT / ".venv-xformers").glob("*"))
 
 
@@ -155,6 +169,10 @@ def test_each_signal_arrives_once_and_descriptors_stay_open(start, command):
         assert wrapper.stdout.readline() == f"{name}\n"
     wrapper.send_signal(signal.SIGUSR2)
     assert "SIG" not in wrapper.stdout.read() and wrapper.wait() == 9
+
+
+def test_a_signal_is_passed_on_while_the_main_thread_sleeps():
+    assert python("-c", UNWOKEN).returncode == 128 + signal.SIGUSR1
 
 
 def test_killing_the_wrapper_leaves_no_program_behind(start):
