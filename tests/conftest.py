@@ -9,7 +9,11 @@ from gpu_run import is_host_only, long_tests_first
 
 AMPERE = ("ampere-a100", "ampere-rtx4090")
 FAMILIES = ("portable", "hopper", *AMPERE)
-INTERPRETED_AMPERE = ("test_ampere.py", "test_nan_", "test_huge_", "test_chunked_prefill")
+# With no GPU, the families that are written in Gluon run only these tests, unless FLASHTUNE_TEST_GLUON asks for all.
+INTERPRETED = {
+    "ampere": "test_ampere.py test_nan_ test_huge_ test_chunked_prefill".split(),
+    "hopper": "test_nan_ test_huge_ test_chunked_prefill test_bad_metadata.py test_mla.py test_hopper_tiles.py".split(),
+}
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
@@ -27,22 +31,27 @@ def pytest_collection_modifyitems(items):
         items[:] = long_tests_first(items, int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1)))
 
 
+def _family_of(item):
+    """The family of kernels that a test runs for, if any."""
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    named = (parameters.get(f"{kind}device") for kind in ("", "kernel_", "ampere_", "hopper_"))
+    return next((name.partition("-")[0] for name in named if name in FAMILIES), None)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs an NVIDIA GPU")
     if item.get_closest_marker("alone") and HAS_GPU and "PYTEST_XDIST_WORKER" in os.environ:
         pytest.skip("needs the GPU to itself; .ci/gpu runs it after the others")
-    is_slow = not HAS_GPU and "ampere-" in item.name and not any(name in item.nodeid for name in INTERPRETED_AMPERE)
-    if is_slow and not os.environ.get("FLASHTUNE_TEST_AMPERE"):
-        pytest.skip("needs an NVIDIA GPU, or FLASHTUNE_TEST_AMPERE=1 and some minutes in the interpreter")
+    is_slow = not HAS_GPU and not any(name in item.nodeid for name in INTERPRETED.get(_family_of(item), [""]))
+    if is_slow and not os.environ.get("FLASHTUNE_TEST_GLUON"):
+        pytest.skip("needs an NVIDIA GPU, or FLASHTUNE_TEST_GLUON=1 and some minutes in the interpreter")
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item):
     """A test that runs for a family of kernels passes only if that family ran."""
-    parameters = item.callspec.params if hasattr(item, "callspec") else {}
-    family = parameters.get("device") or parameters.get("kernel_device") or parameters.get("ampere_device")
-    if family not in FAMILIES:
+    if not (family := _family_of(item)):
         return (yield)
     from families import assert_family_ran
     from support import recorded
@@ -51,7 +60,7 @@ def pytest_runtest_call(item):
 
     with recorded() as ran:
         yield
-    assert_family_ran(family.partition("-")[0], ran, dispatch.device_of(torch.device("cuda:0" if HAS_GPU else "cpu")))
+    assert_family_ran(family, ran, dispatch.device_of(torch.device("cuda:0" if HAS_GPU else "cpu")))
 
 
 @pytest.fixture(autouse=True)
@@ -94,9 +103,9 @@ def _as_card(card, monkeypatch):
     elif here.shared_per_block != CARDS[card].device.shared_per_block:
         pytest.skip(f"needs a Hopper GPU, or a card like the {card}")
     elif not HAS_GPU:
-        import gluon_interpreter
+        import ampere_interpreter
 
-        gluon_interpreter.install(monkeypatch)
+        ampere_interpreter.install(monkeypatch)
 
 
 def _backend(name, monkeypatch):
@@ -104,7 +113,11 @@ def _backend(name, monkeypatch):
 
     if name.startswith("ampere"):
         _as_card(name.partition("-")[2], monkeypatch)
-    if name == "hopper" and (not HAS_GPU or torch.cuda.get_device_capability() != (9, 0)):
+    if name == "hopper" and not HAS_GPU:
+        import hopper_interpreter
+
+        hopper_interpreter.install(monkeypatch)
+    elif name == "hopper" and torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs a Hopper GPU")
     if name == "cpu":
         monkeypatch.setattr(passes, "uses_kernels", lambda q: False)
@@ -132,6 +145,12 @@ def kernel_device(request, monkeypatch):
 @pytest.fixture(params=AMPERE)
 def ampere_device(request, monkeypatch):
     """Like `device`, for the Ampere kernels only."""
+    yield from _backend(request.param, monkeypatch)
+
+
+@pytest.fixture(params=["hopper"])
+def hopper_device(request, monkeypatch):
+    """Like `device`, for the Hopper kernels only."""
     yield from _backend(request.param, monkeypatch)
 
 

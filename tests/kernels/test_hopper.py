@@ -10,13 +10,11 @@ from flashtune.core.kernel import Choice
 from flashtune.kernels.hopper.decode.plan import Decode
 from flashtune.measure.accuracy import Checker
 from flashtune.measure.inputs import make_inputs, raise_scores
-from flashtune.runtime import passes
-from flashtune.runtime.dispatch import device_of
+from flashtune.runtime import dispatch, passes
 from flashtune.tune.space import all_candidates
 
-pytestmark = pytest.mark.skipif(
-    not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0), reason="needs a Hopper GPU"
-)
+pytestmark = pytest.mark.usefixtures("hopper_device")
+DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 FEATURES = {
     "causal": {"causal": True},
     "fp16": {"causal": True, "dtype": "float16"},
@@ -28,7 +26,7 @@ LENGTHS = [(700, 700), (257, 1000), (900, 333), (64, 64)]
 
 
 def forcing(wanted, **settings):
-    candidates = all_candidates(wanted, device_of(torch.device("cuda", 0)))
+    candidates = all_candidates(wanted, dispatch.device_of(DEVICE))
     ours = (c for c in candidates if c.kernel.family == "hopper")
     choice = next(c.choice for c in ours if settings.items() <= vars(c.config).items())
     return passes.using(passes.Policy(forced={wanted.pass_: choice}, poison=True))
@@ -38,7 +36,7 @@ def forcing(wanted, **settings):
 def test_four_warp_groups_each_skip_their_own_tiles(name):
     with forcing(problem("forward", **FEATURES[name]), warp_groups=4):
         for queries, keys in LENGTHS:
-            assert_accurate(inputs_for("cuda", batch=3, queries=queries, keys=keys, **FEATURES[name]))
+            assert_accurate(inputs_for(DEVICE, batch=3, queries=queries, keys=keys, **FEATURES[name]))
 
 
 @pytest.mark.parametrize(
@@ -55,7 +53,7 @@ def test_the_heads_of_few_queries_share_a_tile(group, warp_groups, features):
     shape = {"heads": 2 * group, "kv_heads": 2, **features}
     with forcing(problem("forward", queries=64, **shape), warp_groups=warp_groups):
         for queries, keys in [(64, 700), (1, 130), (37, 30), (17, 1000)]:
-            inputs = inputs_for("cuda", queries=queries, keys=keys, **shape)
+            inputs = inputs_for(DEVICE, queries=queries, keys=keys, **shape)
             if "sinks" in inputs.tensors:  # over so few rows, their gradient is mostly rounding
                 inputs.tensors["sinks"].requires_grad_(False)
             assert_accurate(inputs)
@@ -66,7 +64,7 @@ def test_a_window_may_begin_inside_a_page(page_size, dim):
     piece = min(page_size, 128)
     for left in (piece - 1, piece, 301):
         lengths = [(200, 1000), (33, 33 + left + 1), (130, 130 + left + piece - 1), (1, 777), (40, 50), (9, left + 12)]
-        assert_right(step_inputs("cuda", lengths, page_size=page_size, dim=dim, window=(left, -1))[1])
+        assert_right(step_inputs(DEVICE, lengths, page_size=page_size, dim=dim, window=(left, -1))[1])
 
 
 @pytest.mark.parametrize(
@@ -81,7 +79,7 @@ def test_a_window_may_begin_inside_a_page(page_size, dim):
 )
 def test_prefill_widens_fp8_pages(features):
     with recorded() as ran:
-        assert_right(step_inputs("cuda", [(200, 1000), (1, 777), (40, 50), (900, 901)], fp8_cache=True, **features)[1])
+        assert_right(step_inputs(DEVICE, [(200, 1000), (1, 777), (40, 50), (900, 901)], fp8_cache=True, **features)[1])
     assert [entry.kernel for entry in ran] == ["hopper.forward"]
 
 
@@ -98,8 +96,8 @@ def test_prefill_widens_fp8_pages(features):
 )
 def test_every_config_decodes_more_rows_than_half_a_tile(features):
     wanted = problem("decode", 4, keys=2100, heads=8, kv_heads=2, **{"causal": True} | features)
-    checker, kernel = Checker(make_inputs(wanted, "cuda", [2100, 40, 65, 1333], spread=2.0)), Decode()
-    for config in kernel.configs(wanted, device_of(torch.device("cuda", 0)))[:: 1 if wanted.head_dim == 128 else 9]:
+    checker, kernel = Checker(make_inputs(wanted, DEVICE, [2100, 40, 65, 1333], spread=2.0)), Decode()
+    for config in kernel.configs(wanted, dispatch.device_of(DEVICE))[:: 1 if wanted.head_dim == 128 else 9]:
         with passes.using(passes.Policy({"decode": Choice.of(kernel, config)}, poison=True)):
             assert checker.refusal(checker.flashtune_results()) is None
 
@@ -107,8 +105,8 @@ def test_every_config_decodes_more_rows_than_half_a_tile(features):
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize("slope", [1.0, -1.0, -0.05, 0.03, -3.0])
 def test_four_warp_groups_redo_a_tile(dtype, slope):
-    inputs = inputs_for("cuda", queries=1000, heads=16, causal=True, dtype=dtype)
-    raise_scores(inputs, torch.arange(1000, device="cuda") * slope)
+    inputs = inputs_for(DEVICE, queries=1000, heads=16, causal=True, dtype=dtype)
+    raise_scores(inputs, torch.arange(1000, device=DEVICE) * slope)
     with forcing(problem("forward", causal=True, dtype=dtype), warp_groups=4):
         assert_accurate(inputs)
 
@@ -119,7 +117,7 @@ def test_the_wide_backward_kernel(name, split):
     shape = {"batch": 3, "heads": 12, "kv_heads": 4, "dim": 200, "v_dim": 256, **FEATURES[name]}
     with forcing(problem(**shape), split_heads=split):
         for queries, keys in LENGTHS:
-            assert_accurate(inputs_for("cuda", queries=queries, keys=keys, **shape))
+            assert_accurate(inputs_for(DEVICE, queries=queries, keys=keys, **shape))
 
 
 @pytest.mark.parametrize("dim", [64, 128, 256])
@@ -127,13 +125,13 @@ def test_the_wide_backward_kernel(name, split):
 def test_a_windowed_sweep_that_wraps_meets_every_query_once(dim, window):
     shape = {"queries": 2000, "heads": 4, "kv_heads": 2, "dim": dim, "window": window}
     with forcing(problem(**shape), split_heads=False):
-        assert_accurate(inputs_for("cuda", **shape))
+        assert_accurate(inputs_for(DEVICE, **shape))
 
 
 def assert_accurate_on_hopper(**shape):
     with recorded() as ran:
         for queries, keys in LENGTHS[:3]:
-            assert_accurate(inputs_for("cuda", queries=queries, keys=keys, **shape))
+            assert_accurate(inputs_for(DEVICE, queries=queries, keys=keys, **shape))
     assert {entry.kernel for entry in ran} == {"hopper.forward", "hopper.backward"}
 
 
@@ -163,7 +161,7 @@ def test_the_sums_of_long_sequences_are_not_counted(dim, v_dim, name, monkeypatc
 def test_deterministic_gives_the_same_bits_with_every_feature(dim, name):
     shape = {"heads": 6, "kv_heads": 2, "dim": dim, "deterministic": True, **FEATURES[name]}
     assert_accurate_on_hopper(batch=3, **shape)
-    inputs, runs = inputs_for("cuda", batch=3, queries=3000, **shape), []
+    inputs, runs = inputs_for(DEVICE, batch=3, queries=3000, **shape), []
     for _ in range(5):
         torch.manual_seed(0)
         runs.append(results_of(inputs.run, inputs))
@@ -173,7 +171,7 @@ def test_deterministic_gives_the_same_bits_with_every_feature(dim, name):
 @pytest.mark.parametrize("dim", [64, 128])
 def test_queries_that_no_tile_of_keys_visits_get_a_zero_gradient(dim):
     with passes.using(passes.Policy(poison=True)):
-        results = assert_accurate(inputs_for("cuda", queries=900, keys=200, dim=dim, causal=True))
+        results = assert_accurate(inputs_for(DEVICE, queries=900, keys=200, dim=dim, causal=True))
     assert not results["d_q"][:, :700].any()
 
 
@@ -218,6 +216,7 @@ for dim, deterministic in ((64, False), (128, True), (256, True)):
 """
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("script", [FEW_SMS, FAULTY_OFFSETS], ids=["few SMs", "faulty offsets"])
 def test_no_wait_between_programs_deadlocks(script):
     done = python("-c", script, timeout=200)

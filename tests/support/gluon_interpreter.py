@@ -1,118 +1,130 @@
-"""Lets Triton's interpreter run the Ampere kernels, which are written in Gluon.
+"""What the stand-ins for Gluon share: tensors as numpy arrays, shared memory, and the language.
 
-Layouts are ignored, and a program is one thread, so this shows nothing of races between warps. It does model the
-copy pipeline: a buffer holds NaN from the start of a copy until the wait for its group.
+Layouts of registers are ignored, and all warps of a role are one thread, so nothing here shows a race among those.
 """
 
+import builtins
+import inspect
 import sys
-from collections import deque
+from dataclasses import make_dataclass
 from types import SimpleNamespace
 
 import numpy as np
+import torch
 import triton
 import triton.language as tl
-from triton.runtime.interpreter import InterpretedFunction, TensorHandle
+from triton.experimental.gluon import language as gl
+from triton.runtime import interpreter
+from triton.runtime.interpreter import TensorHandle, interpreter_builder
 
-from flashtune.kernels import ampere
-from flashtune.kernels.common import gluon_base, numerics
+from flashtune.kernels.common import gluon_base
+
+_FLOATS = {"fp64": torch.float64, "fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+_FLOATS["fp8e4nv"] = torch.float8_e4m3fn
 
 
-def _plain(value):
-    return [_plain(one) for one in value] if isinstance(value, (list, tuple)) else getattr(value, "value", value)
+def plain(value):
+    """A constant or a scalar as Python's own number."""
+    if isinstance(value, (list, tuple)):
+        return [plain(one) for one in value]
+    if isinstance(value, tl.constexpr):
+        return plain(value.value)
+    return value.handle.data.item() if isinstance(value, tl.tensor) else value
 
 
-def _tensor(data, dtype):
+def tensor(data, dtype):
     return tl.tensor(TensorHandle(data, dtype), tl.block_type(dtype, list(data.shape)))
 
 
+def scalar(value, dtype=tl.int32):
+    return tl.tensor(TensorHandle(np.array([value], interpreter._get_np_dtype(dtype)), dtype), dtype)
+
+
+def converted(data, source, target):
+    """From one floating-point dtype to another. Unlike the interpreter, it rounds to the nearest."""
+    values = torch.from_numpy(np.array(data, order="C").view("u1")).view(_FLOATS[source.name])
+    return values.to(_FLOATS[target.name]).view(torch.uint8).numpy().view(interpreter._get_np_dtype(target))
+
+
 class Smem:
-    def __init__(self, data, dtype):
-        self.data, self.dtype, self.shape = data, dtype, data.shape
+    """A view of an allocation. `places` has the index of each element in it, as it lies before the swizzle."""
+
+    def __init__(self, memory, places, dtype):
+        self.memory, self.places, self.dtype, self.shape = memory, places, dtype, places.shape
+
+    @classmethod
+    def over(cls, memory, dtype, shape, layout):
+        """Under a swizzle, each atom's rows lie together."""
+        shape, item_bytes = plain(shape), dtype.primitive_bitwidth // 8
+        places = np.arange(np.prod(shape))
+        assert places.size * item_bytes == memory.size, "a buffer is reinterpreted at another size"
+        if atom := getattr(plain(layout), "swizzle_byte_width", 0) // item_bytes:
+            rows = np.prod(shape[-plain(layout).rank : -1])
+            places = places.reshape(-1, shape[-1] // atom, rows, atom).transpose(0, 2, 1, 3)
+        return cls(memory.view(interpreter._get_np_dtype(dtype)), places.reshape(shape), dtype)
 
     @classmethod
     def allocate(cls, dtype, shape, layout):
-        empty = tl.full(_plain(shape), 0, tl.float32).to(dtype)
-        buffer = cls(empty.handle.data, empty.dtype)
-        buffer.poison()
-        return buffer
-
-    def poison(self):
-        self.data[...] = 0x7FC0 if self.dtype == tl.bfloat16 else np.nan
-
-    def index(self, n):
-        return Smem(self.data[n.handle.data.item() if isinstance(n, tl.tensor) else _plain(n)], self.dtype)
-
-    def slice(self, first, count, dim=0):
-        return Smem(self.data[(*[slice(None)] * dim, slice(_plain(first), _plain(first + count)))], self.dtype)
-
-    def permute(self, order):
-        return Smem(self.data.transpose(order), self.dtype)
+        size = np.prod(plain(shape)) * dtype.primitive_bitwidth // 8
+        return cls.over(np.full(size, 255, "u1"), dtype, shape, layout)
 
     def reinterpret(self, dtype, shape, layout):
-        return Smem(self.data.reshape(_plain(shape)), dtype)
+        first = self.places.min()
+        return Smem.over(self.memory[first : first + self.places.size].view("u1"), dtype, shape, layout)
+
+    def _with(self, places):
+        return Smem(self.memory, places, self.dtype)
+
+    def index(self, n):
+        assert 0 <= plain(n) < self.shape[0]
+        return self._with(self.places[plain(n)])
+
+    def slice(self, first, count, dim=0):
+        return self._with(self.places.take(builtins.range(plain(first), plain(first + count)), dim))
+
+    def permute(self, order):
+        return self._with(self.places.transpose(order))
+
+    def reshape(self, shape):
+        return self._with(self.places.reshape(plain(shape)))
+
+    def overlaps(self, other):
+        return np.shares_memory(self.memory, other.memory) and np.isin(self.places, other.places).any()
+
+    def read(self):
+        return np.ascontiguousarray(self.memory[self.places])
+
+    def write(self, data):
+        self.memory[self.places] = data
+
+    def poison(self):
+        """All ones are a NaN in every dtype."""
+        self.write(np.full(self.memory.itemsize, 255, "u1").view(self.memory.dtype))
 
     def load(self, layout):
-        return _tensor(self.data.copy(), self.dtype)
+        return tensor(self.read(), self.dtype)
 
     def store(self, x):
-        self.data[...] = x.handle.data
-
-
-class Copies:
-    def __init__(self):
-        self.started, self.groups = [], deque()
-
-    def start(self, buffer, pointers, mask):
-        assert not any(np.shares_memory(buffer.data, other.data) for group in self.groups for other, _ in group)
-        assert (pointers.handle.data[:, 0] % 16 == 0).all()
-        self.started.append((buffer, tl.load(pointers, mask, 0.0)))
-        buffer.poison()
-
-    def commit_group(self):
-        self.groups.append(self.started)
-        self.started = []
-
-    def wait_group(self, later):
-        while len(self.groups) > _plain(later):
-            for buffer, tile in self.groups.popleft():
-                buffer.store(tile)
-
-
-def _pairs(x):
-    return _tensor(x.handle.data + np.roll(x.handle.data, -1, 1), x.dtype)
-
-
-def _assembly(text, constraints, operands, dtype, *_):
-    """What each piece of inline PTX means."""
-    if "mad.wide" in text:
-        return operands[0].to(tl.int64) * operands[1].to(tl.int64) + operands[2]
-    if "red." in text:
-        return tl.atomic_add(operands[0].to(tl.pointer_type(tl.float32)), operands[1])
-    if "cvt.rn" in text:
-        return numerics.round_to(operands[0], dtype)
-    if "x2 $0" in text:
-        return numerics.round_to(operands[0].to(tl.float32) + operands[1].to(tl.float32), dtype)
-    assert "add.f32 $0" in text, text
-    return _pairs(operands[0].to(tl.float32))
+        assert x.dtype == self.dtype and x.handle.data.shape == self.shape
+        self.write(x.handle.data)
 
 
 class Language:
     """Stands in for `gl`. What it does not define is Triton's."""
 
-    def __init__(self):
-        self.warps, self.allocate_shared_memory, self.inline_asm_elementwise = 4, Smem.allocate, _assembly
+    NVMMASharedLayout, allocate_shared_memory = gl.NVMMASharedLayout, Smem.allocate
 
     def __getattr__(self, name):
         return (lambda *arguments: None) if name.endswith("Layout") else getattr(tl, name)
 
-    def num_warps(self):
-        return self.warps
-
     def arange(self, start, end, layout):
-        return tl.arange(_plain(start), _plain(end))
+        return tl.arange(plain(start), plain(end))
 
     def full(self, shape, value, dtype, layout=None):
-        return numerics.round_to(tl.full(_plain(shape), value, tl.float32), dtype)
+        return (tl.full(plain(shape), 0, tl.float32) + value).to(dtype)
+
+    def full_like(self, x, value):
+        return self.full(list(x.shape), value, x.dtype)
 
     def zeros(self, shape, dtype, layout=None):
         return self.full(shape, 0, dtype)
@@ -124,36 +136,71 @@ class Language:
         return x
 
     def to_tensor(self, x):
-        return tl.full([], x, tl.int32)
+        kinds = {bool: tl.int1, int: tl.int32, float: tl.float32}
+        return x if isinstance(x, tl.tensor) else scalar(plain(x), kinds[type(plain(x))])
 
 
-def install(monkeypatch):
-    """Replace Gluon in every module of the family."""
-    ampere.kernels()
-    language, copies = Language(), Copies()
-    replaced = {"gl": language, "async_copy": copies, "mma_v2": numerics.dot, "sync_warps": lambda: None, "tl": tl}
-    replaced |= {"start_copy": copies.start, "reinterpret": Smem.reinterpret}
-    for module in [gluon_base, *(m for name, m in sys.modules.items() if name.startswith(ampere.__name__))]:
-        for name, value in (vars(module) | {"tl": tl}).items():
+def _range(*bounds):
+    """A loop over run-time bounds counts in tensors."""
+    steps = builtins.range(*plain(bounds))
+    return map(scalar, steps) if any(isinstance(bound, tl.tensor) for bound in bounds) else steps
+
+
+def _yielding_to_tensors(operator):
+    return lambda left, right: NotImplemented if isinstance(right, tl.tensor) else operator(left, right)
+
+
+def _with_tuples(function):
+    """To the compiler a list is a tuple."""
+    return lambda *given, **named: function(*(tuple(x) if type(x) is list else x for x in given), **named)
+
+
+def _as_dataclass(aggregate):
+    members = inspect.getmembers(aggregate, lambda member: isinstance(member, triton.runtime.JITFunction))
+    fields = [*inspect.signature(aggregate.hash_attrs[0]).parameters][1:]
+    return make_dataclass(aggregate.__name__, fields, namespace={name: method.fn for name, method in members})
+
+
+def replace_gluon(monkeypatch, family, replaced, around_program):
+    """In every module of the family. `around_program(run, *arguments)` runs each program of a Gluon kernel."""
+    family.kernels()
+    replaced = replaced | {"tl": tl, "range": _range, "sync_warps": lambda: None, "reinterpret": Smem.reinterpret}
+    classes = {}
+    for module in [gluon_base, *(m for name, m in sys.modules.items() if name.startswith(family.__name__))]:
+        for name, value in (vars(module) | ({"tl": tl, "range": None} if "gl" in vars(module) else {})).items():
             if name in replaced:
                 monkeypatch.setattr(module, name, replaced[name], raising=False)
             elif isinstance(value, triton.runtime.JITFunction):
-                monkeypatch.setattr(module, name, Kernel(value, language, copies) if "_kernel" in name else value.fn)
-            elif name == "common_refusal":
-                monkeypatch.setattr(gluon_base, "INTERPRETED", False)
+                function = _Kernel(value.fn, around_program) if "_kernel" in name else _with_tuples(value.fn)
+                monkeypatch.setattr(module, name, function)
+            elif isinstance(value, type) and hasattr(value, "__triton_aggregate__"):
+                monkeypatch.setattr(module, name, classes.setdefault(value, _as_dataclass(value)))
+    monkeypatch.setattr(gluon_base, "INTERPRETED", False)
     monkeypatch.setattr(tl.dtype, "value", property(lambda dtype: dtype), raising=False)  # as a constexpr has
     monkeypatch.setattr(tl.block_type, "layout", None, raising=False)
+    monkeypatch.setattr(tl.constexpr, "__rmod__", lambda right, left: left % right.value, raising=False)
+    for name in ("__add__", "__sub__", "__mul__"):
+        monkeypatch.setattr(tl.constexpr, name, _yielding_to_tensors(getattr(tl.constexpr, name)))
+
+    def cast(source, target, *_):
+        return TensorHandle(converted(source.data, source.dtype.scalar, target.scalar), target.scalar)
+
+    for name in ("create_fp_trunc", "create_fp_ext", "create_fp_to_fp"):
+        monkeypatch.setattr(interpreter_builder, name, cast)
 
 
-class Kernel:
-    def __init__(self, function, language, copies):
-        self.function, self.language, self.copies = InterpretedFunction(function.fn), language, copies
+class _Kernel:
+    def __init__(self, function, around_program):
+        def program(arguments):
+            around_program(function, *map(_with_plain_tiling, arguments))
+
+        self.fn, self._program = function, program
 
     def __getitem__(self, grid):
-        def launch(*arguments):
-            tiling = SimpleNamespace(**{name: field.value for name, field in vars(arguments[-1].value).items()})
-            self.language.warps = tiling.warps
-            self.function[grid](*arguments[:-1], tiling)
-            assert not self.copies.started and not self.copies.groups, "a program ended while its copies ran"
+        return lambda *arguments: interpreter.GridExecutor(self._program, ["arguments"], grid)(arguments)
 
-        return launch
+
+def _with_plain_tiling(argument):
+    tiling = getattr(argument, "value", None)
+    is_tiling = isinstance(tiling, gluon_base.Tiling)
+    return SimpleNamespace(**{name: field.value for name, field in vars(tiling).items()}) if is_tiling else argument
