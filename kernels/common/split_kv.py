@@ -160,8 +160,12 @@ def blocks_before(splits: SplitKV, batch: Batch, number: tl.tensor, numbers: tl.
 
 
 @triton.jit
-def _prefill_blocks(splits: SplitKV, batch: Batch, numbers: tl.tensor) -> tl.tensor:
-    """Estimates the forward pass's work in blocks. An integer sum lets all roles and kernels find the same splits."""
+def _prefill_blocks(splits: SplitKV, batch: Batch, decoded: tl.tensor, numbers: tl.tensor) -> tl.tensor:
+    """Estimates the forward pass's work in blocks. An integer sum lets all roles and kernels find the same splits.
+
+    A small prefill has few tiles, which are part empty and may be long, and one that starts late ends the step late.
+    So it counts several times over, up to a quarter of the SMs, which decoding can spare.
+    """
     blocks = batch.count * 0
     for first in range(0, batch.count, SEQUENCES):
         sequence = find_sequence(batch, tl.minimum(first + numbers, batch.count - 1))
@@ -169,7 +173,7 @@ def _prefill_blocks(splits: SplitKV, batch: Batch, numbers: tl.tensor) -> tl.ten
         begin, end = visible_keys(batch, sequence, queries // 2)
         cost = queries.to(tl.float32) * tl.maximum(end - begin, 0).to(tl.float32) * splits.prefill_cost
         blocks = tl.minimum(blocks + _total(tl.minimum(cost, 2.0**23).to(tl.int32)), 2**29)
-    return blocks
+    return tl.maximum(blocks, 4 * tl.minimum(blocks, decoded // 12))
 
 
 @triton.jit
@@ -183,7 +187,7 @@ def find_split(splits: SplitKV, batch: Batch, index: tl.tensor, numbers: tl.tens
         number += (begin >= total).to(tl.int32)
     else:
         total = blocks_before(splits, batch, batch.count, numbers)
-        work = total if splits.prefill_cost is None else total + _prefill_blocks(splits, batch, numbers)
+        work = total if splits.prefill_cost is None else total + _prefill_blocks(splits, batch, total, numbers)
         size = (work + splits.count - 1) // splits.count
         begin, passed = index * size, index * 0
         for first in range(0, batch.count, SEQUENCES):
