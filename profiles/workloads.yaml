@@ -19,6 +19,7 @@ workloads:
   - {<<: *llama, passes: decode, batch: 8, seq_len: 8k, page_size: [none, 16], fp8_cache: [false, true]}
   - {<<: *llama, passes: decode, batch: [8, 64], seq_len: 2k}
   - {name: mla, batch: 2, seq_len: 4k, heads: 32, head_dim: 192, v_dim: 128, causal: true}
+  - {name: wide, passes: [forward, backward, decode], batch: 1, seq_len: 8k, heads: 8, kv_heads: 2, head_dim: 512, causal: true}
   - {name: dit, batch: 8, seq_len: 4k, heads: 16, head_dim: 72}
   - {name: swin, batch: 4096, seq_len: 49, heads: 6, head_dim: 32}
   - {name: mqa, passes: decode, batch: 4, seq_len: 32k, heads: 16, kv_heads: 1, head_dim: 128}

@@ -108,6 +108,11 @@ def _both_passes(*titled: tuple[str, Problem]) -> list[Case]:
     return [Case(replace(problem, pass_=pass_), title=title) for title, problem in titled for pass_ in passes]
 
 
+def _wide() -> list[Case]:
+    gemma, autoencoder = _problem("forward", 1, 8192, 8, 2, 512, causal=True), _problem("forward", 2, 16384, 1, 1, 512)
+    return _both_passes(("Gemma 4", gemma), ("an image autoencoder", autoencoder))
+
+
 def _models() -> list[Case]:
     return _both_passes(
         ("GPT-2", _problem("forward", 16, 1024, 12, 12, 64, causal=True, dtype="float16")),
@@ -277,6 +282,7 @@ SUITES = {
     "backward": _sweep("backward"),
     "deterministic": _deterministic(),
     "dims": _dims(),
+    "wide": _wide(),
     "older": _older(),
     "fp32": _fp32(),
     "features": _features(),

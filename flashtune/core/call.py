@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from math import prod
 from typing import NamedTuple
 
-from .problem import ITEM_BYTES, Problem
+from .problem import ITEM_BYTES, LATENT_DIMS, Problem
 
 
 class View(NamedTuple):
@@ -75,6 +75,7 @@ class Call:
     top_left: bool = False  # query 0 stands at key 0, rather than the last query at the last key
     appended: int = 0  # keys to add to each of `cache_seqlens`
     splits: int = 0  # the caller's wish for the number of KV splits; 0 leaves it to the config
+    key_splits: int = 0  # of a forward pass, whose results then have a batch entry for each split of each sequence
     invariant: bool = False  # a sequence's results must have the same bits in any batch
     beside_prefill: bool = False  # a decode pass that leaves longer sequences, and rows of none, to a forward pass
     shares_sms: bool = False  # and that pass runs meanwhile, on the SMs that this one leaves idle
@@ -82,5 +83,6 @@ class Call:
 
     @property
     def has_values_in_keys(self) -> bool:
-        """Whether V is the leading columns of K, as in MLA's cache."""
-        return self.problem.is_latent and self.views["v"].buffer == "k"
+        """Whether V is K's first 512 columns, as in MLA's cache."""
+        k, v = self.views["k"], self.views["v"]
+        return self.problem.v_dim == LATENT_DIMS[1] and (v.buffer, v.offset) == (k.buffer, k.offset)

@@ -25,6 +25,7 @@ ITEM_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8, FP8: 1}
 ITEM_BYTES |= {"int8": 1, "int16": 2, "int32": 4, "int64": 8, "bool": 1, "uint8": 1}
 MAX_HEAD_DIM = 512
 LATENT_DIMS = 576, 512  # These head dims of K and V in MLA's cache are the only ones past that limit.
+LATENT_LIMITS = "with no mask or tangent, and in fp32 or FP8 only over a cache or with indices"
 UNKNOWN_FUNCTION = "?"  # in place of a formula, for a function that PyTorch ran and flashtune cannot
 Step = tuple[tuple[int, int, int], ...]  # (count, queries, keys) for each kind of sequence in a serving step
 _SHORT_DTYPES = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32", "float64": "fp64"}
@@ -114,6 +115,11 @@ class Problem:
         return (self.head_dim, self.v_dim) == LATENT_DIMS
 
     @property
+    def is_wide(self) -> bool:
+        """Whether a tile of whole rows is too large for the usual kernels to be fast."""
+        return max(self.head_dim, self.v_dim) > 256
+
+    @property
     def decoded_queries(self) -> int:
         """A serving step's forward pass leaves the sequences with up to so many queries to a decode pass."""
         if not (self.pass_ == "forward" and self.varlen and self.page_size) or self.dropout:
@@ -137,6 +143,11 @@ class Problem:
     def has_block_lists(self) -> bool:
         """Whether the blocks to visit are found on the device."""
         return bool(self.mask_mod) or self.mask == "dense"
+
+    @property
+    def may_split_keys(self) -> bool:
+        """Whether a forward pass can share a sequence's keys among several programs."""
+        return not (self.varlen or self.has_block_lists or self.window[0] >= 0)
 
     @property
     def is_custom(self) -> bool:
@@ -272,8 +283,9 @@ class Problem:
             return self.in_pass(self.pass_ if self.is_derivative else "forward")
         few_rows = self.queries <= 16 or self.queries * self.heads <= 128 * self.kv_heads
         few_tiles = self.batch * self.heads * self.queries <= 48 * 128 and self.keys >= 2048
+        few_tiles = few_tiles and (self.queries < 128 or self.fp8_cache or not self.may_split_keys)
         decodes = self.keys >= 4 * self.queries and (few_rows or few_tiles)
-        if self.is_latent:
+        if self.is_latent and (self.queries <= 16 or not self._is_plain_latent()):
             decodes = True
         elif invariant and self.varlen:
             if may_decode and 0 < self.queries <= self.decoded_queries:
@@ -321,18 +333,26 @@ class Problem:
         if self.heads != self.kv_heads and (self.kv_heads == 0 or self.heads % self.kv_heads != 0):
             return Violation("kv_heads", f"heads ({self.heads}) must be a multiple of kv_heads ({self.kv_heads})")
         for name in ("head_dim", "v_dim"):
-            if getattr(self, name) < 1 or (on_gpu and getattr(self, name) > MAX_HEAD_DIM and not self._is_mla_decode()):
-                return Violation(name, f"head_dim and v_dim can be at most {MAX_HEAD_DIM}, or in decode 576 and 512")
+            if getattr(self, name) < 1 or (on_gpu and getattr(self, name) > MAX_HEAD_DIM and not self._may_be_latent()):
+                limit = f"at most {MAX_HEAD_DIM}, or MLA's 576 and 512, {LATENT_LIMITS}"
+                return Violation(name, f"head_dim and v_dim can be {limit}")
         for name in _SIZES if on_gpu else ():
             size = getattr(self, name)
             if isinstance(size, int) and size >= 2**31:  # A symbolic size may have no value until the graph runs.
                 return Violation(name, f"{name} is {size}; expected a number from 1 to 2^31 - 1")
         return None
 
-    def _is_mla_decode(self) -> bool:
-        is_plain = self.mask == "none" and not (self.score_mod or self.mask_mod)
+    def _is_plain_latent(self) -> bool:
+        """Whether the latent has a forward and a backward pass. The others are only decoded."""
+        return self.dtype != "float32" and not (self.page_size or self.fp8_cache)
+
+    def _may_be_latent(self) -> bool:
+        if not self.is_latent or self.mask != "none" or self.score_mod or self.mask_mod:
+            return False
         has_cache = self.page_size > 0 or not (self.varlen or self.fp8_queries)
-        return self.is_latent and (self.pass_ == "decode" or self.topk > 0) and is_plain and has_cache
+        return (self.pass_ in PASSES and self._is_plain_latent()) or (
+            (self.pass_ == "decode" or self.topk > 0) and has_cache
+        )
 
     def _of_numbers(self) -> Violation | None:
         if not 0 <= self.dropout < 1:

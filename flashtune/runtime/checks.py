@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ..core.problem import DTYPES, MAX_HEAD_DIM, Problem
+from ..core.problem import DTYPES, LATENT_LIMITS, MAX_HEAD_DIM, Problem
 from ..core.score_terms import MASK, SCORE_TERMS
 from ..formulas.graph import loads_of
 from ..formulas.text import parse
@@ -135,8 +135,8 @@ def _with_features(sizes: Problem, tensors: Tensors, options: Options) -> Proble
 def _check_rules(expect: _Expect, problem: Problem) -> None:
     """The pass is chosen later, by the sizes. So a call that reads a cache may do whatever decoding may."""
     tensors, options = expect.tensors, expect.options
-    if "d_out" in tensors:
-        problem = replace(problem, pass_="backward")
+    if "d_out" in tensors or "t_q" in tensors:
+        problem = replace(problem, pass_="jvp" if "t_q" in tensors else "backward")
     elif (options.cached or "block_table" in tensors) and not options.dropout:
         problem = replace(problem, pass_="decode")
     if options.topk:  # It takes MLA's latent in any pass. Its other rules come later.
@@ -149,7 +149,7 @@ def _check_rules(expect: _Expect, problem: Problem) -> None:
     if field == "kv_heads":
         expect.shape("k", False, f"a number of heads that divides the {problem.heads} of {expect.name('q')}")
     if field in ("head_dim", "v_dim"):
-        dims = f"a head dim from 1 to {MAX_HEAD_DIM}, or over a cache or with indices 576 with a V dim of 512"
+        dims = f"a head dim from 1 to {MAX_HEAD_DIM}, or MLA's 576 and a V dim of 512, {LATENT_LIMITS}"
         expect.shape("q" if field == "head_dim" else "v", False, dims)
     if field == "dtype":
         raise TypeError(f"{expect.name('q')} has dtype {tensors['q'].dtype}, but {message}")

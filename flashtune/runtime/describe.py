@@ -89,9 +89,9 @@ def calls_of(tensors: Tensors, options: Options, first_pass: str | None = None) 
 
 
 def is_latent_view(tensors: Tensors) -> bool:
-    """Whether v is the leading columns of k, in MLA's cache."""
+    """Whether v is the first 512 columns of k, as in MLA's cache."""
     k, v = tensors.get("k"), tensors.get("v")
-    if k is None or v is None or not k.shape or k.shape[-1] != LATENT_DIMS[0] or v.shape[-1:] != LATENT_DIMS[1:]:
+    if k is None or v is None or not k.shape or k.shape[-1] not in LATENT_DIMS or v.shape[-1:] != LATENT_DIMS[1:]:
         return False
     return k.data_ptr() == v.data_ptr() and k.stride() == v.stride()
 
@@ -214,7 +214,7 @@ def call_of(problem: Problem, inputs: Layouts | None = None, options: Options = 
     scale = problem.head_dim**-0.5 if options.scale is None else options.scale
     views = {name: view.without_idle_strides() for name, view in views.items()}
     invariant = _is_invariant(options) and not problem.is_derivative
-    return Call(problem, views, scale, options.sdpa, options.appended, options.splits, invariant)
+    return Call(problem, views, scale, options.sdpa, options.appended, options.splits, invariant=invariant)
 
 
 def decode_call(call: Call) -> Call | None:

@@ -121,7 +121,7 @@ def remember(key: Hashable, tensors: Sequence[Tensor], route: Kept) -> Kept:
     misaligned, has_latent = 0, False
     for tensor in tensors:
         misaligned += misaligned + (tensor.data_ptr() & 15 != 0)
-        has_latent = has_latent or (LATENT_DIMS[0] in (shape := tensor.shape) and shape[-1] == LATENT_DIMS[0])
+        has_latent = has_latent or tensor.shape[-1:] == LATENT_DIMS[1:]
     # One guard refuses a tensor that it is given twice.
     fits = _guard(*tensors).check if len({*map(id, tensors)}) == len(tensors) else _each_fits(tensors)
     if tensors[0].dtype is torch.float32:

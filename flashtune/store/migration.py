@@ -11,7 +11,7 @@ RENAMED_KNOBS: dict[str, dict[str, str | None]] = {
 }
 # The knobs that format 2 added, with the values that give the kernels of format 1.
 ADDED_KNOBS: dict[str, dict[str, Any]] = {"portable.backward": {"one_sweep": False}}
-_PORTABLE_SOURCE = "4244c9a78c9f"  # the `source_hash` of the portable kernels that stored format 1
+_PORTABLE_SOURCES = "4244c9a78c9f", "31553a08c16e"  # the `source_hash` of the portable kernels of 0.1.0 and 0.2.0
 
 
 def migrate_config(kernel: str, config: dict[str, Any]) -> dict[str, Any]:
@@ -22,9 +22,17 @@ def migrate_config(kernel: str, config: dict[str, Any]) -> dict[str, Any]:
 
 
 def predates(entry: Entry, family: str) -> bool:
-    """Whether it was tuned before `family` could take its problem, or for fp32 before that ran on tensor cores."""
+    """Whether it was tuned before `family` could take its problem, or before its dtype or dims had fast configs."""
     problem = entry.problem
+    if problem.pass_ == "decode":
+        has_new_dims = (
+            family == "hopper" and not problem.is_latent and (problem.is_wide or problem.v_dim != problem.head_dim)
+        )
+    else:
+        has_new_dims = problem.is_wide and (family == "hopper" or problem.pass_ == "backward")
+    if has_new_dims and problem.dtype != "float32" and entry.source_hash in _PORTABLE_SOURCES:
+        return True
     is_new = family == "ampere" or (family == "hopper" and (problem.deterministic or problem.page_size > 0))
     if problem.pass_ != "decode":
         is_new |= problem.dtype == "float32" or (family == "hopper" and problem.mask == "dense")
-    return is_new and entry.source_hash == _PORTABLE_SOURCE
+    return is_new and entry.source_hash == _PORTABLE_SOURCES[0]

@@ -15,7 +15,7 @@ from flashtune.core.errors import FlashtuneError
 from flashtune.core.plan import Constant, ceil_div
 
 from .sequences import Batch, Sequence, boundary, find_sequence
-from .tensors import Table, Vector
+from .tensors import Span, Table, Vector
 
 
 class Schedule(NamedTuple):
@@ -115,6 +115,10 @@ def _search(
 def first_slot(by_queries: Schedule, batch: Batch, sequence: Sequence, number: tl.tensor, head: tl.tensor) -> tl.tensor:
     """Returns the slot of a sequence's first tile, in scratch memory that has one slot for each tile of queries."""
     slot = (sequence.q.batch * batch.heads + head) * by_queries.slots
-    if batch.cu_queries is not None:
-        slot += sequence.q.start // by_queries.block + number + 1
-    return slot
+    return slot + slot_in_head(batch, sequence.q, number, by_queries.block)
+
+
+@triton.jit
+def slot_in_head(batch: Batch, span: Span, number: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+    """Returns the slot of the first tile of a sequence's queries or keys, among the slots of one head."""
+    return 0 if batch.cu_queries is None else span.start // BLOCK + number + 1

@@ -19,6 +19,7 @@ from .tensors import Span, Table, Vector, vector_argument
 
 # The states of a sequence's pages other than 0: some are negative, or the sequence is faulty.
 HOLES, FAULTY = tl.constexpr(1), tl.constexpr(2)
+SPLIT_UNIT = tl.constexpr(128)  # A split of the keys is made of whole blocks, of any kernel.
 
 
 class Batch(NamedTuple):
@@ -43,6 +44,7 @@ class Batch(NamedTuple):
     paged: tl.tensor | None
     key_alignment: tl.constexpr  # key blocks start on a multiple of this
     depths: Table | None  # the depth of each token of a draft: see drafts.py
+    key_splits: tl.tensor | None = None  # for a forward pass: see key_splits.py
     page_states: Vector | None = None  # for a forward pass: see survey.py
     bypass_l1: tl.tensor | None = None  # for reads while an earlier kernel may still write the lengths
 
@@ -84,6 +86,7 @@ def batch_argument(call: Call, plan: Plan) -> Batch:
         paged=1 if problem.page_size else None,
         key_alignment=Constant(2**30 if problem.has_block_lists else 16 if problem.dropout else 1),
         depths=plan_depths(plan, call),
+        key_splits=call.key_splits or None,
     )
 
 
@@ -121,6 +124,9 @@ def find_sequence(batch: Batch, number: tl.tensor) -> Sequence:
     """Reads and clamps the lengths of sequence `number`. That may be a vector, to find many at once."""
     zero, real, faulty = number * 0, number == number, number != number
     q, k = Span(number, zero, zero + batch.queries), Span(number, zero, zero + batch.keys)
+    if batch.key_splits is not None:
+        split, number = number // batch.count, number % batch.count
+        k = Span(number, zero, k.length)
     if batch.cu_queries is not None:
         real, place = (number >= 0) & (number < batch.count), clamp(number, 0, batch.count - 1)
         q = _packed_span(batch, batch.cu_queries, number, batch.queries)
@@ -167,7 +173,17 @@ def find_sequence(batch: Batch, number: tl.tensor) -> Sequence:
         end = clamp(q.length + shift + batch.window_right, 0, end)
     if batch.left_pad is not None or batch.key_spans is not None or batch.window_left is not None:
         begin = tl.minimum(begin, end)
+    if batch.key_splits is not None:
+        size = (end - begin + batch.key_splits * SPLIT_UNIT - 1) // (batch.key_splits * SPLIT_UNIT) * SPLIT_UNIT
+        begin = tl.minimum(begin + split * size, end)
+        end = tl.minimum(begin + size, end)
     return Sequence(number, q, k, begin, end, shift, holes, faulty)
+
+
+@triton.jit
+def queries_to_read(batch: Batch, sequence: Sequence) -> Span:
+    """Each split of the keys has results of its own, but all read the same queries."""
+    return sequence.q if batch.key_splits is None else Span(sequence.number, sequence.q.start, sequence.q.length)
 
 
 @triton.jit

@@ -39,7 +39,7 @@ def with_listed_tiles(plan: Plan, call: Call, schedule: Schedule) -> Schedule:
 def plan_survey(plan: Plan, call: Call, device: Device, schedule: Schedule | None = None) -> Attention:
     """Returns the `Attention` argument of the kernels that follow. Only a packed or a paged call needs a launch."""
     problem, attention, pdl = call.problem, attention_argument(call, plan), has_pdl(device)
-    given = ordered = attention.batch
+    given, ordered = attention.batch._replace(key_splits=None), attention.batch
     states, kv, listing = None, None, schedule if problem.decoded_queries else None
     if problem.varlen:
         ordered = ordered._replace(cu_queries=vector_argument(plan.scratch("int32", problem.batch + 1)))
@@ -58,7 +58,7 @@ def plan_query_tiles(plan: Plan, call: Call, device: Device, block_q: int) -> tu
     """Schedules a forward pass that has one program for each tile of `block_q` queries of each head."""
     problem = call.problem
     head_bytes = problem.keys * (problem.head_dim + problem.v_dim) * problem.kv_item_bytes // problem.group
-    schedule = with_listed_tiles(plan, call, schedule_argument(call, device, "q", block_q, problem.heads, head_bytes))
+    schedule = with_listed_tiles(plan, call, schedule_argument(call, device, "out", block_q, problem.heads, head_bytes))
     return plan_survey(plan, call, device, schedule), schedule
 
 

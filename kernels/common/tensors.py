@@ -116,6 +116,20 @@ def store_tile(tensor: Rows, starts: tl.tensor, tile: tl.tensor, valid: tl.tenso
 
 
 @triton.jit
+def load_columns(tensor: Rows, starts: tl.tensor, valid: tl.tensor, first: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
+    """Does what `load_tile` does, for some of the columns."""
+    columns = first + tl.arange(0, COUNT)[None, :]
+    return tl.load(starts[:, None] + columns.to(tl.int64) * tensor.column, valid[:, None] & (columns < tensor.dim), 0.0)
+
+
+@triton.jit
+def store_columns(tensor: Rows, starts: tl.tensor, valid: tl.tensor, first: tl.tensor, tile: tl.tensor) -> None:
+    columns = first + tl.arange(0, tile.shape[1])[None, :]
+    at = starts[:, None] + columns.to(tl.int64) * tensor.column
+    tl.store(at, round_to(tile, tensor.base.dtype.element_ty), valid[:, None] & (columns < tensor.dim))
+
+
+@triton.jit
 def load_rows(tensor: Rows, span: Span, rows: tl.tensor, head: tl.tensor) -> tl.tensor:
     return load_tile(tensor, address_in(tensor, span, rows, head), rows < span.length)
 

@@ -29,11 +29,13 @@ from ..common.scheduler import Schedule, find_tile, first_slot, schedule_argumen
 from ..common.sequences import Batch, Sequence
 from ..common.survey import plan_survey
 from ..common.tensors import Rows, rows_argument, store_rows, zero_tile
+from . import stored_scores
 from .budget import fits, fp32_configs, limb_bytes, mask_bytes, row_widths, safe_block, spills
 from .captured_gradients import plan_captured_gradients
 from .few_keys import plan_one_sweep
 from .gradients import RowStatistics, Saved, load_keys, load_queries, load_statistics, saved_argument, score_gradients
 from .mask_gradient import plan_mask_gradient
+from .stored_scores import StoredConfig
 
 
 class PaddedStatistics(NamedTuple):
@@ -179,12 +181,22 @@ ONE_SWEEP = [
 ]
 SMALLEST = Config(16, 16, 8, 1, separate_dk_dv=True)
 MOST_CONFIGS = 6
+SHORT = 64  # keys. Up to here, a tile of stored scores would be mostly empty.
 
 
 class Backward(Kernel):
     family, pass_ = "portable", "backward"
 
-    def configs(self, problem: Problem, device: Device) -> list[Config]:
+    def configs(self, problem: Problem, device: Device) -> list[Config | StoredConfig]:
+        stored, held = (
+            stored_scores.configs(problem, device),
+            [] if problem.is_latent else self._holding(problem, device),
+        )
+        return [*stored, *held] if problem.keys > SHORT else [*held, *stored]
+
+    def _holding(self, problem: Problem, device: Device) -> list[Config]:
+        """The configs that hold whole rows of the gradients in registers."""
+
         def held(c: Config) -> int:
             # Besides two tiles of scores, a thread holds three statistics for each of its columns.
             return c.block_outer * ((max if c.separate_dk_dv else sum)(row_widths(problem)) + 4 * c.block_inner)
@@ -205,7 +217,9 @@ class Backward(Kernel):
         # One sweep will not do for a packed batch, whose max_seqlen_k is unchecked, nor under block lists.
         return found if problem.varlen or problem.mask_mod else [*list(filter(holds_the_keys, ONE_SWEEP))[:2], *found]
 
-    def footprint(self, problem: Problem, config: Config) -> Footprint:
+    def footprint(self, problem: Problem, config: Config | StoredConfig) -> Footprint:
+        if isinstance(config, StoredConfig):
+            return stored_scores.footprint(config)
         outer, inner, warps, stages, separate, *_ = astuple(config)
         staged = (outer + stages * inner) * sum(row_widths(problem)) + 2 * outer * inner
         if config.one_sweep:  # O and dO, for delta
@@ -216,13 +230,17 @@ class Backward(Kernel):
         shared = staged + mask_bytes(problem, outer, inner, stages)
         return Footprint(outer, inner, warps, stages, shared, 0.5 if config.one_sweep else 0.37 if separate else 0.42)
 
-    def plan(self, call: Call, config: Config, device: Device) -> Plan:
-        problem, plan, outer = call.problem, Plan(), config.block_outer
-        call = plan_finite_keys(plan, call, max(outer, config.block_inner))
+    def plan(self, call: Call, config: Config | StoredConfig, device: Device) -> Plan:
+        problem, plan = call.problem, Plan()
+        if isinstance(config, Config):
+            call = plan_finite_keys(plan, call, max(config.block_outer, config.block_inner))
         attention = plan_survey(plan, call, device)
-        if config.one_sweep:
+        if isinstance(config, StoredConfig):
+            plan_delta(plan, call, device, attention, delta_argument(call))
+            stored_scores.plan_bands(plan, call, device, attention, config)
+        elif config.one_sweep:
             options = {"warps": config.warps, "stages": config.stages, "label": problem.label}
-            plan_one_sweep(plan, call, device, attention, outer, config.block_inner, **options)
+            plan_one_sweep(plan, call, device, attention, config.block_outer, config.block_inner, **options)
         else:
             sweeps = Sweeps(dq_kernel, dk_dv_kernel, (saved_argument(call),), len(RowStatistics._fields))
             plan_sweeps(plan, call, device, attention, config, sweeps)

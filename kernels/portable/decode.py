@@ -9,20 +9,20 @@ from flashtune.core.call import Call
 from flashtune.core.device import Device
 from flashtune.core.kernel import Footprint, Kernel
 from flashtune.core.plan import Constant, Plan, padded_dim
-from flashtune.core.problem import LATENT_DIMS, Problem
+from flashtune.core.problem import Problem
 
 from ..common import split_kv
 from ..common.attention import Attention, attention_argument
 from ..common.combine import plan_combine
 from ..common.faults import entries_per_step
-from ..common.kv_layout import KVLayout, descale, kv_argument, quantised_argument, widen
+from ..common.kv_layout import KVLayout, descale, widen
 from ..common.numerics import clamp
 from ..common.pdl import has_pdl, wait_for_earlier_kernels
 from ..common.softmax import Statistics, finish_softmax, statistics_argument
-from ..common.tensors import Rows, load_rows, rows_argument, store_rows
+from ..common.tensors import Rows, load_rows, store_rows
 from .budget import fits, mask_bytes, row_widths, spills
 from .forward import attend
-from .operands import Queries
+from .operands import Queries, operand_arguments
 from .row_sums import empty_state
 
 
@@ -101,17 +101,6 @@ def tile_rows(problem: Problem) -> int:
     return min(padded_dim(max(problem.queries * problem.group, 1)), most)
 
 
-def _tensors(call: Call, device: Device) -> tuple[Rows, Rows, KVLayout, Rows | None]:
-    """A tile's width is a power of two, so MLA's Q and K are cut in two. K's first 512 columns are also V."""
-    views, out, kv = call.views, rows_argument(call.views["out"]), kv_argument(call, device)
-    if not call.problem.is_latent:
-        return quantised_argument(views["q"], device), out, kv, None
-    dim, cut = LATENT_DIMS
-    q, k = (quantised_argument(views[name].columns(0, cut), device) for name in "qk")
-    q_tail, k_tail = (quantised_argument(views[name].columns(cut, dim), device) for name in "qk")
-    return q, out, kv._replace(k=k, v=None if call.has_values_in_keys else kv.v, k_tail=k_tail), q_tail  # type: ignore[arg-type]
-
-
 class Decode(Kernel):
     family, pass_ = "portable", "decode"
 
@@ -139,7 +128,14 @@ class Decode(Kernel):
         plan, rows, pdl = Plan(), tile_rows(call.problem), has_pdl(device)
         splits = split_kv.plan_splits(plan, call, rows, config.block_k, config.programs_per_sm * device.sms)
         attention = attention_argument(call, plan)
-        arguments = *_tensors(call, device), statistics_argument(call), attention, splits, Constant(rows), Constant(pdl)
+        arguments = (
+            *operand_arguments(call, device),
+            statistics_argument(call),
+            attention,
+            splits,
+            Constant(rows),
+            Constant(pdl),
+        )
         options = {"warps": config.warps, "stages": config.stages, "pdl": pdl, "label": call.problem.label}
         plan.add(decode_kernel, splits.count * splits.programs_each, *arguments, **options)
         plan_combine(plan, call, attention, splits, pdl)

@@ -10,6 +10,7 @@ from ..common.kv_layout import KVLayout, descale, widen
 from ..common.matmul import matmul
 from ..common.numerics import round_to
 from ..common.scheduler import Schedule, find_tile
+from ..common.sequences import queries_to_read
 from ..common.softmax import Softmax, Statistics, exp_below, finish_softmax
 from ..common.tensors import Rows, load_rows, store_rows
 from .operands import Queries, block_scores, blocks_to_visit, find_keys, load_block
@@ -18,15 +19,23 @@ from .row_sums import State, add_row_sums, empty_state
 
 @triton.jit
 def forward_kernel(
-    q: Rows, out: Rows, kv: KVLayout, stats: Statistics, attention: Attention, schedule: Schedule, BLOCK_K: tl.constexpr
+    q: Rows,
+    out: Rows,
+    kv: KVLayout,
+    q_tail: Rows | None,
+    stats: Statistics,
+    attention: Attention,
+    schedule: Schedule,
+    BLOCK_K: tl.constexpr,
 ) -> None:
     work, sequence = find_tile(schedule, attention.batch, tl.program_id(0))
     if work.start >= sequence.q.length:
         return
-    rows, head = tl.arange(0, schedule.block), work.head
+    rows, head, span = tl.arange(0, schedule.block), work.head, queries_to_read(attention.batch, sequence)
     philox = seed_philox(attention.dropout, attention.batch, sequence, head)
-    tile = widen(load_rows(q, sequence.q, work.start + rows, head), out.base.dtype.element_ty)
-    queries = Queries(tile, sequence, work.start, rows, head, head // attention.batch.group, philox)
+    tile = widen(load_rows(q, span, work.start + rows, head), out.base.dtype.element_ty)
+    tail = None if q_tail is None else load_rows(q_tail, span, work.start + rows, head)
+    queries = Queries(tile, sequence, work.start, rows, head, head // attention.batch.group, philox, tail)
 
     state = empty_state(sequence, out, schedule.block)  # m = -inf, l = 0, O = 0
     blocks = blocks_to_visit(attention, kv, queries, BLOCK_K)

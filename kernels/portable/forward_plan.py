@@ -10,13 +10,13 @@ from flashtune.core.problem import Problem
 
 from ..common.block_lists import list_order, plan_block_lists
 from ..common.finite_keys import plan_finite_keys
-from ..common.kv_layout import kv_argument, quantised_argument
+from ..common.key_splits import plan_join, with_key_splits
 from ..common.matmul import uses_limbs
 from ..common.softmax import statistics_argument
 from ..common.survey import plan_query_tiles
-from ..common.tensors import rows_argument
 from .budget import fits, fp32_configs, limb_bytes, mask_bytes, row_widths
 from .forward import forward_kernel
+from .operands import operand_arguments
 
 
 @dataclass(frozen=True)
@@ -89,12 +89,13 @@ class Forward(Kernel):
 
     def plan(self, call: Call, config: Config, device: Device) -> Plan:
         problem, plan = call.problem, Plan()
-        call = plan_finite_keys(plan, call, config.block_k)
-        q, out = quantised_argument(call.views["q"], device), rows_argument(call.views["out"])
-        tensors = q, out, kv_argument(call, device), statistics_argument(call)
+        whole = plan_finite_keys(plan, call, config.block_k)
+        call = with_key_splits(plan, whole, device, config.block_q)
+        tensors = *operand_arguments(call, device), statistics_argument(call)
         attention, schedule = plan_query_tiles(plan, call, device, config.block_q)
         sweep = plan_block_lists(plan, call, attention, schedule, config.block_k, list_order(problem))
         arguments = *tensors, *sweep, Constant(config.block_k)
         options = {"warps": config.warps, "stages": config.stages, "label": call.problem.label}
         plan.add(forward_kernel, schedule.tiles, *arguments, **options)
+        plan_join(plan, whole, call, attention, device)
         return plan

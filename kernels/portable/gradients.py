@@ -14,11 +14,12 @@ from ..common.matmul import MmaMode, matmul
 from ..common.numerics import INF, dot
 from ..common.scores import ScoreBlock, portable_scores
 from ..common.sequences import Batch, Sequence, key_exists, lse_index
-from ..common.tensors import Rows, address_in, load_tile, rows_arguments
+from ..common.tensors import Rows, address_in, load_columns, load_tile, rows_arguments
 from ..common.variant import ScoreIndex, visible_derivative
 
 # Four tiles of wider fp32 rows do not fit 99 KiB of shared memory, so those are multiplied a chunk at a time.
-WIDEST_FP32, CHUNK = tl.constexpr(256), tl.constexpr(128)
+WIDEST_FP32, FP32_CHUNK = tl.constexpr(256), tl.constexpr(128)
+CHUNK = tl.constexpr(64)  # the same for 16-bit rows that are not held
 
 
 class Saved(NamedTuple):
@@ -42,7 +43,7 @@ class RowStatistics(NamedTuple):
 class Operand(NamedTuple):
     """A tile, and where its rows lie."""
 
-    tile: tl.tensor
+    tile: tl.tensor | None  # if it is held
     starts: tl.tensor
     valid: tl.tensor
 
@@ -110,13 +111,6 @@ def load_keys(
 
 
 @triton.jit
-def _load_chunk(tensor: Rows, rows: Operand, first: tl.tensor) -> tl.tensor:
-    columns = first + tl.arange(0, CHUNK)[None, :]
-    at = rows.starts[:, None] + columns.to(tl.int64) * tensor.column
-    return tl.load(at, rows.valid[:, None] & (columns < tensor.dim), 0.0)
-
-
-@triton.jit
 def matmul_nt(
     a: Operand,
     a_tensor: Rows,
@@ -127,11 +121,14 @@ def matmul_nt(
     total: tl.tensor | None = None,
 ) -> tl.tensor:
     """Returns `total` + A Bᵀ, which sums over the head dim."""
-    if a.tile.dtype == tl.float32 and a_tensor.dim > WIDEST_FP32:
+    IS_FP32: tl.constexpr = a_tensor.base.dtype.element_ty == tl.float32
+    if a.tile is None or (IS_FP32 and a_tensor.dim > WIDEST_FP32):
+        WIDTH: tl.constexpr = FP32_CHUNK if IS_FP32 else CHUNK
         if total is None:
-            total = tl.zeros([a.tile.shape[0], b.tile.shape[0]], tl.float32)
-        for first in range(0, a_tensor.dim, CHUNK):
-            total = dot(_load_chunk(a_tensor, a, first), tl.trans(_load_chunk(b_tensor, b, first)), total)
+            total = tl.zeros([a.starts.shape[0], b.starts.shape[0]], tl.float32)
+        for first in range(0, a_tensor.dim, WIDTH):
+            left = load_columns(a_tensor, a.starts, a.valid, first, WIDTH)
+            total = dot(left, tl.trans(load_columns(b_tensor, b.starts, b.valid, first, WIDTH)), total)
     else:
         total = matmul(mma, a.tile, tl.trans(b.tile), total, MIRRORED)
     return total
@@ -154,7 +151,7 @@ def score_gradients(
     `entry` is the block's entry in its list, if it has one. `bias` is the mask's tile, if the caller holds it.
     """
     batch, variant, statistics = attention.batch, attention.variant, queries.statistics
-    rows, columns = tl.arange(0, queries.q.tile.shape[0]), tl.arange(0, keys.k.tile.shape[0])
+    rows, columns = tl.arange(0, queries.q.starts.shape[0]), tl.arange(0, keys.k.starts.shape[0])
     KEY_AXIS: tl.constexpr = 0 if TRANSPOSED else 1
     query, key = tl.expand_dims(rows, KEY_AXIS), tl.expand_dims(columns, 1 - KEY_AXIS)
     if TRANSPOSED:

@@ -9,15 +9,19 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from flashtune.core.call import Call
+from flashtune.core.device import Device
+from flashtune.core.problem import LATENT_DIMS
+
 from ..common.attention import Attention
 from ..common.blocks import BlockRange, Blocks, key_blocks, listed
 from ..common.dropout import Philox
-from ..common.kv_layout import KVLayout, descale_scores, locate, widen
+from ..common.kv_layout import KVLayout, descale_scores, kv_argument, locate, quantised_argument, widen
 from ..common.matmul import matmul
 from ..common.numerics import dot, split_columns
 from ..common.scores import ScoreBlock, portable_scores
 from ..common.sequences import Sequence, key_exists
-from ..common.tensors import Rows, address, load_tile
+from ..common.tensors import Rows, address, load_tile, rows_argument
 from ..common.variant import ScoreIndex
 
 
@@ -41,6 +45,17 @@ class Keys(NamedTuple):
     row: tl.tensor
     exists: tl.tensor
     block: ScoreBlock
+
+
+def operand_arguments(call: Call, device: Device) -> tuple[Rows, Rows, KVLayout, Rows | None]:
+    """A tile's width is a power of two, so MLA's Q and K are cut in two. K's first 512 columns are also V."""
+    views, out, kv = call.views, rows_argument(call.views["out"]), kv_argument(call, device)
+    if not call.problem.is_latent:
+        return quantised_argument(views["q"], device), out, kv, None
+    dim, cut = LATENT_DIMS
+    q, k = (quantised_argument(views[name].columns(0, cut), device) for name in "qk")
+    q_tail, k_tail = (quantised_argument(views[name].columns(cut, dim), device) for name in "qk")
+    return q, out, kv._replace(k=k, v=None if call.has_values_in_keys else kv.v, k_tail=k_tail), q_tail  # type: ignore[arg-type]
 
 
 @triton.jit

@@ -36,6 +36,9 @@ CASES = [
     *((card, "topk", [*TOPK * 2, TOPK[0], *["portable.indexer"] * 2]) for card in ("h100", "rtx4090")),
     ("h100", "topk-wide", [*TOPK, "hopper.topk_forward", "hopper.topk_backward", *TOPK]),
     *((card, "derivatives", ["portable.jvp", "portable.double_backward"]) for card in ("h100", "rtx4090")),
+    ("h100", "d512", [*["hopper.forward", "portable.backward"] * 2, "hopper.forward", "hopper.decode"]),
+    ("rtx4090", "d512", [*PORTABLE * 2, "portable.forward", "portable.decode"]),
+    *((card, "few-tiles", [kernels[0]]) for card, kernels in (("h100", HOPPER), ("a100", AMPERE), ("b200", PORTABLE))),
     ("rtx4090", "wide", AMPERE + PORTABLE * 2),
 ]
 # ptxas 12.8 miscompiles this one's dK and dV, whose tiles take turns in one buffer with two kinds of swizzling.

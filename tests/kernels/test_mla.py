@@ -92,5 +92,5 @@ def test_what_it_cannot_do_is_an_error():
     with pytest.raises(ValueError, match="rotate its last 64"):
         flash_attn_with_kvcache(q, cache, cache[..., :512], new, new[..., :512], cos, cos, 3)
     if ON_GPU:
-        with pytest.raises(ValueError, match="over a cache 576"):
-            flash_attn_func(q, cache, cache[..., :512])
+        with pytest.raises(ValueError, match="in fp32 or FP8 only over a cache"):
+            flash_attn_func(q.float(), cache.float(), cache.float()[..., :512])

@@ -71,6 +71,12 @@ GROUPS = {
         problem(**LONG | {"dim": 64}, kv_heads=2, topk=64, dtype="float32"),
     ],
     "derivatives": [problem("jvp", **LONG), problem("double_backward", **LONG | {"dim": 64}, softcap=30.0)],
+    "d512": [
+        problem(**LONG | {"dim": 512}, kv_heads=2),
+        problem(**MLA | {"queries": 4096}, varlen=True),
+        problem("forward", **LONG | {"dim": 320, "kv_heads": 2}, page_size=16, varlen=True, window=(300, -1)),
+    ],
+    "few-tiles": [problem("forward", **LONG | {"batch": 1, "queries": 256}, keys=32768, sinks=True)],
     "wide": [
         problem(**LONG | {"dim": 192}, v_dim=128),
         problem(**LONG | {"dim": 256}, dtype="float32"),

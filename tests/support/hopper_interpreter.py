@@ -108,7 +108,7 @@ class Descriptor:
 
 
 class Mma:
-    """A WGMMA's result, which only another WGMMA or a wait may take."""
+    """A WGMMA's result, which only another WGMMA can use until a wait has covered it."""
 
     def __init__(self, result, operands):
         self.result, self.shape, self.operands = result, result.shape, operands
@@ -136,8 +136,7 @@ class Card:
         while len(mmas) > plain(later):
             unchanged = (buffer.read().tobytes() == seen for buffer, seen in mmas.popleft().operands)
             assert all(unchanged), "a WGMMA's operand was overwritten while it ran"
-        assert not any(x is mma for x in deps for mma in mmas), "a wait leaves its own WGMMA running"
-        results = tuple(x.result if isinstance(x, Mma) else x for x in deps)
+        results = tuple(x.result if isinstance(x, Mma) and x not in mmas else x for x in deps)
         return results if len(results) > 1 else results[0]
 
     def _barrier(self, buffer):

@@ -14,7 +14,7 @@ def barrier_faults(ptx):
     places = Counter(offset + 8 * index for offset, count in counts.items() for index in range(count))
     faults = [f"the barrier at {place} is allocated twice" for place, count in places.items() if count > 1]
     arrived, awaited = ({int(offset) for other, offset in uses if other == action} for action in ("arrive", "try_wait"))
-    idle = 1 if re.search(r"\.entry \w*forward", ptx) else 0
+    idle = 1 if re.search(r"\.entry \w*forward(?!\w*_wide\b)", ptx) else 0
     if not arrived <= awaited <= set(counts) or len(counts) - len(arrived) != idle:
         faults.append(
             f"of the barriers at {sorted(counts)}, {sorted(arrived)} are arrived at, {sorted(awaited)} awaited"

@@ -105,3 +105,20 @@ def test_profiles_are_looked_for_where_they_were_stored(monkeypatch, data_home):
     monkeypatch.setenv("HOME", "/home/user")
     monkeypatch.setenv("XDG_DATA_HOME", data_home)
     assert files.user_directory() == Path(data_home or "/home/user/.local/share", "flashtune/profiles")
+
+
+@pytest.mark.parametrize(
+    ("wanted", "family", "is_outdated"),
+    [
+        (problem("forward", dim=512), "hopper", True),
+        (problem("backward", dim=512), "portable", True),
+        (problem("decode", dim=192, v_dim=128), "hopper", True),
+        (problem("forward", dim=512), "portable", False),
+        (problem("backward", dim=512, dtype="float32"), "portable", False),
+        (problem("backward", dim=32), "hopper", False),
+    ],
+    ids=str,
+)
+def test_a_portable_entry_of_format_2_yields_where_its_dims_have_become_fast(wanted, family, is_outdated):
+    assert migration.predates(replace(entry(wanted), source_hash="31553a08c16e"), family) == is_outdated
+    assert not migration.predates(entry(wanted), family)

@@ -3,6 +3,7 @@
 import sys
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import stand_in_peers
@@ -208,3 +209,20 @@ def test_pytorch_is_given_the_same_functions_and_masks(case, monkeypatch):
     assert ran[0].call.problem == inputs.problem
     for name in ("flex", "standard"):
         assert check_peer(present_peers()[name](inputs), inputs, results) is None
+
+
+@pytest.mark.parametrize("peer", ["ffpa", "cudnn-open"])
+def test_the_wide_peers_compute_the_case(peer, monkeypatch, cpu_path):
+    def attend(*operands, is_causal, enable_gqa=True, backend=None):
+        out = torch.nn.functional.scaled_dot_product_attention(*operands, is_causal=is_causal, enable_gqa=enable_gqa)
+        return out if backend else {"o_tensor": out}
+
+    module = SimpleNamespace(ffpa_attn_func=attend, sdpa_fwd_wrapper_dsl_sm90=attend)
+    for name in ("ffpa_attn", "cudnn.sdpa.fwd.api_dsl"):
+        monkeypatch.setitem(sys.modules, name, module)
+    monkeypatch.setattr("flashtune.bench.peers.wide.find_spec", bool)
+    monkeypatch.setenv("FFPA_FORCE_NO_SDPA_FALLBACK", "")
+    inputs = inputs_for("cpu", "forward", queries=9, heads=4, kv_heads=2, dim=512, causal=True, dtype="float32")
+    torch.testing.assert_close(present_peers()[peer](inputs)(), inputs.run())
+    with pytest.raises(UnsupportedError, match="past 256"):
+        present_peers()[peer](inputs_for("cpu", "forward"))

@@ -216,8 +216,8 @@ def test_fp8_and_mla_read_back_the_same(read):
     assert list(read(workload_text("w", [fp8, latent])).problems) == [fp8, latent]
     with pytest.raises(FlashtuneError, match="dtype fp8 has no backward pass"):
         read(CLEAN.replace("bfloat16", "fp8").replace("forward", "backward"))
-    with pytest.raises(FlashtuneError, match="in decode 576 and 512"):
-        read(CLEAN.replace("128", "576\n    v_dim: 512"))
+    with pytest.raises(FlashtuneError, match="or MLA's 576 and 512"):
+        read(CLEAN.replace("128", "576\n    v_dim: 512").replace("bfloat16", "float32"))
 
 
 STEP = "workloads:\n  - heads: 32\n    kv_heads: 8\n    head_dim: 128\n    causal: true\n    step: {}\n"

@@ -8,10 +8,11 @@ from .flex import flex
 from .packages import installed_peers
 from .pytorch import FUSED, UNFUSED
 from .sparse import sparse_peers
+from .wide import wide_peers
 
 
 def present_peers(with_topk: bool = False) -> dict[str, Peer]:
     """Those that run only problems with top-k indices are listed only `with_topk`."""
     flashinfer = FLASHINFER if find_spec("flashinfer") else {}
     sparse = sparse_peers() if with_topk else {}
-    return FUSED | {"flex": flex} | installed_peers() | flashinfer | sparse | UNFUSED
+    return FUSED | {"flex": flex} | installed_peers() | flashinfer | wide_peers() | sparse | UNFUSED

@@ -17,7 +17,7 @@ from .contract import Peer, UnsupportedError, supports
 _CUSTOM = ("dense-mask", "score-mod", "mask-mod")
 
 
-def _heads_first(inputs: Inputs) -> list[Tensor]:
+def heads_first(inputs: Inputs) -> list[Tensor]:
     return [inputs.tensors[name].transpose(1, 2) for name in "qkv"]
 
 
@@ -56,7 +56,7 @@ def _dense_mask(inputs: Inputs) -> Tensor | None:
 
 
 def _sdpa(inputs: Inputs, backends: list[SDPBackend], **more: Any) -> Attend:
-    problem, tensors = inputs.problem, _heads_first(inputs)
+    problem, tensors = inputs.problem, heads_first(inputs)
     attend: Any = torch.nn.functional.scaled_dot_product_attention
 
     def call() -> Tensor:
@@ -111,7 +111,7 @@ def pytorch_default(inputs: Inputs) -> Attend:
         raise UnsupportedError("no call of SDPA means this")
     more = {"attn_mask": inputs.tensors.get("attn_mask"), "is_causal": _is_causal(problem)}
     attend = partial(torch.nn.functional.scaled_dot_product_attention, dropout_p=problem.dropout, **more)  # type: ignore[arg-type]
-    return lambda: attend(*_heads_first(inputs), enable_gqa=problem.group > 1).transpose(1, 2)
+    return lambda: attend(*heads_first(inputs), enable_gqa=problem.group > 1).transpose(1, 2)
 
 
 def standard(inputs: Inputs) -> Attend:
@@ -121,7 +121,7 @@ def standard(inputs: Inputs) -> Attend:
     copies = {"backward": 5, "jvp": 8, "double_backward": 12}.get(problem.pass_, 3)
     if copies * scores_bytes > torch.cuda.mem_get_info()[0]:
         raise UnsupportedError("out of memory")
-    (q, k, v), mask = _heads_first(inputs), _dense_mask(inputs)
+    (q, k, v), mask = heads_first(inputs), _dense_mask(inputs)
 
     def call() -> Tensor:
         rows = (q * problem.head_dim**-0.5).reshape(problem.batch, problem.kv_heads, -1, problem.head_dim)

@@ -19,7 +19,7 @@ from ...common.kv_layout import KVLayout
 from ...common.numerics import INF, round_pairs
 from ...common.scheduler import Schedule, find_tile
 from ...common.scores import ScoreBlock, forward_scores
-from ...common.sequences import Sequence
+from ...common.sequences import Sequence, queries_to_read
 from ...common.softmax import Softmax, Statistics, exp_below, finish_softmax, finite_max, initial_sums
 from ...common.tensors import Rows
 from ...common.variant import ScoreIndex
@@ -83,7 +83,7 @@ def forward_kernel(
     place = sequence, work.head, work.head // batch.group, work.start, blocks
     philox = seed_philox(attention.dropout, batch, sequence, work.head)
     tile = QueryTile(*place, philox, queries, k, v)
-    fetch_queries(queries, q, sequence.q, work.head, work.start, block_count(blocks) > 0)
+    fetch_queries(queries, q, queries_to_read(batch, sequence), work.head, work.start, block_count(blocks) > 0)
     _start_copies(tile, kv, tiling)
     if tiling.q_in_registers:
         wait_for_copies(2 * tiling.stages - 2)

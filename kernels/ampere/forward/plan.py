@@ -12,6 +12,7 @@ from ...common.block_lists import plan_block_lists
 from ...common.finite_keys import plan_finite_keys
 from ...common.fixed_max import first_is_partial, fixed_max_options
 from ...common.gluon_base import common_refusal
+from ...common.key_splits import plan_join, with_key_splits
 from ...common.kv_layout import kv_argument
 from ...common.softmax import statistics_argument
 from ...common.survey import plan_query_tiles
@@ -86,7 +87,8 @@ class Forward(Kernel):
 
     def plan(self, call: Call, config: Config, device: Device) -> Plan:
         problem, plan = call.problem, Plan()
-        call = plan_finite_keys(plan, call, config.block_k)
+        whole = plan_finite_keys(plan, call, config.block_k)
+        call = with_key_splits(plan, whole, device, config.block_q)
         tiling = ForwardTiling(
             **asdict(config),
             dim=covered_dim(problem.head_dim),
@@ -99,4 +101,5 @@ class Forward(Kernel):
         arguments = *tensors, *sweep, tiling.argument()
         options = {"warps": config.warps, "registers": config.registers, "label": call.problem.label}
         plan.add(forward_kernel, schedule.tiles, *arguments, **options)
+        plan_join(plan, whole, call, attention, device)
         return plan

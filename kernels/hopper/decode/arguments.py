@@ -18,6 +18,7 @@ class DecodeTiling(Tiling):
     block_k: int
     stages: int
     width: int
+    v_width: int
     fp8: bool
     swap_ab: bool
     has_v_producer: bool  # the prefetching warp goes on to load V, since one warp is too slow for small pages

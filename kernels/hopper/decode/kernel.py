@@ -34,11 +34,11 @@ from .prefetch import prefetch_split
 
 @gluon.jit
 def decode_kernel(arguments: DecodeArguments, early_batch: Batch, tiling: DecodeTiling) -> None:
-    COLUMNS: gl.constexpr = tiling.width // 2 if tiling.fp8 else tiling.width
+    IN_A_COLUMN: gl.constexpr = 2 if tiling.fp8 else 1
     DTYPE: gl.constexpr = arguments.kv.k.descriptor.dtype
     k_free, v_free = allocate_barriers(((tiling.stages, 4), (tiling.stages, 4)))
-    k = tma_pipeline(arguments.kv.k, tiling.block_k, COLUMNS, k_free)
-    v = tma_pipeline(arguments.kv.v, tiling.block_k, COLUMNS, v_free)
+    k = tma_pipeline(arguments.kv.k, tiling.block_k, tiling.width // IN_A_COLUMN, k_free)
+    v = tma_pipeline(arguments.kv.v, tiling.block_k, tiling.v_width // IN_A_COLUMN, v_free)
     q = gl.allocate_shared_memory(DTYPE, [tiling.rows, tiling.width], gl.NVMMASharedLayout(128, 16))
     p = q
     if tiling.swap_ab:
@@ -113,7 +113,7 @@ def _consume(arguments: DecodeArguments, smem: DecodeSmem, tiling: DecodeTiling)
         segment, split = next_checked_segment(arguments, split)
         if tiling.swap_ab:
             factor = _load_queries(arguments, smem.q, segment, tiling)
-            state = _empty_softmax(segment.sequence, tiling.rows, tiling.block_k, tiling.width)
+            state = _empty_softmax(segment.sequence, tiling.rows, tiling.block_k, tiling.v_width)
             for n in range(segment.first, segment.end):
                 first_key = segment.sequence.key_begin + n * tiling.block_k
                 places = indices(state.row_sum)[0]
@@ -139,8 +139,8 @@ def _empty_softmax(sequence: Sequence, ROWS: gl.constexpr, BLOCK_K: gl.constexpr
 
 
 @gluon.jit
-def _columns(tiling: DecodeTiling, LAYOUT: gl.constexpr) -> gl.tensor:
-    places = gl.arange(0, tiling.width, LAYOUT)
+def _columns(tiling: DecodeTiling, WIDTH: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
+    places = gl.arange(0, WIDTH, LAYOUT)
     return widened_columns(places) if tiling.fp8 else places
 
 
@@ -149,7 +149,11 @@ def _load_queries(arguments: DecodeArguments, buffer: Smem, segment: Segment, ti
     """Put Q into shared memory. Returns what each row of K Qᵀ must be multiplied by, if the cache is FP8."""
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, 4], [2, 16], [4, 1], [1, 0])
     ROWS: gl.constexpr = gl.SliceLayout(0, mma_layout(tiling.rows))
-    q, splits, columns = arguments.q, arguments.splits, _columns(tiling, gl.SliceLayout(0, LAYOUT))[None, :]
+    q, splits, columns = (
+        arguments.q,
+        arguments.splits,
+        _columns(tiling, tiling.width, gl.SliceLayout(0, LAYOUT))[None, :],
+    )
     places = gl.arange(0, tiling.rows, gl.SliceLayout(1, LAYOUT))
     rows, heads = split_kv.own_rows(splits, arguments.attention.batch, places)
     at = address_in(q, segment.queries, rows, heads)[:, None] + columns.to(gl.int64) * q.column
@@ -219,7 +223,7 @@ def _store_results(
     WIDTH: gl.constexpr = padded(arguments.out.dim)
     splits, attention, valid = arguments.splits, arguments.attention, (rows < segment.queries.length)[None, :]
     out = descale(arguments.kv.layout.v_descale, segment.sequence.number, split_kv.own_kv_head(splits), state.out)
-    columns = _columns(tiling, gl.SliceLayout(1, out.type.layout))[:, None]
+    columns = _columns(tiling, tiling.v_width, gl.SliceLayout(1, out.type.layout))[:, None]
     if segment.whole:
         factor = finish_softmax(arguments.statistics, attention, state, segment.queries, rows, heads)
         at = address_in(arguments.out, segment.queries, rows, heads)[None, :] + columns

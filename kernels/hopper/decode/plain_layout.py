@@ -6,16 +6,16 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait
 
 from ...common import split_kv
 from ...common.gluon_base import indices
-from ...common.numerics import INF
 from ...common.scores import ScoreBlock, decode_scores
-from ...common.softmax import Softmax, exp_below, finish_softmax, initial_sums
+from ...common.softmax import Softmax, finish_softmax
 from ...common.split_kv import Segment
 from ...common.tensors import address_in, padded
 from ...common.variant import ScoreIndex
 from ..parts.kv_loader import absent_pages
+from ..parts.online_softmax import empty_rows, fold_scores, rescaled, with_whole_sums
 from ..parts.pipeline import Pipeline
 from ..parts.tiles import start_accumulate, start_mma_nt, wait_accumulate
-from ..parts.wgmma import MMA_ROWS, accumulator, conditional_rescale, mma_layout, scale_rows
+from ..parts.wgmma import MMA_ROWS, accumulator, mma_layout, scale_rows
 from .arguments import DecodeArguments, DecodeSmem, DecodeTiling
 
 
@@ -24,23 +24,16 @@ def attend_plain_layout(
     arguments: DecodeArguments, smem: DecodeSmem, k: Pipeline, segment: Segment, tiling: DecodeTiling
 ) -> Pipeline:
     """Attends to a whole segment, whose Q is in shared memory. Returns `k`, advanced past the segment's blocks."""
-    state, out = empty_rows(segment, tiling.block_k), (accumulator(tiling.width),)
+    state, out = empty_rows(segment.sequence, tiling.block_k), (accumulator(tiling.v_width),)
     for n in range(segment.first, segment.end):
         qk = warpgroup_mma_wait(0, deps=[start_mma_nt((smem.q,), k.wait_for_chunks(tiling.width))])
         k.release()
         state, rescale, p = softmax_step(arguments, segment, state, qk, n, k)
-        out = add_values(out, rescale, p.to(smem.q.dtype), smem.v.in_step_with(k).wait_for_chunks(tiling.width))
+        out = add_values(out, rescale, p.to(smem.q.dtype), smem.v.in_step_with(k).wait_for_chunks(tiling.v_width))
         smem.v.in_step_with(k).release()
         k = k.advance()
     store_columns(arguments, segment, out, finish_rows(arguments, segment, state, tiling.block_k), 0)
     return k
-
-
-@gluon.jit
-def empty_rows(segment: Segment, BLOCK_K: gl.constexpr) -> Softmax:
-    """Returns a softmax state with a dummy output. `row_sum` holds eight partial sums, which need no warp shuffle."""
-    row_max = gl.full([MMA_ROWS], -INF, gl.float32, gl.SliceLayout(1, mma_layout(BLOCK_K)))
-    return Softmax(row_max, initial_sums(segment.sequence, accumulator(8)), row_max)
 
 
 @gluon.jit
@@ -54,7 +47,7 @@ def _own_rows(arguments: DecodeArguments, COLUMNS: gl.constexpr) -> tuple[gl.ten
 def softmax_step(
     arguments: DecodeArguments, segment: Segment, state: Softmax, qk: gl.tensor, n: gl.tensor, k: Pipeline
 ) -> tuple[Softmax, gl.tensor, gl.tensor]:
-    """Folds block `n` into the row maxima and sums. Returns the new state, the output's rescale factors, and P."""
+    """Does `fold_scores` for block `n`."""
     attention, first_key = arguments.attention, segment.sequence.key_begin + n * qk.shape[1]
     rows, heads = _own_rows(arguments, qk.shape[1])
     columns = indices(qk)[1]
@@ -63,17 +56,12 @@ def softmax_step(
     scores = decode_scores(
         attention, arguments.kv.layout, qk, block, absent_pages(arguments.kv.layout, k), SWAP_AB=False
     )
-    row_max = gl.maximum(state.row_max, gl.max(scores, 1))
-    rescale = exp_below(attention.variant, state.row_max, row_max)
-    p = exp_below(attention.variant, scores, row_max[:, None])
-    partial_sums = gl.sum(p.reshape([MMA_ROWS, qk.shape[1] // 8, 8]), 1)
-    row_sum = scale_rows(state.row_sum, rescale) + gl.convert_layout(partial_sums, mma_layout(8), assert_trivial=True)
-    return Softmax(row_max, row_sum, state.out), rescale, p
+    return fold_scores(attention.variant, state, scores)
 
 
 @gluon.jit
 def add_values(out: gl.tuple, rescale: gl.tensor, p: gl.tensor, values: gl.tuple) -> gl.tuple:
-    return wait_accumulate(0, start_accumulate([conditional_rescale(chunk, rescale) for chunk in out], p, values))
+    return wait_accumulate(0, start_accumulate(rescaled(out, rescale), p, values))
 
 
 @gluon.jit
@@ -81,7 +69,7 @@ def finish_rows(arguments: DecodeArguments, segment: Segment, state: Softmax, BL
     """Store the rows' statistics. Returns what their output must be multiplied by."""
     ROWS: gl.constexpr = state.row_max.type.layout
     rows, heads = _own_rows(arguments, BLOCK_K)
-    total = Softmax(state.row_max, gl.convert_layout(gl.sum(state.row_sum, 1), ROWS), state.out)
+    total = with_whole_sums(state)
     factor = gl.full([MMA_ROWS], 1.0, gl.float32, ROWS)
     if segment.whole:
         factor = finish_softmax(arguments.statistics, arguments.attention, total, segment.queries, rows, heads)

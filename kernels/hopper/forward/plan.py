@@ -1,7 +1,6 @@
 """The host side of the Hopper forward kernel: what it takes, its configs and its launch."""
 
 from dataclasses import asdict, replace
-from math import gcd
 
 from flashtune.compiler.ptx import ReplicateConsumer, drop_syncs_before_waits, share_operands
 from flashtune.core.call import Call
@@ -10,22 +9,22 @@ from flashtune.core.kernel import Footprint, Kernel
 from flashtune.core.plan import COUNTER, Plan, Pointer, ceil_div
 from flashtune.core.problem import Problem
 
-from ...common.block_lists import plan_block_lists
 from ...common.finite_keys import plan_finite_keys
 from ...common.fixed_max import first_is_partial, fixed_max_options
 from ...common.gluon_base import common_refusal
-from ...common.scheduler import schedule_argument
+from ...common.key_splits import plan_join, with_key_splits
 from ...common.softmax import statistics_argument
-from ...common.survey import plan_survey, with_listed_tiles
 from ...portable.widening import plan_widening, widening_refusal
-from ..parts.kv_loader import aligned_to_pages, as_16_bits, tma_kv_argument, tma_moves_pages
+from ..parts.kv_loader import as_16_bits, tma_kv_argument, tma_moves_pages
 from ..parts.mask_loader import staged_bytes, tma_mask_argument
 from ..parts.mbarriers import SPARE_BYTES
 from ..parts.tiles import box_width, chunk_count, covered_dim, tile_width
 from ..parts.tma import tma_argument, tma_refusal
 from ..parts.wgmma import MMA_ROWS
+from ..wide import plan as wide
 from .arguments import Config, ForwardTiling
 from .kernel import COMPILED_REGISTERS, forward_kernel
+from .sweep import packed_heads, plan_sweep
 
 # An SM's 64K registers, by the number of warp groups: those of a consumer's thread, and of a producer's.
 REGISTERS = {2: (232, 40), 4: (112, 32)}
@@ -86,12 +85,6 @@ def _fits_a_mask(problem: Problem, config: Config) -> bool:
     return _shared_bytes(problem, config, 1, through_q, 2) <= ROOM
 
 
-def packed_heads(problem: Problem) -> int:
-    """Where sequences may have few queries, several heads fill a tile, and K and V are read once for them."""
-    has_few_queries = problem.page_size > 0 or (problem.queries <= MMA_ROWS.value and not problem.varlen)
-    return gcd(problem.group, 8) if has_few_queries and not (problem.dropout or problem.is_custom) else 1
-
-
 def tiling_of(problem: Problem, config: Config, biased: bool = False, mask_bytes: int = 0) -> ForwardTiling:
     """`mask_bytes` is the size of a mask's element in shared memory, or 0 if the mask does not go there."""
     block_q = config.warp_groups * MMA_ROWS.value // packed_heads(problem)
@@ -117,6 +110,8 @@ class Forward(Kernel):
     family, pass_ = "hopper", "forward"
 
     def refusal(self, call: Call, device: Device) -> str | None:
+        if call.problem.is_wide:
+            return wide.refusal(call)
         return widening_refusal(call) or common_refusal(call.problem) or tma_refusal(call, "q", "k", "v", "out")
 
     def drawback(self, problem: Problem, device: Device) -> str | None:
@@ -124,6 +119,8 @@ class Forward(Kernel):
         return "its tiles of 128 queries would be half empty" if short else None
 
     def configs(self, problem: Problem, device: Device) -> list[Config]:
+        if problem.is_wide:
+            return [wide.CONFIG]
         width, v_width = tile_width(problem.head_dim), tile_width(problem.v_dim)
         found = CONFIGS[256 if v_width > 128 else max(width, v_width)]
         # Four warp groups leave too few registers, and their tiles are taller than a usual block of a mask.
@@ -143,6 +140,8 @@ class Forward(Kernel):
         return list(dict.fromkeys(config for fixed_max in fixed_max_options(problem) for config in by_max[fixed_max]))
 
     def footprint(self, problem: Problem, config: Config) -> Footprint:
+        if problem.is_wide:
+            return wide.footprint(problem)
         tiling = tiling_of(problem, config)
         shared = _shared_bytes(problem, config, tiling.q_stages, tiling.out_through_q)
         share = 0.9 if config.fixed_max else 0.8
@@ -150,6 +149,8 @@ class Forward(Kernel):
         return Footprint(rows, config.block_k, 4 * config.warp_groups, config.stages + 1, shared, share)
 
     def plan(self, call: Call, config: Config, device: Device) -> Plan:
+        if call.problem.is_wide:
+            return wide.plan(call, device)
         problem, plan = call.problem, Plan()
         call = plan_finite_keys(plan, call, config.block_k)
         mask_bytes, biased = staged_bytes(call), problem.mask == "dense" and call.views["mask"].dtype != "bool"
@@ -157,12 +158,8 @@ class Forward(Kernel):
         if problem.fp8_cache:
             call = _in_16_bits(plan, call, device)
         packed, rows = tiling.packed_heads, MMA_ROWS.value
-        head_bytes = 4 * problem.keys * problem.head_dim * packed // problem.group
-        schedule = schedule_argument(call, device, "q", tiling.block_q, problem.heads // packed, head_bytes)
-        schedule = with_listed_tiles(plan, call, schedule)
-        attention = aligned_to_pages(plan_survey(plan, call, device, schedule), call, config.block_k)
-        plan.fills_idle_sms = schedule.listed is not None
-        sweep = plan_block_lists(plan, call, attention, schedule, config.block_k, "by kind")
+        whole, call = call, with_key_splits(plan, call, device, tiling.block_q, packed)
+        attention, schedule = plan_sweep(plan, call, device, tiling.block_q, config.block_k)
         rewrites = drop_syncs_before_waits, ReplicateConsumer(config.warp_groups, *REGISTERS[config.warp_groups])
         box_widths = box_width(tiling.dim), box_width(tiling.v_dim)
         plan.add(
@@ -173,7 +170,8 @@ class Forward(Kernel):
             tma_kv_argument(call, device, config.block_k, box_widths),
             tma_mask_argument(call, rows, config.block_k) if mask_bytes else None,
             statistics_argument(call),
-            *sweep,
+            attention,
+            schedule,
             Pointer(COUNTER),
             tiling.argument(),
             registers=COMPILED_REGISTERS,
@@ -182,4 +180,5 @@ class Forward(Kernel):
             label=problem.label,
             pdl=True,
         )
+        plan_join(plan, whole, call, attention, device)
         return plan

@@ -9,7 +9,7 @@ from ...common.blocks import Blocks, at_least_one, block_count, key_blocks, list
 from ...common.gluon_base import Smem
 from ...common.pdl import start_beside_last_kernel, wait_for_earlier_kernels
 from ...common.scheduler import Schedule
-from ...common.sequences import Sequence, find_sequence, readable_keys
+from ...common.sequences import Sequence, find_sequence, queries_to_read, readable_keys
 from ..parts import scheduler
 from ..parts.kv_loader import load_kv_block
 from ..parts.mask_loader import SUBTILES, load_mask
@@ -74,7 +74,7 @@ def schedule_work(arguments: ForwardArguments, schedule: Schedule, counter: gl.t
         scheduler.publish(works, gl.where(idle_slots == WORK_SLOTS, STOP, work.kind), work)
         works = works.advance()
         if work.kind != IDLE:
-            queries = find_sequence(batch, work.number).q
+            queries = queries_to_read(batch, find_sequence(batch, work.number))
             for group in gl.static_range(tiling.warp_groups):
                 q.load(arguments.q, queries, first_head(work, tiling), first_query(work, group, tiling))
                 q = q.advance()

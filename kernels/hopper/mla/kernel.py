@@ -7,8 +7,6 @@ Shared memory holds Q and two blocks, and no more. So that no slot lies idle, a 
 the 64 that only K has, and V's halves. Q Kᵀ starts on the first to arrive, and each is freed by its last reader.
 """
 
-from typing import NamedTuple
-
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
@@ -17,7 +15,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from flashtune.core.problem import LATENT_DIMS
 
 from ...common import split_kv
-from ...common.gluon_base import Smem, start_copy, sync_warps
+from ...common.gluon_base import start_copy, sync_warps
 from ...common.kv_layout import KVLayout
 from ...common.pdl import wait_for_earlier_kernels
 from ...common.sequences import Batch, readable_keys
@@ -25,12 +23,13 @@ from ...common.split_kv import Segment, SplitKV
 from ...common.tensors import address_in
 from ..decode.arguments import DecodeArguments
 from ..decode.kernel import find_own_split, next_checked_segment
-from ..decode.plain_layout import add_values, empty_rows, finish_rows, softmax_step, store_columns
+from ..decode.plain_layout import add_values, finish_rows, softmax_step, store_columns
 from ..parts.kv_loader import load_kv_block
-from ..parts.mbarriers import Barriers, allocate_barriers
+from ..parts.mbarriers import allocate_barriers
+from ..parts.online_softmax import Exchange, allocate_exchange, empty_rows, load_p, receive_factors, send
 from ..parts.pipeline import Pipeline, tma_pipeline
 from ..parts.tiles import ATOM, matrix
-from ..parts.wgmma import MMA_ROWS, accumulator, mma_layout, start_mma
+from ..parts.wgmma import MMA_ROWS, accumulator, start_mma
 
 DIM, V_DIM = (gl.constexpr(dim) for dim in LATENT_DIMS)
 BLOCK_K, STAGES = gl.constexpr(64), gl.constexpr(2)
@@ -38,17 +37,6 @@ HALF = gl.constexpr(V_DIM.value // 2)
 CHUNK = gl.constexpr(HALF.value // 2)  # ptxas takes no wider WGMMA where threads start with 128 registers
 FIRST_COLUMNS = gl.constexpr((V_DIM.value, 0, HALF.value))  # where the three column ranges begin
 _OPERAND = gl.constexpr(gl.NVMMASharedLayout(128, 16))
-_SCORES = gl.constexpr(mma_layout(BLOCK_K.value))
-_ROWS = gl.constexpr(gl.SliceLayout(1, _SCORES.value))
-
-
-class Exchange(NamedTuple):
-    """It carries P and the rescale factors of each block, and after a segment's last block its final factors."""
-
-    p: Smem
-    factors: Smem
-    ready: Barriers
-    free: Barriers
 
 
 @gluon.jit
@@ -58,9 +46,7 @@ def mla_kernel(arguments: DecodeArguments, tensors: gl.tuple) -> None:
     barriers = allocate_barriers(((STAGES, 4), (STAGES, 4), (STAGES, 4), (1, 4), (1, 8)))
     ranges = [tma_pipeline(tensors[n], BLOCK_K, HALF if n else ATOM, barriers[n]) for n in (0, 1, 2)]
     q = [gl.allocate_shared_memory(DTYPE, [MMA_ROWS, HALF if n else ATOM], _OPERAND) for n in (0, 1, 2)]
-    p = gl.allocate_shared_memory(DTYPE, [MMA_ROWS, BLOCK_K], _OPERAND)
-    factors = gl.allocate_shared_memory(gl.float32, [MMA_ROWS], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-    exchange = Exchange(p, factors, barriers[3], barriers[4])
+    exchange = allocate_exchange(DTYPE, BLOCK_K, barriers[3], barriers[4])
     if arguments.kv.layout.block_table is not None:
         barriers[0].clear_flag()
     fence_async_shared()
@@ -100,7 +86,7 @@ def _score(arguments: DecodeArguments, q: gl.tuple, ranges: gl.tuple, exchange: 
     while split_kv.has_work(batch, split):
         segment, split = next_checked_segment(arguments, split)
         _load_queries(arguments, q, segment)
-        state = empty_rows(segment, BLOCK_K)
+        state = empty_rows(segment.sequence, BLOCK_K)
         for n in range(segment.first, segment.end):
             qk = start_mma(q[0], matrix(k.wait()).permute((1, 0)))
             for index in gl.static_range(1, len(ranges)):
@@ -109,9 +95,9 @@ def _score(arguments: DecodeArguments, q: gl.tuple, ranges: gl.tuple, exchange: 
             qk = warpgroup_mma_wait(0, deps=[qk])
             k.release()
             state, rescale, p = softmax_step(arguments, segment, state, qk, n, k)
-            _send(exchange, sent, rescale, p.to(exchange.p.dtype))
+            send(exchange, sent, rescale, p.to(exchange.p.dtype))
             k, sent = k.advance(), sent + 1
-        _send(exchange, sent, finish_rows(arguments, segment, state, BLOCK_K), None)
+        send(exchange, sent, finish_rows(arguments, segment, state, BLOCK_K), None)
         sent += 1
 
 
@@ -126,26 +112,15 @@ def _add_half(arguments: DecodeArguments, v: Pipeline, exchange: Exchange, FIRST
         for _ in range(segment.first, segment.end):
             half = matrix(v.wait())
             values = half.slice(0, CHUNK, dim=1), half.slice(CHUNK, CHUNK, dim=1)
-            exchange.ready.wait(received & 1)
-            rescale, p = exchange.factors.load(_ROWS), exchange.p.load(_SCORES)
+            rescale, p = receive_factors(exchange, received), load_p(exchange)
             exchange.free.arrive()
             out = add_values(out, rescale, p, values)
             v.release()
             v, received = v.advance(), received + 1
-        exchange.ready.wait(received & 1)
-        factor = exchange.factors.load(_ROWS)
+        factor = receive_factors(exchange, received)
         exchange.free.arrive()
         received += 1
         store_columns(arguments, segment, out, factor, FIRST)
-
-
-@gluon.jit
-def _send(exchange: Exchange, sent: gl.tensor, factors: gl.tensor, p: gl.tensor | None) -> None:
-    exchange.free.wait(sent & 1 ^ 1)
-    exchange.factors.store(factors)
-    if p is not None:
-        exchange.p.store(p)
-    exchange.ready.arrive()
 
 
 @gluon.jit
@@ -158,7 +133,7 @@ def _load_queries(arguments: DecodeArguments, q: gl.tuple, segment: Segment) -> 
     sync_warps()  # all warps must be done with the last segment's Q
     for index in gl.static_range(len(q)):
         columns = FIRST_COLUMNS[index] + gl.arange(0, q[index].shape[1], gl.SliceLayout(0, LAYOUT))[None, :]
-        start_copy(q[index], at + columns, (rows < segment.queries.length)[:, None])
+        start_copy(q[index], at + columns, (rows < segment.queries.length)[:, None] & (columns < arguments.q.dim))
     async_copy.commit_group()
     async_copy.wait_group(0)
     fence_async_shared()

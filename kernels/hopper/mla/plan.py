@@ -17,7 +17,7 @@ from ...common.tensors import rows_arguments
 from ..decode.arguments import DecodeArguments
 from ..parts.kv_loader import TmaKV, block_tma_argument
 from ..parts.mbarriers import SPARE_BYTES
-from ..parts.tma import tma_refusal
+from ..parts.tma import TmaTensor, tma_refusal
 from ..parts.wgmma import MMA_ROWS
 from .kernel import BLOCK_K, DIM, FIRST_COLUMNS, HALF, STAGES, mla_kernel
 
@@ -28,7 +28,7 @@ def refusal(call: Call) -> str | None:
     if not call.has_values_in_keys:
         return "at head dim 576 it needs v_cache to be k_cache[..., :512]"
     if call.problem.fp8_cache:
-        return "it reads no FP8 cache at head dim 576"
+        return "it takes FP8 only at head dims up to 256"
     return common_refusal(call.problem, DIM.value) or tma_refusal(call, "q", "k")
 
 
@@ -44,13 +44,19 @@ def _programs(problem: Problem, device: Device) -> int:
     return even if even >= (1 - _IDLE_SHARE) * device.sms else device.sms
 
 
+def _column_range(call: Call, first: int) -> TmaTensor:
+    """Where K is no wider than V, its own range cannot be empty. So that holds its last columns, which meet zeros."""
+    dim, width = call.problem.head_dim, min(HALF.value, DIM.value - first)
+    view = call.views["k"].columns(min(first, dim - 8), min(first + width, dim))
+    return block_tma_argument(call, view, BLOCK_K.value, width)
+
+
 def plan(call: Call, device: Device) -> Plan:
     found = Plan()
     splits = plan_splits(found, call, MMA_ROWS.value, BLOCK_K.value, _programs(call.problem, device))
     attention, (q, out) = attention_argument(call, found), rows_arguments(call, "q", "out")
     kv = TmaKV(None, None, kv_argument(call, device)._replace(k=None, v=None))  # type: ignore[arg-type]
-    ranges = (call.views["k"].columns(first, min(first + HALF.value, DIM.value)) for first in FIRST_COLUMNS.value)
-    tensors = tuple(block_tma_argument(call, index, BLOCK_K.value, index.shape[-1]) for index in ranges)
+    tensors = tuple(_column_range(call, first) for first in FIRST_COLUMNS.value)
     arguments = DecodeArguments(q, out, kv, statistics_argument(call), attention, splits)
     options = {"registers": 128, "spare_shared": SPARE_BYTES, "rewrites": (share_operands,), "pdl": True}
     found.add(mla_kernel, splits.count * splits.programs_each, arguments, tensors, label=call.problem.label, **options)

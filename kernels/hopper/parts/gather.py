@@ -43,6 +43,7 @@ def gather_block(
     span: Span,
     head: gl.tensor,
     first_key: gl.tensor,
+    column: gl.tensor,
     NARROW: gl.constexpr,
     FLAGS: gl.constexpr,
 ) -> None:
@@ -54,7 +55,7 @@ def gather_block(
     places = ()
     for row_group in gl.static_range(ROW_GROUPS):  # before the wait, so the table's latency is paid once and early
         places += (_places(tensor, layout, span, first_key + row_group * ROWS),)  # type: ignore[assignment]
-    columns = gl.arange(0, ATOM, gl.SliceLayout(0, _BY_LINE))[None, :]
+    columns = gl.arange(0, ATOM, gl.SliceLayout(0, _BY_LINE))[None, :] + column
     first_row = source.base + head.to(gl.int64) * source.head + columns
     pipeline.acquire()
     for row_group in gl.static_range(ROW_GROUPS):

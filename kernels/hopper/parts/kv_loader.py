@@ -84,16 +84,17 @@ def load_kv_block(
     key_begin: gl.tensor | None = None,
     NARROW: gl.constexpr = False,
     FLAGS: gl.constexpr = False,
+    column: gl.tensor = 0,
 ) -> None:
     """Loads a block, with zeros past the span's end, in pages that do not exist, and in a page before `key_begin`.
 
     `NARROW` pages are FP8, and fill only the first half of the slot's columns. With `FLAGS`, a page that does not
-    exist sets the program's flag.
+    exist sets the program's flag. The slot takes the columns from `column` on.
     """
     if layout.block_table is None:
-        pipeline.load(tensor, span, head, first_key)
+        pipeline.load(tensor, span, head, first_key, 0, column)
     elif tensor.rows is not None:
-        gather_block(pipeline, tensor, tensor.rows, layout, span, head, first_key, NARROW, FLAGS)
+        gather_block(pipeline, tensor, tensor.rows, layout, span, head, first_key, column, NARROW, FLAGS)
     else:
         ROWS: gl.constexpr = tensor.descriptor.block_shape[3]
         PAGES: gl.constexpr = pipeline.buffers.shape[4] // ROWS
@@ -117,9 +118,9 @@ def load_kv_block(
             length = gl.where(page < 0, 0, gl.minimum(span.length - (key - row), layout.page_size))
             filled = Span(gl.maximum(page, 0), 0, length)
             for atom in gl.static_range(FILLED):
-                at = coordinates(tensor, filled, head, row, atom * ATOM)
+                at = coordinates(tensor, filled, head, row, column + atom * ATOM)
                 if key_begin is not None:
-                    cut = coordinates_from(tensor, page, row + key_begin - key, head, row, atom * ATOM)
+                    cut = coordinates_from(tensor, page, row + key_begin - key, head, row, column + atom * ATOM)
                     at = [gl.where((key < key_begin) & (page >= 0), cut[axis], at[axis]) for axis in (0, 1, 2, 3, 4)]
                 target = row_groups.index((pipeline.slot() * ATOMS + atom) * PAGES + row_group)
                 tma_load(tensor.descriptor, at, pipeline.full_barrier(), target)

@@ -52,13 +52,21 @@ class Pipeline:
         self.empty.wait(self.phase() ^ 1, self.slot())
 
     @gluon.jit
-    def load(self, tensor: TmaTensor, span: Span, head: gl.tensor, row: gl.tensor, MORE: gl.constexpr = 0) -> None:
+    def load(
+        self,
+        tensor: TmaTensor,
+        span: Span,
+        head: gl.tensor,
+        row: gl.tensor,
+        MORE: gl.constexpr = 0,
+        column: gl.tensor = 0,
+    ) -> None:
         """The producer fills the slot by TMA. The caller loads `MORE` bytes on the same barrier."""
         BOXES: gl.constexpr = self.buffers.shape[0] // self.empty.count
         self.acquire()
         mbarrier.expect(self.full_barrier(), tensor.descriptor.block_type.nbytes * BOXES + MORE)
         for box in gl.static_range(BOXES):
-            at = coordinates(tensor, span, head, row, box * ATOM)
+            at = coordinates(tensor, span, head, row, column + box * ATOM)
             tma_load(tensor.descriptor, at, self.full_barrier(), self.buffers.index(self.slot() * BOXES + box))
 
     @gluon.jit

@@ -51,14 +51,16 @@ class Masked(Kernel):
 
     def refusal(self, call: Call, device: Device) -> str | None:
         problem = call.problem
-        if problem.topk_per_head or problem.k_is_v or problem.is_latent or problem.keys == 0:
+        if problem.topk_per_head or problem.k_is_v or problem.keys == 0:
             return "its mask needs one set of indices for all heads, and a V apart from K"
+        if problem.is_wide:
+            return "it takes head dims up to 256"
         if problem.batch * problem.queries * problem.keys > _MOST_MASK_BYTES:
             return f"its mask would take over {_MOST_MASK_BYTES >> 20} MiB"
         return self._dense.refusal(_dense_call(call, View.dense("scratch", "bool", _mask_shape(problem))), device)
 
     def drawback(self, problem: Problem, device: Device) -> str | None:
-        if problem.queries < _FEWEST_QUERIES or problem.is_latent or not (configs := self.configs(problem, device)):
+        if problem.queries < _FEWEST_QUERIES or not (configs := self.configs(problem, device)):
             return "there are too few queries to repay a mask"
         sparse: Kernel = Backward() if problem.pass_ == "backward" else Forward()
         footprints = self.footprint(problem, configs[0]), sparse.footprint(problem, sparse.configs(problem, device)[0])
@@ -66,7 +68,7 @@ class Masked(Kernel):
         return "it scores every key, and the queries name few" if own > other else None
 
     def configs(self, problem: Problem, device: Device) -> list[Any]:
-        return self._dense.configs(_dense(problem), device) if max(problem.head_dim, problem.v_dim) <= 256 else []
+        return [] if problem.is_wide else self._dense.configs(_dense(problem), device)
 
     def footprint(self, problem: Problem, config: Any) -> Footprint:
         dense, mask_bytes = _dense(problem), problem.batch * problem.queries * problem.keys

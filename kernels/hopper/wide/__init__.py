@@ -1,0 +1,1 @@
+"""The forward pass for head dims past 256."""
