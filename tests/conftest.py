@@ -12,7 +12,7 @@ FAMILIES = ("portable", "hopper", *AMPERE)
 # With no GPU, the families that are written in Gluon run only these tests, unless FLASHTUNE_TEST_GLUON asks for all.
 INTERPRETED = {
     "ampere": "test_ampere.py test_nan_ test_huge_ test_chunked_prefill".split(),
-    "hopper": "test_nan_ test_huge_ test_chunked_prefill test_bad_metadata test_mla.py test_wide.py _tiles.py".split(),
+    "hopper": "test_nan_ test_huge_ test_chunked_prefill bad_metadata test_mla test_wide _tiles.py test_topk".split(),
 }
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:

@@ -76,6 +76,7 @@ class Call:
     appended: int = 0  # keys to add to each of `cache_seqlens`
     splits: int = 0  # the caller's wish for the number of KV splits; 0 leaves it to the config
     key_splits: int = 0  # of a forward pass, whose results then have a batch entry for each split of each sequence
+    each_query: bool = False  # Each query of q is a sequence of the problem, with keys of its own.
     invariant: bool = False  # a sequence's results must have the same bits in any batch
     beside_prefill: bool = False  # a decode pass that leaves longer sequences, and rows of none, to a forward pass
     shares_sms: bool = False  # and that pass runs meanwhile, on the SMs that this one leaves idle

@@ -45,6 +45,7 @@ class Batch(NamedTuple):
     key_alignment: tl.constexpr  # key blocks start on a multiple of this
     depths: Table | None  # the depth of each token of a draft: see drafts.py
     key_splits: tl.tensor | None = None  # for a forward pass: see key_splits.py
+    each_query: tl.tensor | None = None  # set if each is a sequence of its own
     page_states: Vector | None = None  # for a forward pass: see survey.py
     bypass_l1: tl.tensor | None = None  # for reads while an earlier kernel may still write the lengths
 
@@ -87,6 +88,7 @@ def batch_argument(call: Call, plan: Plan) -> Batch:
         key_alignment=Constant(2**30 if problem.has_block_lists else 16 if problem.dropout else 1),
         depths=plan_depths(plan, call),
         key_splits=call.key_splits or None,
+        each_query=1 if call.each_query else None,
     )
 
 
@@ -124,6 +126,8 @@ def find_sequence(batch: Batch, number: tl.tensor) -> Sequence:
     """Reads and clamps the lengths of sequence `number`. That may be a vector, to find many at once."""
     zero, real, faulty = number * 0, number == number, number != number
     q, k = Span(number, zero, zero + batch.queries), Span(number, zero, zero + batch.keys)
+    if batch.each_query is not None:
+        q = Span(number // batch.queries, number % batch.queries, zero + 1)
     if batch.key_splits is not None:
         split, number = number // batch.count, number % batch.count
         k = Span(number, zero, k.length)

@@ -15,5 +15,6 @@ def kernels() -> list[Kernel]:
     from .backward.plan import Backward
     from .decode.plan import Decode
     from .forward.plan import Forward
+    from .mla.topk import TopKForward
 
-    return [Forward(), Backward(), Decode(), Masked(Forward()), Masked(Backward())]
+    return [Forward(), Backward(), Decode(), TopKForward(), Masked(Backward())]

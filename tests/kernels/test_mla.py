@@ -25,6 +25,8 @@ def latent_inputs(device, queries=1, heads=8, lengths=(KEYS, 0, 33), **features)
         {"queries": 4, "heads": 2, "page_size": 24, "draft": True, "causal": False},
         {"queries": 2, "heads": 4, "page_size": 16, "varlen": True},
         {"fp8_cache": True, "heads": 4},
+        {"fp8_cache": True, "queries": 2, "page_size": 32, "dtype": "float16"},
+        {"fp8_cache": True, "page_size": 3, "sinks": True},
         {"dtype": "float32", "heads": 4, "kv_heads": 2, "alibi": True},
         pytest.param({"queries": 4, "heads": 128, "page_size": 64}, marks=pytest.mark.gpu),
         pytest.param({"heads": 128, "lengths": [KEYS] * 64}, marks=pytest.mark.gpu),

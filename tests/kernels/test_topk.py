@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from support import NAN, problem
+from support import NAN, problem, recorded
 
 from flashtune.core.kernel import Choice
 from flashtune.hardware.cards import CARDS
@@ -177,12 +177,27 @@ def test_the_ampere_kernels_are_accurate_under_a_mask_of_the_indices(seed, older
     assert_accurate_under_a_mask("ampere", seed)
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize("seed", range(2))
-def test_the_hopper_kernels_are_accurate_under_a_mask_of_the_indices(seed):
-    if torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("needs a Hopper GPU")
+def test_the_hopper_kernels_are_accurate_under_a_mask_of_the_indices(seed, hopper_device):
     assert_accurate_under_a_mask("hopper", seed)
+
+
+@pytest.mark.parametrize(
+    "features",
+    [
+        {"pass_": "backward", "batch": 2, "queries": 3, "heads": 4, "causal": True, "sinks": True, "topk": 70},
+        {"dim": 512, "batch": 1, "queries": 20, "heads": 66, "causal": True, "topk": 4, "topk_block": 7, "keys": 26},
+        {"batch": 1, "queries": 1, "keys": 700, "heads": 4, "kv_heads": 2, "topk": 600, "dtype": "float16"},
+    ],
+    ids=str,
+)
+def test_the_hopper_mla_kernel_takes_each_querys_keys_as_pages(features, hopper_device):
+    latent = {"pass_": "forward", "keys": 90, "kv_heads": 1, "dim": 576, "v_dim": 512, "k_is_v": True}
+    inputs = make_inputs(problem(**latent | features), WHERE)
+    disorder(inputs, random.Random(0))
+    with recorded() as ran:
+        assert_accurate_with_nan(inputs)
+    assert ran[0].kernel == "hopper.topk_forward"
 
 
 def test_a_deterministic_backward_pass_has_no_atomic_addition(card):

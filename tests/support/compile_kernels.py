@@ -76,6 +76,7 @@ GROUPS = {
         problem(**MLA | {"queries": 4096}, varlen=True),
         problem("forward", **LONG | {"dim": 320, "kv_heads": 2}, page_size=16, varlen=True, window=(300, -1)),
     ],
+    "fp8-latent": [problem("decode", **MLA, page_size=size, fp8_cache=True) for size in (64, 1)],
     "few-tiles": [problem("forward", **LONG | {"batch": 1, "queries": 256}, keys=32768, sinks=True)],
     "wide": [
         problem(**LONG | {"dim": 192}, v_dim=128),

@@ -18,7 +18,7 @@ def assert_family_ran(family, ran, device):
         if kernel_name == "pytorch":
             refusals.add("they take the CPU path")
         elif not kernel_name.startswith(f"{family}.") and kernel_name not in BORROWED[family]:
-            kernel = next((k for k in kernels_for(device, call.problem.pass_) if k.family == family), None)
+            kernel = next((k for k in kernels_for(device, call.problem.operation) if k.family == family), None)
             assert kernel is not None, f"no {family} kernel is loaded for {call.problem}, so {kernel_name} ran"
             refusal = kernel.refusal(call, device) or ("" if kernel.configs(call.problem, device) else "no config")
             assert refusal, f"{kernel.name} accepts {call.problem}, but {kernel_name} ran"

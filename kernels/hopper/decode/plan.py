@@ -93,7 +93,7 @@ class Decode(Kernel):
 
     def plan(self, call: Call, config: Config, device: Device) -> Plan:
         if call.has_values_in_keys:
-            return mla.plan(call, device)
+            return mla.plan(call, device, Plan())
         problem, plan, (rows, width, v_width) = call.problem, Plan(), tile_shape(call.problem)
         splits = plan_splits(plan, call, rows, config.block_k, config.programs_per_sm * device.sms)
         splits = leaving_sms_to_prefill(splits, call, config.programs_per_sm == 1)

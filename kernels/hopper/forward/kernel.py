@@ -28,9 +28,8 @@ from ..parts.tma import TmaTensor, coordinates, tma_buffers, wait_until_stored
 from ..parts.warps import own_warp_group
 from ..parts.wgmma import MMA_ROWS, scale_rows
 from .arguments import ForwardArguments, ForwardSmem, ForwardTiling
-from .fp8_pages import widen_blocks
 from .mainloop import QueryTile, finish_pv, first_step, own_rows, start_pv, step
-from .producer import blocks_to_load, first_head, first_query, produce_kv, produce_v, schedule_work
+from .producer import blocks_to_load, first_head, first_query, produce_kv, produce_v, schedule_work, widen_blocks
 
 # Triton is told these registers for a thread, on average and in a producer. `ReplicateConsumer` sets the real ones.
 COMPILED_REGISTERS, COMPILED_PRODUCER_REGISTERS = 168, gl.constexpr(88)

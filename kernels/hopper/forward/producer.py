@@ -11,6 +11,7 @@ from ...common.pdl import start_beside_last_kernel, wait_for_earlier_kernels
 from ...common.scheduler import Schedule
 from ...common.sequences import Sequence, find_sequence, queries_to_read, readable_keys
 from ..parts import scheduler
+from ..parts.fp8_pages import widen_block
 from ..parts.kv_loader import load_kv_block
 from ..parts.mask_loader import SUBTILES, load_mask
 from ..parts.pipeline import Pipeline
@@ -135,4 +136,18 @@ def produce_v(arguments: ForwardArguments, tiling: ForwardTiling) -> None:
             for n in range(block_count(blocks)):
                 _load_v(arguments, v, sequence, head, nth_block(blocks, n, tiling.block_k), tiling)
                 v = v.advance()
+        works, work = next_work(works)
+
+
+@gluon.jit
+def widen_blocks(arguments: ForwardArguments, landed: Pipeline, wide: Pipeline, tiling: ForwardTiling) -> None:
+    """Over FP8 pages, one warp runs this for K, and one for V."""
+    attention, works = arguments.attention, arguments.smem.work
+    work = read_work(works.wait())
+    while work.kind != STOP:
+        works.release()
+        if work.kind != IDLE:
+            sequence = find_sequence(attention.batch, work.number)
+            for _ in range(block_count(blocks_to_load(attention, sequence, work, tiling))):
+                wide = widen_block(landed, wide)
         works, work = next_work(works)

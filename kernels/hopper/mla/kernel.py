@@ -16,7 +16,7 @@ from flashtune.core.problem import LATENT_DIMS
 
 from ...common import split_kv
 from ...common.gluon_base import start_copy, sync_warps
-from ...common.kv_layout import KVLayout
+from ...common.kv_layout import KVLayout, descale, descale_scores
 from ...common.pdl import wait_for_earlier_kernels
 from ...common.sequences import Batch, readable_keys
 from ...common.split_kv import Segment, SplitKV
@@ -24,10 +24,11 @@ from ...common.tensors import address_in
 from ..decode.arguments import DecodeArguments
 from ..decode.kernel import find_own_split, next_checked_segment
 from ..decode.plain_layout import add_values, finish_rows, softmax_step, store_columns
+from ..parts.fp8_pages import widen_block
 from ..parts.kv_loader import load_kv_block
 from ..parts.mbarriers import allocate_barriers
 from ..parts.online_softmax import Exchange, allocate_exchange, empty_rows, load_p, receive_factors, send
-from ..parts.pipeline import Pipeline, tma_pipeline
+from ..parts.pipeline import Pipeline, open_pipeline, tma_pipeline
 from ..parts.tiles import ATOM, matrix
 from ..parts.wgmma import MMA_ROWS, accumulator, start_mma
 
@@ -40,7 +41,7 @@ _OPERAND = gl.constexpr(gl.NVMMASharedLayout(128, 16))
 
 
 @gluon.jit
-def mla_kernel(arguments: DecodeArguments, tensors: gl.tuple) -> None:
+def mla_kernel(arguments: DecodeArguments, tensors: gl.tuple, FP8: gl.constexpr) -> None:
     """`tensors` has a `TmaTensor` for each column range."""
     DTYPE: gl.constexpr = tensors[0].descriptor.dtype
     barriers = allocate_barriers(((STAGES, 4), (STAGES, 4), (STAGES, 4), (1, 4), (1, 8)))
@@ -49,21 +50,62 @@ def mla_kernel(arguments: DecodeArguments, tensors: gl.tuple) -> None:
     exchange = allocate_exchange(DTYPE, BLOCK_K, barriers[3], barriers[4])
     if arguments.kv.layout.block_table is not None:
         barriers[0].clear_flag()
+    if FP8:
+        landed = [open_pipeline(ranges[n].buffers, barriers[n]) for n in (0, 1, 2)]
     fence_async_shared()
-    gl.warp_specialize(
-        [
-            (_score, (arguments, q, ranges, exchange)),
-            (_add_half, (arguments, ranges[1], exchange, 0)),
-            (_add_half, (arguments, ranges[2], exchange, HALF)),
-            (_produce, (tensors, arguments.kv.layout, arguments.splits, arguments.attention.batch, ranges)),
-        ],
-        [4, 4, 1],
-        [176, 176, 56],
-    )
+    layout, splits, batch = arguments.kv.layout, arguments.splits, arguments.attention.batch
+    if FP8:
+        gl.warp_specialize(
+            [
+                (_score, (arguments, q, ranges, exchange)),
+                (_add_half, (arguments, ranges[1], exchange, 0)),
+                (_add_half, (arguments, ranges[2], exchange, HALF)),
+                (_produce, (tensors, layout, splits, batch, landed, 0, 3, True)),
+                (_widen, (splits, batch, landed[0], ranges[0])),
+                (_widen, (splits, batch, landed[1], ranges[1])),
+                (_widen, (splits, batch, landed[2], ranges[2])),
+            ],
+            [4, 4, 1, 1, 1, 1],
+            [176, 176, 56, 56, 56, 56],
+        )
+    elif tensors[0].rows is not None:  # one warp is too slow to gather all the columns
+        gl.warp_specialize(
+            [
+                (_score, (arguments, q, ranges, exchange)),
+                (_add_half, (arguments, ranges[1], exchange, 0)),
+                (_add_half, (arguments, ranges[2], exchange, HALF)),
+                (_produce, (tensors, layout, splits, batch, ranges, 0, 1, False)),
+                (_produce, (tensors, layout, splits, batch, ranges, 1, 2, False)),
+                (_produce, (tensors, layout, splits, batch, ranges, 2, 3, False)),
+            ],
+            [4, 4, 1, 1, 1],
+            [176, 176, 56, 56, 56],
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (_score, (arguments, q, ranges, exchange)),
+                (_add_half, (arguments, ranges[1], exchange, 0)),
+                (_add_half, (arguments, ranges[2], exchange, HALF)),
+                (_produce, (tensors, layout, splits, batch, ranges, 0, 3, False)),
+            ],
+            [4, 4, 1],
+            [176, 176, 56],
+        )
 
 
 @gluon.jit
-def _produce(tensors: gl.tuple, layout: KVLayout, splits: SplitKV, batch: Batch, ranges: gl.tuple) -> None:
+def _produce(
+    tensors: gl.tuple,
+    layout: KVLayout,
+    splits: SplitKV,
+    batch: Batch,
+    ranges: gl.tuple,
+    FIRST: gl.constexpr,
+    END: gl.constexpr,
+    FP8: gl.constexpr,
+) -> None:
+    """Loads the column ranges from `FIRST` to before `END`."""
     kv_head, k = split_kv.own_kv_head(splits), ranges[0]
     wait_for_earlier_kernels()
     split = find_own_split(splits, batch)
@@ -72,10 +114,20 @@ def _produce(tensors: gl.tuple, layout: KVLayout, splits: SplitKV, batch: Batch,
         keys = readable_keys(segment.sequence)
         for n in range(segment.first, segment.end):
             first_key = segment.sequence.key_begin + n * BLOCK_K
-            for index in gl.static_range(len(ranges)):
+            for index in gl.static_range(FIRST, END):
                 pipeline = ranges[index].in_step_with(k)
-                load_kv_block(pipeline, tensors[index], layout, keys, kv_head, first_key, FLAGS=index == 0)
+                load_kv_block(pipeline, tensors[index], layout, keys, kv_head, first_key, None, FP8, index == 0)
             k = k.advance()
+
+
+@gluon.jit
+def _widen(splits: SplitKV, batch: Batch, landed: Pipeline, wide: Pipeline) -> None:
+    wait_for_earlier_kernels()
+    split = find_own_split(splits, batch)
+    while split_kv.has_work(batch, split):
+        segment, split = split_kv.next_segment(splits, batch, split)
+        for _ in range(segment.first, segment.end):
+            wide = widen_block(landed, wide)
 
 
 @gluon.jit
@@ -94,6 +146,7 @@ def _score(arguments: DecodeArguments, q: gl.tuple, ranges: gl.tuple, exchange: 
                 qk = warpgroup_mma(q[index], keys.permute((1, 0)), qk, is_async=True)
             qk = warpgroup_mma_wait(0, deps=[qk])
             k.release()
+            qk = descale_scores(arguments.kv.layout, segment.sequence.number, split_kv.own_kv_head(splits), qk)
             state, rescale, p = softmax_step(arguments, segment, state, qk, n, k)
             send(exchange, sent, rescale, p.to(exchange.p.dtype))
             k, sent = k.advance(), sent + 1
@@ -120,7 +173,9 @@ def _add_half(arguments: DecodeArguments, v: Pipeline, exchange: Exchange, FIRST
         factor = receive_factors(exchange, received)
         exchange.free.arrive()
         received += 1
-        store_columns(arguments, segment, out, factor, FIRST)
+        number, kv_head = segment.sequence.number, split_kv.own_kv_head(splits)
+        results = [descale(arguments.kv.layout.v_descale, number, kv_head, chunk) for chunk in out]
+        store_columns(arguments, segment, results, factor, FIRST)
 
 
 @gluon.jit

@@ -4,7 +4,7 @@ from flashtune.compiler.ptx import share_operands
 from flashtune.core.call import Call
 from flashtune.core.device import Device
 from flashtune.core.kernel import Footprint
-from flashtune.core.plan import Plan, ceil_div
+from flashtune.core.plan import Constant, Plan, ceil_div
 from flashtune.core.problem import Problem
 
 from ...common.attention import attention_argument
@@ -15,7 +15,7 @@ from ...common.softmax import statistics_argument
 from ...common.split_kv import plan_splits
 from ...common.tensors import rows_arguments
 from ..decode.arguments import DecodeArguments
-from ..parts.kv_loader import TmaKV, block_tma_argument
+from ..parts.kv_loader import TmaKV, as_16_bits, block_tma_argument
 from ..parts.mbarriers import SPARE_BYTES
 from ..parts.tma import TmaTensor, tma_refusal
 from ..parts.wgmma import MMA_ROWS
@@ -27,8 +27,8 @@ _IDLE_SHARE = 0.05  # the share of SMs that may idle, since a split's partial re
 def refusal(call: Call) -> str | None:
     if not call.has_values_in_keys:
         return "at head dim 576 it needs v_cache to be k_cache[..., :512]"
-    if call.problem.fp8_cache:
-        return "it takes FP8 only at head dims up to 256"
+    if call.problem.fp8_queries or (call.problem.fp8_cache and not call.problem.page_size):
+        return "it takes an FP8 latent only in pages, and with 16-bit queries"
     return common_refusal(call.problem, DIM.value) or tma_refusal(call, "q", "k")
 
 
@@ -47,18 +47,27 @@ def _programs(problem: Problem, device: Device) -> int:
 def _column_range(call: Call, first: int) -> TmaTensor:
     """Where K is no wider than V, its own range cannot be empty. So that holds its last columns, which meet zeros."""
     dim, width = call.problem.head_dim, min(HALF.value, DIM.value - first)
-    view = call.views["k"].columns(min(first, dim - 8), min(first + width, dim))
+    view = call.views["k"].columns(min(first, dim - 16), min(first + width, dim))
+    view = as_16_bits(view, call.problem.dtype) if call.problem.fp8_cache else view
     return block_tma_argument(call, view, BLOCK_K.value, width)
 
 
-def plan(call: Call, device: Device) -> Plan:
-    found = Plan()
+def plan(call: Call, device: Device, found: Plan) -> Plan:
+    """Adds its launches to `found`."""
     splits = plan_splits(found, call, MMA_ROWS.value, BLOCK_K.value, _programs(call.problem, device))
     attention, (q, out) = attention_argument(call, found), rows_arguments(call, "q", "out")
     kv = TmaKV(None, None, kv_argument(call, device)._replace(k=None, v=None))  # type: ignore[arg-type]
     tensors = tuple(_column_range(call, first) for first in FIRST_COLUMNS.value)
     arguments = DecodeArguments(q, out, kv, statistics_argument(call), attention, splits)
     options = {"registers": 128, "spare_shared": SPARE_BYTES, "rewrites": (share_operands,), "pdl": True}
-    found.add(mla_kernel, splits.count * splits.programs_each, arguments, tensors, label=call.problem.label, **options)
+    found.add(
+        mla_kernel,
+        splits.count * splits.programs_each,
+        arguments,
+        tensors,
+        Constant(call.problem.fp8_cache),
+        label=call.problem.label,
+        **options,
+    )
     plan_combine(found, call, attention, splits, pdl=True)
     return found

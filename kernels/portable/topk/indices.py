@@ -12,7 +12,9 @@ from flashtune.core.call import Call
 from flashtune.core.plan import Constant, ceil_div
 
 from ...common.sequences import Batch
-from ...common.tensors import Rows, rows_argument
+from ...common.tensors import Rows, address, rows_argument
+
+SLOTS = tl.constexpr(1024)
 
 
 class Indices(NamedTuple):
@@ -46,3 +48,13 @@ def load_units(
     if batch.window_right is not None:
         is_valid &= tl.where(is_valid, units, 0) * indices.block_size <= position_of(batch, query)
     return tl.where(is_valid, units, -1)
+
+
+@triton.jit
+def load_keys(indices: Indices, batch: Batch, sequence: tl.tensor, query: tl.tensor, first: tl.tensor) -> tl.tensor:
+    """Gives `SLOTS` of the keys of a query's units, from the `first` on, and -1 for none. All heads must share them."""
+    slots, row = tl.arange(0, SLOTS) + first, address(indices.rows, sequence, query, query * 0)
+    places, offsets = slots // indices.block_size, slots % indices.block_size
+    units = load_units(indices, batch, row, places, places < indices.topk, query)
+    exists = (units >= 0) & (offsets < batch.keys - units * indices.block_size)
+    return tl.where(exists, units * indices.block_size + offsets, -1)

@@ -17,14 +17,13 @@ from ...common.sequences import Batch, batch_argument
 from ...common.tensors import Rows, address, mask_argument
 from .backward_plan import Backward
 from .forward_plan import Forward
-from .indices import Indices, indices_argument, load_units
+from .indices import SLOTS, Indices, indices_argument, load_keys
 from .lists import cleared
 from .work import gathering_us
 
 _MOST_MASK_BYTES = 2**29
 _FEWEST_QUERIES = 1024  # With fewer, the small kernels around the dense one cost more than it saves.
 _MASK_COST = 1.2  # the dense kernel's time under a mask, over its time without
-_SLOTS = tl.constexpr(1024)
 _COPIED_KEYS = 32
 
 
@@ -89,10 +88,7 @@ class Masked(Kernel):
 @triton.jit
 def mask_kernel(mask: Rows, indices: Indices, batch: Batch) -> None:
     sequence, query = tl.program_id(0) // batch.queries, tl.program_id(0) % batch.queries
-    given, row = address(indices.rows, sequence, query, query * 0), address(mask, sequence, query, query * 0)
-    for first in range(0, indices.topk * indices.block_size, _SLOTS):
-        slots = first + tl.arange(0, _SLOTS)
-        places, offsets = slots // indices.block_size, slots % indices.block_size
-        units = load_units(indices, batch, given, places, places < indices.topk, query)
-        exists = (units >= 0) & (offsets < batch.keys - units * indices.block_size)
-        tl.store(row + units * indices.block_size + offsets, 1, exists)
+    row = address(mask, sequence, query, query * 0)
+    for first in range(0, indices.topk * indices.block_size, SLOTS):
+        keys = load_keys(indices, batch, sequence, query, first)
+        tl.store(row + keys, 1, keys >= 0)

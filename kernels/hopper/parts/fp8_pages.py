@@ -1,40 +1,27 @@
-"""Prefill over FP8 pages. A block lands in the first half of its slot as 16-bit pairs, and a warp widens it there."""
+"""A block of FP8 pages lands in the first half of its slot as 16-bit pairs, and a warp widens it there."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
 
-from ...common.blocks import block_count
 from ...common.gluon_base import sync_warps
-from ...common.sequences import find_sequence
-from ..parts.compat import reinterpret
-from ..parts.pipeline import Pipeline
-from ..parts.scheduler import IDLE, STOP, next_work, read_work
-from ..parts.tiles import ATOM
-from .arguments import ForwardArguments, ForwardTiling
-from .producer import blocks_to_load
+from .compat import reinterpret
+from .pipeline import Pipeline
+from .tiles import ATOM
 
 WORDS = gl.constexpr(ATOM.value // 2)  # 32-bit words in a row of a swizzle atom
 _BY_ROW = gl.constexpr(gl.BlockedLayout([1, 4], [8, 4], [1, 1], [0, 1]))  # free of bank conflicts under the swizzle
 
 
 @gluon.jit
-def widen_blocks(arguments: ForwardArguments, landed: Pipeline, wide: Pipeline, tiling: ForwardTiling) -> None:
-    """One warp runs this for K, and one for V. `landed` and `wide` share all but their full barriers."""
-    attention, works = arguments.attention, arguments.smem.work
-    work = read_work(works.wait())
-    while work.kind != STOP:
-        works.release()
-        if work.kind != IDLE:
-            sequence = find_sequence(attention.batch, work.number)
-            for _ in range(block_count(blocks_to_load(attention, sequence, work, tiling))):
-                landed.in_step_with(wide).wait()
-                _widen_in_place(wide)
-                fence_async_shared()
-                sync_warps()
-                mbarrier.arrive(wide.full_barrier())
-                wide = wide.advance()
-        works, work = next_work(works)
+def widen_block(landed: Pipeline, wide: Pipeline) -> Pipeline:
+    """`landed` and `wide` share all but their full barriers. Returns `wide`, advanced."""
+    landed.in_step_with(wide).wait()
+    _widen_in_place(wide)
+    fence_async_shared()
+    sync_warps()
+    mbarrier.arrive(wide.full_barrier())
+    return wide.advance()
 
 
 @gluon.constexpr_function
