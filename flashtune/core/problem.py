@@ -350,9 +350,8 @@ class Problem:
         if not self.is_latent or self.mask != "none" or self.score_mod or self.mask_mod:
             return False
         has_cache = self.page_size > 0 or not (self.varlen or self.fp8_queries)
-        return (self.pass_ in PASSES and self._is_plain_latent()) or (
-            (self.pass_ == "decode" or self.topk > 0) and has_cache
-        )
+        is_decoded = (self.pass_ == "decode" or self.topk > 0) and has_cache
+        return is_decoded or (self.pass_ in PASSES and self._is_plain_latent())
 
     def _of_numbers(self) -> Violation | None:
         if not 0 <= self.dropout < 1:

@@ -44,10 +44,9 @@ def plan_join(plan: Plan, whole: Call, split: Call, attention: Attention, device
     if split.key_splits:
         problem, pdl = whole.problem, has_pdl(device)
         rows = max(ELEMENTS // (MOST_SPLITS.value * padded_dim(problem.v_dim)), 1)
-        results = (
-            one for call in (whole, split) for one in (rows_argument(call.views["out"]), statistics_argument(call))
-        )
-        arguments = *results, attention._replace(dropout=None), Constant(rows), Constant(pdl)
+        results = rows_argument(whole.views["out"]), statistics_argument(whole)
+        partials = rows_argument(split.views["out"]), statistics_argument(split)
+        arguments = *results, *partials, attention._replace(dropout=None), Constant(rows), Constant(pdl)
         plan.add(join_kernel, problem.batch * ceil_div(problem.queries * problem.heads, rows), *arguments, pdl=pdl)
 
 
@@ -71,10 +70,8 @@ def join_kernel(
     at = address(outs, entries, rows[None, :], heads[None, :])[:, :, None] + columns.to(tl.int64) * outs.column
     wait_for_earlier_kernels(PDL)
 
-    log_sums, results = (
-        tl.load(partial.log_sum + index, present, INF),
-        tl.load(at, present[:, :, None] & (columns < out.dim), 0.0),
-    )
+    log_sums = tl.load(partial.log_sum + index, present, INF)
+    results = tl.load(at, present[:, :, None] & (columns < out.dim), 0.0)
     is_empty = log_sums == INF
     maxima = tl.where(is_empty, -INF, tl.load(partial.row_max + index, present, 0.0))
     row_max = tl.max(maxima, 0)

@@ -77,10 +77,8 @@ def plan_bands(plan: Plan, call: Call, device: Device, attention: Attention, con
     keys = call.views["k"].shape[:2]
     sums = [plan.scratch("float32", *keys, by_keys.heads, dim) for dim in (problem.head_dim, problem.v_dim)]
     q, k, d_out, d_q = rows_arguments(call, "q", "k", "d_out", "d_q")
-    columns, options = (
-        Constant(config.columns),
-        {"warps": config.warps, "stages": config.stages, "label": problem.label},
-    )
+    columns = Constant(config.columns)
+    options = {"warps": config.warps, "stages": config.stages, "label": problem.label}
     left, right = problem.window_size
     seen = max(ceil_div(problem.keys if min(left, right) < 0 else min(problem.keys, left + right + block), block), 1)
     gain = attention.dropout.gain if attention.dropout else 1.0

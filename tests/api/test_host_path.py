@@ -155,7 +155,9 @@ FEATURES = [
     {"pass_": "decode", "fp8_cache": True},
     {"pass_": "decode", "heads": 16, "kv_heads": 1, "dim": 576, "v_dim": 512},
     {"pass_": "forward", "varlen": True, "causal": True, "page_size": 16},
+    {"dim": 512, "heads": 16, "kv_heads": 1, "causal": True},
     {"topk": 2, "topk_block": 32, "causal": True},
+    {"pass_": "forward", "topk": 9, "heads": 32, "kv_heads": 1, "dim": 576, "v_dim": 512, "k_is_v": True},
     {"pass_": "forward", "kv_heads": 1, "topk": 8, "indexer": True, "k_is_v": True},
 ]
 
@@ -164,6 +166,7 @@ FEATURES = [
 @pytest.mark.parametrize("features", FEATURES, ids=lambda features: "-".join(map(str, features)))
 def test_a_replayed_plan_is_the_one_that_planning_gives(monkeypatch, card, features):
     null_gpu.install(monkeypatch, driver := Driver(), card)
+    monkeypatch.setattr("flashtune.kernels.common.key_splits.FEWEST_KEYS", 200)
     draws, kept, planned, prepare = random.Random(0), passes.Policy(), Counter(), passes._prepare
     monkeypatch.setattr(passes, "_prepare", lambda *request: planned.update([request[-1]]) or prepare(*request))
     monkeypatch.setattr(torch.Tensor, "data_ptr", lambda _: 2**20)  # so that what is left of an address is its offset

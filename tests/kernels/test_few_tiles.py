@@ -44,6 +44,7 @@ def joins(monkeypatch):
         {"mask": "keys", "dropout": 0.2, "dim": 80, "dtype": "float16", "heads": 1},
         {"pass_": "forward", "causal": True, "sinks": True, "alibi": True, "softcap": 5.0, "kv_heads": 1},
         {"pass_": "forward", "causal": True, "page_size": 16, "lengths": [300, 20], "kv_heads": 1},
+        {"dtype": "float32", "causal": True, "heads": 1},
         {"pass_": "forward", "dim": 512, "causal": True, "batch": 1, "kv_heads": 1},
     ],
     ids=str,

@@ -39,6 +39,25 @@ def test_a_wide_serving_step(hopper_device, features):
     assert_right(step_inputs(hopper_device, [(1, 150), (40, 120), (9, 250), (0, 9), (9, 9)], dim=512, **features)[1])
 
 
+def test_a_serving_step_over_one_cache_for_k_and_v(hopper_device):
+    inputs = inputs_for(
+        hopper_device,
+        "forward",
+        2,
+        40,
+        150,
+        4,
+        1,
+        512,
+        varlen=True,
+        causal=True,
+        page_size=16,
+        step=((1, 1, 150), (1, 40, 70)),
+    )
+    inputs.tensors["v"] = inputs.tensors["k"]
+    assert_accurate(inputs)
+
+
 @pytest.mark.parametrize(
     "features",
     [

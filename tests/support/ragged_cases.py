@@ -23,17 +23,21 @@ TRAINING = [
     {"varlen": True, "dim": 192, "v_dim": 128, "causal": True},
     {"dim": 72, "keys": 8300},
     {"dim": 160, "deterministic": True},
+    {"varlen": True, "dim": 328, "causal": True},
+    {"dim": 576, "v_dim": 512, "keys": 2100, "causal": True},
     {"dim": 24, "queries": 600, "keys": 49},
     {"mask_mod": "abs(query - key) < 70", "block_size": (64, 32), "score_mod": "t0: float32; score + t0[query % 7]"},
 ]
 DECODING = [{}, {"page_size": 16}, {"varlen": True, "queries": 4, "causal": True, "page_size": 16}]
 DECODING += [{"fp8_cache": True}, {"page_size": 1, "queries": 5, "draft": True}, {"page_size": 16, "queries": 11}]
 DECODING += [{"dim": 576, "v_dim": 512, "kv_heads": 1, "page_size": size} for size in (64, 3)]
+DECODING += [DECODING[-1] | {"fp8_cache": True}, {"dim": 328, "v_dim": 136, "page_size": 16}]
 STEP = {"batch": 4, "step": ((1, 131, 197), (2, 1, 65), (1, 3, 150)), "varlen": True, "causal": True}
 FP8 = {"fp8_cache": True, "fp8_queries": True}
 PREFILL = [STEP | {"page_size": 16}, STEP | {"page_size": 1, "window": (70, -1)}, FP8 | {"varlen": True}]
 PREFILL += [STEP | {"page_size": 16, "window": (70, -1), "dim": 128}, STEP | FP8 | {"page_size": 16}]
 TOPK = [{"topk": 37, "causal": True}, {"topk": 3, "topk_block": 50}, {"topk": 600, "queries": 1, "dim": 40}]
+TOPK += [{"topk": 70, "queries": 3, "dim": 576, "v_dim": 512, "k_is_v": True, "causal": True}]
 INDEXERS = [{}, {"topk_per_head": True, "topk_block": 50}, {"compress_ratio": 4, "causal": True}]
 
 warnings.simplefilter("error", FlashtuneWarning)  # a fast kernel that does not compile must not be passed over

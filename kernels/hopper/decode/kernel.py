@@ -149,11 +149,8 @@ def _load_queries(arguments: DecodeArguments, buffer: Smem, segment: Segment, ti
     """Put Q into shared memory. Returns what each row of K Qᵀ must be multiplied by, if the cache is FP8."""
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, 4], [2, 16], [4, 1], [1, 0])
     ROWS: gl.constexpr = gl.SliceLayout(0, mma_layout(tiling.rows))
-    q, splits, columns = (
-        arguments.q,
-        arguments.splits,
-        _columns(tiling, tiling.width, gl.SliceLayout(0, LAYOUT))[None, :],
-    )
+    q, splits = arguments.q, arguments.splits
+    columns = _columns(tiling, tiling.width, gl.SliceLayout(0, LAYOUT))[None, :]
     places = gl.arange(0, tiling.rows, gl.SliceLayout(1, LAYOUT))
     rows, heads = split_kv.own_rows(splits, arguments.attention.batch, places)
     at = address_in(q, segment.queries, rows, heads)[:, None] + columns.to(gl.int64) * q.column

@@ -77,10 +77,8 @@ class Decode(Kernel):
             stages = min(room // (keys * (width + v_width) * problem.kv_item_bytes), MOST_STAGES)
             operands = keys * max(width, v_width) // 2 * problem.fp8_cache
             scores = keys * 3 // 2 if has_plain_layout(problem) else 2 * keys
-            if (
-                stages >= 2
-                and rows * (v_width + scores) + operands <= (176 if has_plain_layout(problem) else 160) * 128
-            ):
+            held = rows * (v_width + scores) + operands
+            if stages >= 2 and held <= (176 if has_plain_layout(problem) else 160) * 128:
                 found += [Config(keys, n, per_sm) for n in sorted({stages, max(2, (stages + 1) // 2)})]
         return found
 
@@ -102,10 +100,8 @@ class Decode(Kernel):
         paged = problem.page_size > 0
         # These are the registers of a consumer's thread, and those of a producer's.
         registers = (216, 88 if paged and config.programs_per_sm == 1 else 40)  # 40 leaves room for two programs
-        if problem.is_wide or (
-            has_plain_layout(problem) and v_width > 128
-        ):  # ptxas checks a WGMMA's needs against the mean of the two
-            registers = 248, 88
+        if problem.is_wide or (has_plain_layout(problem) and v_width > 128):
+            registers = 248, 88  # ptxas checks a WGMMA's needs against the mean of the two
         # If one more program fitted, those of the next call would start early and crowd onto some of the SMs.
         too_many = device.shared_per_sm // (config.programs_per_sm + 1) // 16 * 16
         sizes, is_read_once = (rows, config.block_k, config.stages, width, v_width), splits.row_tiles == 1

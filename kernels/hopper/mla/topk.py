@@ -38,10 +38,8 @@ def _paged_call(call: Call, plan: Plan, device: Device) -> Call:
     (entries, keys, *rest), (entry_step, key_step, *others) = k.shape, k.strides
     pool = k._replace(shape=((entries - 1) * (entry_step // key_step) + keys, 1, *rest), strides=(key_step, 0, *others))
     views = {name: view for name, view in call.views.items() if name != "indices"} | {"k": pool, "v": pool}
-    views["block_table"], views["cache_seqlens"] = (
-        plan.scratch("int32", problem.batch, problem.keys),
-        plan.scratch("int32", problem.batch),
-    )
+    views["block_table"] = plan.scratch("int32", problem.batch, problem.keys)
+    views["cache_seqlens"] = plan.scratch("int32", problem.batch)
     is_whole = call.invariant or problem.batch >= WHOLE_QUERIES * device.sms
     return replace(call, problem=problem, views=views, splits=int(is_whole), each_query=True)
 
