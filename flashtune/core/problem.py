@@ -146,8 +146,8 @@ class Problem:
 
     @property
     def may_split_keys(self) -> bool:
-        """Whether a forward pass can share a sequence's keys among several programs."""
-        return not (self.varlen or self.has_block_lists or self.window[0] >= 0)
+        """Whether a forward pass can share a sequence's keys among several programs. fp32 would lose digits."""
+        return not (self.varlen or self.has_block_lists or self.window[0] >= 0 or self.dtype == "float32")
 
     @property
     def is_custom(self) -> bool:

@@ -10,6 +10,7 @@ from flashtune.core.plan import Plan
 from flashtune.hardware.cards import CARDS
 from flashtune.kernels.common import key_splits
 from flashtune.kernels.registry import kernels_for
+from flashtune.measure.accuracy import Checker
 from flashtune.measure.inputs import raise_scores
 from flashtune.runtime.describe import call_of
 from flashtune.runtime.request import Options
@@ -44,7 +45,6 @@ def joins(monkeypatch):
         {"mask": "keys", "dropout": 0.2, "dim": 80, "dtype": "float16", "heads": 1},
         {"pass_": "forward", "causal": True, "sinks": True, "alibi": True, "softcap": 5.0, "kv_heads": 1},
         {"pass_": "forward", "causal": True, "page_size": 16, "lengths": [300, 20], "kv_heads": 1},
-        {"dtype": "float32", "causal": True, "heads": 1},
         {"pass_": "forward", "dim": 512, "causal": True, "batch": 1, "kv_heads": 1},
     ],
     ids=str,
@@ -60,6 +60,14 @@ def test_splits_may_differ_hugely_in_their_scores(kernel_device, joins, pass_, s
     raise_scores(inputs, torch.arange(300, device=kernel_device) * slope)
     assert_accurate(inputs)
     assert joins
+
+
+def test_fp32_counts_keys_that_weigh_less_than_a_sums_last_bit_in_each_split(joins):
+    where = "cuda" if torch.cuda.is_available() else "cpu"
+    inputs = inputs_for(where, batch=1, queries=64, keys=4096, heads=2, dtype="float32")
+    raise_scores(inputs, (torch.arange(4096, device=where) == 0) * 23)
+    checker = Checker(inputs)
+    assert checker.refusal({"out": inputs.run().detach()}) is None
 
 
 @pytest.mark.parametrize(
