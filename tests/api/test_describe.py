@@ -41,7 +41,11 @@ def test_a_problem_gives_the_call_that_its_tensors_give(wanted, monkeypatch):
         ({"queries": 1, "keys": 99, "dropout": 0.1}, True, "forward"),
         ({"queries": 32, "keys": 999, "heads": 4, "kv_heads": 1}, True, "decode"),
         ({"queries": 33, "keys": 999, "heads": 4, "kv_heads": 1}, True, "forward"),
-        ({"queries": 300, "keys": 2048}, True, "decode"),
+        ({"queries": 127, "keys": 2048, "heads": 4, "kv_heads": 1}, True, "decode"),
+        ({"queries": 300, "keys": 2048}, True, "forward"),  # it splits its keys, which the next three cannot
+        ({"queries": 300, "keys": 2048, "dtype": "float32"}, True, "decode"),
+        ({"queries": 300, "keys": 2048, "window": (1500, -1)}, True, "decode"),
+        ({"queries": 300, "keys": 2048, "varlen": True}, True, "decode"),
     ],
 )
 def test_what_counts_as_decoding(shape, may_decode, pass_):
