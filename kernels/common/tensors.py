@@ -97,36 +97,41 @@ def address_in(tensor: Rows, span: Span, row: tl.tensor, head: tl.tensor) -> tl.
 
 
 @triton.jit
+def elements(
+    tensor: Rows, starts: tl.tensor, valid: tl.tensor, first: tl.tensor, COUNT: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The addresses of `COUNT` columns of the rows that begin at `starts`, and which of them exist."""
+    columns = first + tl.arange(0, COUNT)[None, :]
+    return starts[:, None] + columns.to(tl.int64) * tensor.column, valid[:, None] & (columns < tensor.dim)
+
+
+@triton.jit
+def load_columns(tensor: Rows, starts: tl.tensor, valid: tl.tensor, first: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
+    at, exists = elements(tensor, starts, valid, first, COUNT)
+    return tl.load(at, exists, 0.0)
+
+
+@triton.jit
+def store_columns(tensor: Rows, starts: tl.tensor, valid: tl.tensor, first: tl.tensor, tile: tl.tensor) -> None:
+    at, exists = elements(tensor, starts, valid, first, tile.shape[1])
+    tl.store(at, round_to(tile, tensor.base.dtype.element_ty), exists)
+
+
+@triton.jit
 def load_tile(tensor: Rows, starts: tl.tensor, valid: tl.tensor | None) -> tl.tensor:
     """The rows that begin at `starts`, with zeros in the padding and in rows that are not `valid`."""
-    columns = tl.arange(0, padded(tensor.dim))[None, :]
-    at = starts[:, None] + columns.to(tl.int64) * tensor.column
     if valid is None:
+        columns = tl.arange(0, padded(tensor.dim))[None, :]
+        at = starts[:, None] + columns.to(tl.int64) * tensor.column
         tile = tl.load(at) if padded(tensor.dim) == tensor.dim else tl.load(at, columns < tensor.dim, 0.0)
     else:
-        tile = tl.load(at, valid[:, None] & (columns < tensor.dim), 0.0)
+        tile = load_columns(tensor, starts, valid, 0, padded(tensor.dim))
     return tile
 
 
 @triton.jit
 def store_tile(tensor: Rows, starts: tl.tensor, tile: tl.tensor, valid: tl.tensor) -> None:
-    columns = tl.arange(0, padded(tensor.dim))[None, :]
-    at = starts[:, None] + columns.to(tl.int64) * tensor.column
-    tl.store(at, round_to(tile, tensor.base.dtype.element_ty), valid[:, None] & (columns < tensor.dim))
-
-
-@triton.jit
-def load_columns(tensor: Rows, starts: tl.tensor, valid: tl.tensor, first: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
-    """Does what `load_tile` does, for some of the columns."""
-    columns = first + tl.arange(0, COUNT)[None, :]
-    return tl.load(starts[:, None] + columns.to(tl.int64) * tensor.column, valid[:, None] & (columns < tensor.dim), 0.0)
-
-
-@triton.jit
-def store_columns(tensor: Rows, starts: tl.tensor, valid: tl.tensor, first: tl.tensor, tile: tl.tensor) -> None:
-    columns = first + tl.arange(0, tile.shape[1])[None, :]
-    at = starts[:, None] + columns.to(tl.int64) * tensor.column
-    tl.store(at, round_to(tile, tensor.base.dtype.element_ty), valid[:, None] & (columns < tensor.dim))
+    store_columns(tensor, starts, valid, 0, tile)
 
 
 @triton.jit

@@ -188,10 +188,8 @@ class Backward(Kernel):
     family, pass_ = "portable", "backward"
 
     def configs(self, problem: Problem, device: Device) -> list[Config | StoredConfig]:
-        stored, held = (
-            stored_scores.configs(problem, device),
-            [] if problem.is_latent else self._holding(problem, device),
-        )
+        stored = stored_scores.configs(problem, device)
+        held = [] if problem.is_latent else self._holding(problem, device)
         return [*stored, *held] if problem.keys > SHORT else [*held, *stored]
 
     def _holding(self, problem: Problem, device: Device) -> list[Config]:

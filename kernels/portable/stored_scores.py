@@ -23,7 +23,7 @@ from ..common.head_splits import HeadSplits, by_tokens, plan_head_sums, wanted_s
 from ..common.numerics import dot, nan_if, round_to
 from ..common.scheduler import Schedule, WorkTile, find_tile, schedule_argument, slot_in_head
 from ..common.sequences import Batch, Sequence, key_exists
-from ..common.tensors import Rows, address_in, load_columns, rows_argument, rows_arguments, store_columns
+from ..common.tensors import Rows, address_in, load_columns, rows_argument, store_columns
 from .budget import fits
 from .gradients import CHUNK, KeyBlock, Operand, QueryBlock, Saved, load_statistics, saved_argument, score_gradients
 
@@ -76,22 +76,22 @@ def plan_bands(plan: Plan, call: Call, device: Device, attention: Attention, con
     p, d_s = (Pointer(plan.scratch(problem.dtype, heads, count * block, by_keys.slots * block), True) for _ in "pd")
     keys = call.views["k"].shape[:2]
     sums = [plan.scratch("float32", *keys, by_keys.heads, dim) for dim in (problem.head_dim, problem.v_dim)]
-    q, k, d_out, d_q = rows_arguments(call, "q", "k", "d_out", "d_q")
-    columns = Constant(config.columns)
+    d_q, d_k, d_v = map(rows_argument, (call.views["d_q"], *sums))
+    saved, columns = saved_argument(call), Constant(config.columns)
     options = {"warps": config.warps, "stages": config.stages, "label": problem.label}
     left, right = problem.window_size
     seen = max(ceil_div(problem.keys if min(left, right) < 0 else min(problem.keys, left + right + block), block), 1)
     gain = attention.dropout.gain if attention.dropout else 1.0
+    dq_programs = heads * count * ceil_div(problem.head_dim, config.columns)
+    dk_programs, dv_programs = (by_keys.tiles * ceil_div(total.shape[3], config.columns) for total in sums)
 
-    for number in range(ceil_div(by_queries.slots, count)):
-        band, chunks = Band(number * count, count, by_queries, by_keys), ceil_div(problem.head_dim, config.columns)
-        plan.add(scores_kernel, heads * count * seen, p, d_s, saved_argument(call), attention, band, seen, **options)
-        plan.add(
-            band_dq_kernel, heads * count * chunks, d_q, d_s, k, call.scale, attention.batch, band, columns, **options
-        )
-        for total, scores, other, factor in ((sums[0], d_s, q, call.scale), (sums[1], p, d_out, gain)):
-            arguments = rows_argument(total), scores, other, factor, attention.batch, band, columns
-            plan.add(band_dk_dv_kernel, by_keys.tiles * ceil_div(total.shape[3], config.columns), *arguments, **options)
+    for first in range(0, by_queries.slots, count):
+        band = Band(first, count, by_queries, by_keys)
+        shared = attention.batch, band, columns
+        plan.add(scores_kernel, heads * count * seen, p, d_s, saved, attention, band, seen, **options)
+        plan.add(band_dq_kernel, dq_programs, d_q, d_s, saved.k, call.scale, *shared, **options)
+        plan.add(band_dk_dv_kernel, dk_programs, d_k, d_s, saved.q, call.scale, *shared, **options)
+        plan.add(band_dk_dv_kernel, dv_programs, d_v, p, saved.d_out, gain, *shared, **options)
     plan_head_sums(plan, call, HeadSplits(splits, *sums), pdl=False)
 
 

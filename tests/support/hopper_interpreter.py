@@ -53,7 +53,7 @@ class Program:
 
     def __init__(self, consumers):
         self.role, self.barriers, self.flag, self._consumers = Role(0, 4), {}, 1, consumers
-        self._turn, self._error = threading.Semaphore(0), None
+        self._turn = threading.Semaphore(0)
 
     def wait_until(self, condition):
         if not condition():

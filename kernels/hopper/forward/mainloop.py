@@ -19,6 +19,7 @@ from ...common.softmax import exp_below, finite_max, initial_sums
 from ...common.variant import ScoreIndex, Variant
 from ..parts import wgmma
 from ..parts.mask_loader import mask_subtile
+from ..parts.online_softmax import rescaled
 from ..parts.pipeline import Pipeline
 from ..parts.tiles import accumulators, chunk_count, start_accumulate, start_mma_nt
 from ..parts.wgmma import MMA_ROWS, accumulator, as_operand, pin
@@ -230,5 +231,5 @@ def step(
     row_sum, out = finish_pv(running, v, tiling)
     if ONLINE or not tiling.fixed_max:
         rescale = exp_below(variant, state.row_max, row_max)
-        out, row_sum = [wgmma.conditional_rescale(chunk, rescale) for chunk in out], wgmma.scale_rows(row_sum, rescale)
+        out, row_sum = rescaled(out, rescale), wgmma.scale_rows(row_sum, rescale)
     return Accumulators(row_max, wgmma.pack(p, v.buffers.dtype), row_sum, out)

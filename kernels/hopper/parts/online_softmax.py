@@ -55,9 +55,8 @@ class Exchange(NamedTuple):
 @gluon.jit
 def allocate_exchange(DTYPE: gl.constexpr, BLOCK_K: gl.constexpr, ready: Barriers, free: Barriers) -> Exchange:
     p = gl.allocate_shared_memory(DTYPE, [MMA_ROWS, BLOCK_K], gl.NVMMASharedLayout(128, 16))
-    return Exchange(
-        p, gl.allocate_shared_memory(gl.float32, [MMA_ROWS], gl.SwizzledSharedLayout(1, 1, 1, [0])), ready, free
-    )
+    factors = gl.allocate_shared_memory(gl.float32, [MMA_ROWS], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    return Exchange(p, factors, ready, free)
 
 
 @gluon.jit

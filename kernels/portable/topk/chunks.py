@@ -11,14 +11,14 @@ from flashtune.core.problem import Problem
 
 from ...common.matmul import MmaMode, matmul, uses_limbs
 from ...common.numerics import round_to
-from ...common.tensors import Rows, padded
+from ...common.tensors import Rows, elements, load_columns, padded, store_columns
 
 
 def chunk_width(problem: Problem) -> int:
     widest = max(problem.head_dim, problem.v_dim)
     if problem.dtype == "float32":  # one chain of 512 FMAs would round too much
         return padded_dim(widest) if uses_limbs(problem) else 64
-    if widest > 256 and problem.pass_ == "backward":  # a chunk of dK must fit the registers that dQ leaves
+    if problem.is_wide and problem.pass_ == "backward":  # a chunk of dK must fit the registers that dQ leaves
         return 128
     return max(128, 1 << (widest.bit_length() - 1))
 
@@ -45,28 +45,17 @@ def _width_of(dim: int, width: int, number: int) -> int:
 
 
 @triton.jit
-def _elements(
-    tensor: Rows, starts: tl.tensor, valid: tl.tensor, WIDTH: tl.constexpr, NUMBER: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """The addresses of one chunk, and which of them exist."""
-    columns = NUMBER * WIDTH + tl.arange(0, _width_of(tensor.dim, WIDTH, NUMBER))[None, :]
-    return starts[:, None] + columns.to(tl.int64) * tensor.column, valid[:, None] & (columns < tensor.dim)
-
-
-@triton.jit
 def load_chunks(tensor: Rows, starts: tl.tensor, valid: tl.tensor, WIDTH: tl.constexpr) -> tl.tuple:
     chunks: tl.tuple = ()
     for n in tl.static_range(chunk_count(tensor.dim, WIDTH)):
-        at, exists = _elements(tensor, starts, valid, WIDTH, n)
-        chunks += (tl.load(at, exists, 0.0),)
+        chunks += (load_columns(tensor, starts, valid, n * WIDTH, _width_of(tensor.dim, WIDTH, n)),)
     return chunks
 
 
 @triton.jit
 def store_chunks(tensor: Rows, starts: tl.tensor, valid: tl.tensor, chunks: tl.tuple, WIDTH: tl.constexpr) -> None:
     for n in tl.static_range(len(chunks)):
-        at, exists = _elements(tensor, starts, valid, WIDTH, n)
-        tl.store(at, round_to(chunks[n], tensor.base.dtype.element_ty), exists)
+        store_columns(tensor, starts, valid, n * WIDTH, chunks[n])
 
 
 @triton.jit
@@ -74,7 +63,7 @@ def add_chunk(
     sums: Rows, starts: tl.tensor, valid: tl.tensor, chunk: tl.tensor, WIDTH: tl.constexpr, NUMBER: tl.constexpr
 ) -> None:
     """Adds one chunk to fp32 sums that other programs add to as well."""
-    at, exists = _elements(sums, starts, valid, WIDTH, NUMBER)
+    at, exists = elements(sums, starts, valid, NUMBER * WIDTH, _width_of(sums.dim, WIDTH, NUMBER))
     tl.atomic_add(at, chunk, exists, sem="relaxed")
 
 
