@@ -20,16 +20,18 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from multiprocessing.connection import Connection
 from typing import Any
+from unittest.mock import Mock
 
 import torch
 from report import Row, report
 from unchanged_programs import DEVICE, PROGRAMS, TWINS, build
 
 import flashtune
-from flashtune.compiler.driver import open_gpu
+from flashtune.runtime import ahead
 
 THEIRS, NO_CUDNN, OURS = SIDES = "PyTorch", "without cuDNN", "flashtune"
 WARM_TURNS, MOST_ROUNDS = 3, 13
+FAR_BEHIND = 3  # A side that takes so many times as long as the fastest has only three rounds.
 MOST_STEPS, MOST_NEW_LENGTHS = 60, 4  # in a round. A program has only so many lengths.
 CAPTION = (
     "Milliseconds for a step. Where lengths change, no batch's length has been seen before, and PyTorch is also timed "
@@ -44,6 +46,7 @@ class Runner:
         # As under `flashtune run`, the switch comes before the libraries. Holding its function keeps that in place.
         flashtune.enable()
         self._sdpa, self._name, self._sides = torch.nn.functional.scaled_dot_product_attention, name, sides
+        self._misses = ahead.start = Mock(wraps=ahead.start)  # It is called for each plan that the cache lacks.
 
     def _use(self, side: str) -> None:
         flashtune.enable() if side == OURS else flashtune.disable()
@@ -65,7 +68,7 @@ class Runner:
             self._use(side)
             seconds, values = self._seconds([0]), self._result.flatten()
             found[side] = seconds, values[:: len(values) // 50_000 | 1].tolist()
-            self._first_binaries = self._binaries()
+            self._misses.reset_mock()
             self.time(side, range(1, WARM_TURNS))
         torch.cuda.empty_cache()  # The other workers need the room.
         return found
@@ -83,11 +86,7 @@ class Runner:
         before = sum(flashtune.stats()["passed_on"].values())
         self._seconds([0])
         passed_on = sum(flashtune.stats()["passed_on"].values()) - before
-        return {"compiles after the first step": self._binaries() - self._first_binaries, "calls passed on": passed_on}
-
-    def _binaries(self) -> int:
-        """Those that flashtune has loaded, which with an empty cache it has had to compile."""
-        return len(open_gpu(torch.cuda.current_device()).primary.loaded) if DEVICE == "cuda" else 0
+        return {"compiles after the first step": self._misses.call_count, "calls passed on": passed_on}
 
 
 def serve(pipe: Connection, name: str, sides: list[str]) -> None:
@@ -126,12 +125,15 @@ class Worker:
 
 def race(name: str, workers: dict[str, Worker], seconds: float) -> dict[str, float]:
     """By side, the median of its rounds. The first round is of one step, and sets the others' length."""
-    times, first, count, began = defaultdict(list), WARM_TURNS, 1, time.monotonic()
+    times, sides, first, count, began = defaultdict(list), [*workers], WARM_TURNS, 1, time.monotonic()
     most = MOST_NEW_LENGTHS if PROGRAMS[name].lengths_change else MOST_STEPS
     for number in range(MOST_ROUNDS):
-        for side in [*workers][:: -1 if number % 2 else 1]:
+        for side in sides[:: -1 if number % 2 else 1]:
             times[side].append(workers[side].ask("time", side, range(first, first + count)))
-        round_ms = sum(found[-1] for found in times.values())
+        if number == 2:
+            fastest, began = min(map(min, times.values())), time.monotonic()
+            sides = [side for side in sides if side == OURS or min(times[side]) < FAR_BEHIND * fastest]
+        round_ms = sum(times[side][-1] for side in sides)
         first, count = first + count, max(1, min(most, int(1e3 * seconds / MOST_ROUNDS / round_ms)))
         if number > 1 and time.monotonic() - began > seconds:
             break

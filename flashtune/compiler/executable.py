@@ -103,6 +103,8 @@ def make_executable(
     plan: Plan, device: Device, where: torch.device, binaries: list[Binary] | None = None
 ) -> Callable[[dict[str, torch.Tensor]], None]:
     """For one layout. The result takes the plan's buffers by name."""
+    if not plan.launches:
+        return lambda tensors: None
     views = (getattr(leaf, "view", COUNTER) for launch in plan.launches for _, leaf in leaves(launch.arguments))
     buffers = sorted({view.buffer for view in views} - {COUNTER.buffer})
     executable = Executable(plan, binaries or compile_plan(plan, device), buffers, where)

@@ -52,14 +52,15 @@ class Arguments:
 Client = Callable[[Arguments, Route], Route]
 _clients: tuple[Client, ...] = ()
 _hook = ExitStack()
-# By `glance`, the reasons to pass a call on that need no second look. They count only while the switch is alone.
-passed_on: dict[Any, str] = {}
+_passed_on: tuple[tuple[Callable[[Any], bool], str], ...] = ()  # checks of the query, each with its reason
+_MOST_PASSED_ON = 4  # Every other call pays for each of them.
 
 
-def glance(query: Tensor) -> Any:
-    """A call in forward mode, or on a tensor that `torch.func` has wrapped, always needs a second look."""
-    modes = _C._is_any_autocast_enabled(), forward_ad._current_level, _C._are_functorch_transforms_active()
-    return query.dtype, query.get_device(), query.size(-1), modes
+def pass_on_all_like(query: Tensor, reason: str) -> None:
+    """While there is one client, calls with such a query go to PyTorch at a glance, whatever their lengths."""
+    global _passed_on
+    if len(_clients) == 1:
+        _passed_on = (routes.of_any_length(query), reason), *_passed_on[: _MOST_PASSED_ON - 1]
 
 
 def _split(
@@ -86,13 +87,13 @@ def arguments_of(*args: Any, **kwargs: Any) -> Arguments:
 def _hooked(pytorch: Callable[..., Tensor]) -> Callable[..., Tensor]:
     @routes.hidden_from_dynamo
     def attention(*args: Any, **kwargs: Any) -> Tensor:
-        try:
-            if passed_on and args and type(args[0]) is Tensor and (reason := passed_on.get(glance(args[0]))):
+        for fits, reason in _passed_on:
+            if args and fits(args[0]) and forward_ad._current_level < 0:
                 counts[reason] += 1
-                tensors = None
-            else:
-                tensors, settings = _split(*args, **kwargs)
-        except (IndexError, RuntimeError, TypeError):  # PyTorch says what is wrong
+                return pytorch(*args, **kwargs)
+        try:
+            tensors, settings = _split(*args, **kwargs)
+        except TypeError:  # PyTorch says what is wrong
             tensors = None
         # PyTorch's function hands a subclass or a mode this one, which they may then call again.
         if tensors is None or not _clients or _C._has_torch_function(tensors):
@@ -146,16 +147,11 @@ def join(client: Client, undo: ExitStack, innermost: bool = False) -> None:
 
 
 def _set_clients(clients: tuple[Client, ...]) -> None:
-    global _clients
-    _clients = clients
-    passed_on.clear()
+    global _clients, _passed_on
+    _clients, _passed_on = clients, ()
     routes.known.clear()  # They hold both functions, and must not count as holders.
     if not clients:
         _hook.close()
-
-
-def has_one_client() -> bool:
-    return len(_clients) == 1
 
 
 def _install() -> None:

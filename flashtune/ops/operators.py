@@ -115,6 +115,8 @@ class Operator:
     @routes.hidden_from_dynamo
     def _shortcut(self, *arguments: Any, **named: Any) -> Any:
         """A compiled graph calls the operator at every step. When nothing else must see it, it skips the dispatcher."""
+        if named and [*named] == self.parameters[len(arguments) : len(arguments) + len(named)]:
+            arguments, named = (*arguments, *named.values()), {}  # Inductor names those that have a default
         pickers = None if named or torch._C._is_torch_function_mode_enabled() else _pickers(*map(type, arguments))
         if pickers is None:
             return self._dispatch(*arguments, **named)

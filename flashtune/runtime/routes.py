@@ -132,6 +132,12 @@ def remember(key: Hashable, tensors: Sequence[Tensor], route: Kept) -> Kept:
     return route
 
 
+def of_any_length(tensor: Tensor) -> Callable[[Any], bool]:
+    """A guard that leaves out the strides, and all sizes but the last."""
+    free = [None] * tensor.ndim
+    return _guard(tensor, dynamic_dims_sizes=[[*free[1:], tensor.size(-1)]], dynamic_dims_strides=[free]).check
+
+
 def _each_fits(tensors: Sequence[Tensor]) -> Callable[..., bool]:
     guards = [_guard(tensor) for tensor in tensors]
     return lambda *given: all(map(type(guards[0]).check, guards, given))

@@ -93,6 +93,8 @@ def _hook(see: Callable[..., Any], operator: Any, undo: ExitStack) -> None:
         result = operator.redispatch(keys.remove(KEY), *args, **kwargs)
         if (torch.is_grad_enabled() or torch._C._current_graph_task_id() < 0) and _is_dense(result):
             see(result, *args, **kwargs)
+        elif operator is aten.mm.default:  # A linear layer with a bias has none in its forward pass, but two here.
+            _single.count_down()
         return result
 
     register(operator, kernel, KEY.name, undo, with_keyset=True)

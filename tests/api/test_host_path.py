@@ -66,7 +66,7 @@ def sdpa(*args, **kwargs):
 
 
 def compiled(grad):
-    attend = torch.compile(lambda *qkv: flashtune.scaled_dot_product_attention(*qkv), backend="aot_eager")
+    attend = torch.compile(lambda *qkv: flashtune.scaled_dot_product_attention(*qkv))
     return step(attend, *draw(grad=grad))
 
 

@@ -16,18 +16,17 @@ class Saboteur(Benchmarker):
     lazy: object
 
     def trial(self, problem, choice, baseline):
-        honest = executable.PackedLaunch
+        honest = executable.ParameterBlock
 
-        class Tampered(honest):
-            def __init__(inner, launch, *rest):
-                super().__init__(launch._replace(programs=launch.programs - (choice == self.lazy)), *rest)
+        def tampered(launches, binaries):
+            block = honest([one._replace(programs=one.programs - (choice == self.lazy)) for one in launches], binaries)
+            if choice == self.wild:
+                block.views = [view._replace(offset=1 << 45) if view.buffer == "k" else view for view in block.views]
+            return block
 
-            def __call__(inner, addresses, *rest):
-                super().__call__(addresses | ({"k": 1 << 45} if choice == self.wild else {}), *rest)
-
-        executable.PackedLaunch = Tampered
+        executable.ParameterBlock = tampered
         try:
             return super().trial(problem, choice, baseline)
         finally:
-            executable.PackedLaunch = honest
+            executable.ParameterBlock = honest
             torch.cuda.synchronize()

@@ -216,7 +216,7 @@ early = attend(draw(4))
 for _ in range(70):
     attend(x := draw(5)).sum().backward()
     ((x @ x.mT).sum(1) @ x[0, 0]).softmax(-1).sum().backward()
-    x[0] @ x[0].mT, x[0, 0] @ x[0, 0].T
+    x[0] @ x[0].mT, torch.addmm(x[0, 0, 0, :5], x[0, 0], x[0, 0].T).sum().backward()
 early.sum().backward()
 assert not any(map(is_hooked, ["_scaled_dot_product_flash_attention", "bmm", "baddbmm", "mm"]))
 
@@ -227,9 +227,9 @@ net.take_down()
 scripted = torch.jit.script(attend)
 scripted(draw(8)).sum().backward()
 net.take_down()
-layer = torch.nn.TransformerEncoderLayer(32, 2, 8, batch_first=True, device=DEVICE, dtype=torch.bfloat16).eval()
+layer = torch.nn.TransformerEncoderLayer(64, 2, 8, batch_first=True, device=DEVICE, dtype=torch.bfloat16).eval()
 with torch.no_grad():
-    layer(draw(9).view(1, 9, 32))
+    layer(draw(18).view(1, 9, 64))
 assert is_hooked("_scaled_dot_product_flash_attention")  # So the layer took its fast path.
 for _ in range(40):
     x = draw(10)
@@ -242,13 +242,15 @@ def test_counts_stay_exact_once_the_dispatchers_hooks_have_come_down(tmp_path):
     done = trace("--json", "--", sys.executable, "long.py", cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     calls = {shape["case"]: shape["calls"] for shape in json.loads(done.stdout)["shapes"]}
-    # Written-out attention that begins late is missed once. Only on a GPU does the fast path call SDPA.
+    assert (
+        calls.pop("forward bf16 1x9x2x32", 0) == torch.cuda.is_available()
+    )  # Only there does the fast path call SDPA.
+    # Written-out attention that begins late is missed once.
     counts = {3: (2, 1), 4: (1, 1), 5: (70, 70), 6: (1, 1), 7: (1, 1), 8: (1, 1), 10: (39, 39)}
-    counts[9] = int(torch.cuda.is_available()), 0
     passes = (
         (pass_, n, both[place]) for n, both in counts.items() for place, pass_ in enumerate(("forward", "backward"))
     )
-    assert calls == {f"{pass_} bf16 1x{length}x2x16": count for pass_, length, count in passes if count}
+    assert calls == {f"{pass_} bf16 1x{length}x2x16": count for pass_, length, count in passes}
 
 
 def test_advice_at_a_librarys_model_names_the_librarys_setting(tmp_path):
@@ -285,7 +287,7 @@ def test_written_workloads_read_back_the_same(tmp_path, name):
 
 MODEL = """
 import torch
-layer = torch.nn.TransformerEncoderLayer(32, 2, 8, 0.0, batch_first=True)
+layer = torch.nn.TransformerEncoderLayer(64, 2, 8, 0.0, batch_first=True)
 optimizers = [torch.optim.SGD([weight], 0.1) for weight in layer.linear1.parameters()]
 mask = torch.ones(8, 8).tril().log()
 for _ in range(3):

@@ -88,8 +88,8 @@ def _route(on_passing: Callable[[], None], arguments: hook.Arguments, theirs: Ro
     given, taken = arguments.tensors, judge(arguments)
     if isinstance(taken, str):
         on_passing()
-        if hook.has_one_client() and arguments.is_plain and verdict.is_hopeless(given[0]):
-            hook.passed_on[hook.glance(given[0])] = taken
+        if arguments.is_plain and verdict.is_hopeless(given[0]):
+            hook.pass_on_all_like(given[0], taken)
         return partial(_passed_on, taken, theirs)
     tensors, options, is_regular, backend = taken
     route: Route = partial(_attend, arguments.settings, options, backend)
