@@ -76,8 +76,7 @@ class Runner:
     def time(self, side: str, turns: range) -> float:
         """Milliseconds for a step. The sides take different twins, so none finds a plan that another has paid for."""
         self._use(side)
-        if not PROGRAMS[self._name].lengths_change:
-            self._step(0)  # It fills the allocator, and what the switch forgot when it was turned off.
+        self._step(0)  # It fills the allocator, and what the switch forgot when it was turned off.
         twin = (turns.start + SIDES.index(side)) % TWINS
         return 1e3 * self._seconds([TWINS * turn + twin for turn in turns]) / len(turns)
 

@@ -95,6 +95,12 @@ def matches(problem: Problem, device: Device) -> Iterator[Match]:
                 yield group[number]._replace(exact=group[number].entry.problem == problem)
 
 
+def pytorch_has_won(problem: Problem, device: Device) -> bool:
+    """On any stored problem that `matches` may give for this one, whatever its lengths."""
+    group, _ = _index(device, user_directory()).get((_kind(problem), True), ([], None))
+    return any(0 < match.entry.pytorch_us < match.entry.time_us for match in group)
+
+
 def forget() -> None:
     """Read the profiles again at the next lookup."""
     profiles_for.cache_clear()

@@ -145,8 +145,12 @@ def problem_refusal(problem: Problem, device: Device | None) -> str:
 
 
 def _speed_refusal(calls: list[Call], device: Device, against_pytorch: bool) -> str:
-    saved, loss = 0.0, ""
-    for call in map(_at_a_usual_cache_length, calls):
+    from ...store.lookup import pytorch_has_won  # it loads pydantic
+
+    calls, saved, loss = [*map(_at_a_usual_cache_length, calls)], 0.0, ""
+    if not any(_fast_refusal(call, device) or pytorch_has_won(call.problem, device) for call in calls):
+        return ""  # with no lookup, each of whose branches would have to be recorded for new lengths
+    for call in calls:
         speedup, source = _measured_speedup(call, device) if against_pytorch else (0.0, "")
         if speedup:
             saved += (speedup - 1) * (2.5 if call.problem.pass_ == "backward" else 1)  # by its share of the FLOPs
