@@ -9,15 +9,17 @@ from flashtune.core.plan import Constant, Plan, ceil_div, padded_dim
 from .attention import Attention
 from .faults import OFFSETS, check_order
 from .numerics import INF, nan_if
+from .partials import add_partials, join_shared, no_partials
 from .pdl import launch_dependents, wait_for_earlier_kernels
-from .sequences import Batch, Sequence, boundary, find_sequence, lse_index
-from .softmax import Softmax, Statistics, exp_below, finish_softmax, statistics_argument
-from .split_kv import SEQUENCES, SplitKV, blocks_before, blocks_of, find_split, fixed_split_size, partial_index
-from .tensors import Rows, Span, padded, rows_argument, store_rows, zero_tile
+from .sequences import Batch, Sequence, boundary, find_sequence, lse_index, own_begin
+from .softmax import Statistics, finish_softmax, statistics_argument
+from .split_kv import SEQUENCES, SplitKV, blocks_before, blocks_of, find_split, fixed_split_size, shared_blocks
+from .tensors import Rows, Span, rows_argument, store_rows, zero_tile
 
 ELEMENTS = 8192  # elements of partial results that a program loads in one step
 REGISTERS = 208  # for each thread. With no more, a program fits on an SM beside one of the Hopper decode kernel.
 MANY_ROWS, ROWS_TOGETHER = 512, 8
+JOINED_HEADS, MOST_JOINERS = 16, 256  # of sequences that share a prefix: heads in a step, and the most programs
 FILLED_ROWS, MOST_FILLERS = tl.constexpr(8), 128  # rows that a filler writes in a step, and the most fillers
 
 
@@ -28,33 +30,31 @@ def plan_combine(plan: Plan, call: Call, attention: Attention, splits: SplitKV, 
     A packed batch gets further programs, the *fillers*, for the rows that the decode kernel does not write.
     """
     problem, width = call.problem, padded_dim(call.problem.v_dim)
-    slots = 0 if splits.unsplit else problem.batch if splits.fixed_splits else min(problem.batch, splits.count - 1)
-    rows = problem.queries * problem.heads
-    has_many_rows = splits.fixed_splits or call.beside_prefill or slots * rows > MANY_ROWS
+    places = 0 if splits.unsplit else problem.batch if splits.fixed_splits else min(problem.batch, splits.count - 1)
+    rows, is_searched = problem.queries * problem.heads, splits.sharing and splits.sharing.searched
+    has_many_rows = splits.fixed_splits or call.beside_prefill or places * rows > MANY_ROWS
     block = ROWS_TOGETHER if has_many_rows else 1
-    tiling = map(Constant, (block, min(32, ELEMENTS // (block * width)), pdl))
-    combiners, all_rows = slots * ceil_div(rows, block), attention.batch.queries * problem.heads
+    heads = JOINED_HEADS if width <= 256 else JOINED_HEADS // 2
+    tiling = map(Constant, (block, min(32, ELEMENTS // (block * width)), heads, ELEMENTS // (heads * width), pdl))
+    joiners = min(problem.batch * ceil_div(problem.heads, heads), MOST_JOINERS) if is_searched else 0
+    combiners, all_rows = places * ceil_div(rows, block), attention.batch.queries * problem.heads
     fillers = min(ceil_div(all_rows, FILLED_ROWS.value), MOST_FILLERS) if problem.varlen else 0
-    results, roles = (
-        (rows_argument(call.views["out"]), statistics_argument(call)),
-        (fillers, int(call.beside_prefill)),
-    )
-    plan.add(
-        combine_kernel, combiners + fillers, *results, attention, splits, *roles, *tiling, registers=REGISTERS, pdl=pdl
-    )
+    results = rows_argument(call.views["out"]), statistics_argument(call)
+    arguments = *results, attention, splits, fillers, combiners, int(call.beside_prefill), *tiling
+    plan.add(combine_kernel, max(combiners, joiners) + fillers, *arguments, registers=REGISTERS, pdl=pdl)
 
 
 @triton.jit
-def _splits_of(splits: SplitKV, batch: Batch, slot: tl.tensor) -> tuple[Sequence, tl.tensor, tl.tensor]:
-    """Returns a slot's sequence, and its first and last split. They are equal if this slot has nothing to combine."""
-    border = find_split(splits, batch, slot + 1, tl.arange(0, SEQUENCES))
-    by_sequence, size = batch.count < splits.count, tl.maximum(border.begin // (slot + 1), 1)
+def _splits_of(splits: SplitKV, batch: Batch, place: tl.tensor) -> tuple[Sequence, tl.tensor, tl.tensor]:
+    """Returns a place's sequence, and its first and last split. They are equal if this place has nothing to combine."""
+    border = find_split(splits, batch, place + 1, tl.arange(0, SEQUENCES))
+    by_sequence, size = batch.count < splits.count, tl.maximum(border.begin // (place + 1), 1)
     number, before = tl.minimum(border.number, batch.count - 1), border.before
     if by_sequence:
-        number, before = slot, blocks_before(splits, batch, slot, tl.arange(0, SEQUENCES))
+        number, before = place, blocks_before(splits, batch, place, tl.arange(0, SEQUENCES))
     sequence = find_sequence(batch, number)
     first, last = before // size, (before + blocks_of(splits, sequence) - 1) // size
-    return sequence, first, tl.where(by_sequence | ((first == slot) & (border.number < batch.count)), last, first)
+    return sequence, first, tl.where(by_sequence | ((first == place) & (border.number < batch.count)), last, first)
 
 
 @triton.jit
@@ -72,19 +72,21 @@ def combine_kernel(
     attention: Attention,
     splits: SplitKV,
     fillers: tl.tensor,
+    combiners: tl.tensor,
     beside_prefill: tl.tensor,
     ROWS: tl.constexpr,
     RESULTS: tl.constexpr,
+    HEADS: tl.constexpr,
+    JOINED: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """A program combines some rows of one sequence, where a row is one head of one query.
 
     It finds out which while the decode kernel still runs. The lengths are final by then, since that kernel lets this
-    one start only after its own wait.
+    one start only after its own wait. All programs then go on to the sequences that share a prefix, if any do.
     """
     launch_dependents(PDL)
-    batch, variant = attention.batch, attention.variant
-    program = tl.program_id(0)
+    batch, program = attention.batch, tl.program_id(0)
     if batch.cu_queries is not None:  # The fillers come first, so that they are done before the decode kernel is.
         count, disordered = check_order(batch, tl.arange(0, OFFSETS))
         if (program < fillers) | disordered:
@@ -96,37 +98,48 @@ def combine_kernel(
                 _fill(out, statistics, batch, Span(count * 0, count * 0, batch.queries), program, fillers, True)
             return
         program -= fillers
+    shared = 0 if splits.sharing is None else shared_blocks(splits, batch, tl.arange(0, SEQUENCES))
+    if splits.sharing is None or program < combiners:
+        _combine(out, statistics, attention, splits, program, ROWS, RESULTS, PDL)
+    if (program == 0) | (shared > 0):  # this kernel must not end before the decode kernel
+        wait_for_earlier_kernels(PDL)
+    if splits.sharing is not None and shared > 0:
+        join_shared(out, statistics, attention, splits, program, tl.num_programs(0) - fillers, HEADS, JOINED)
+
+
+@triton.jit
+def _combine(
+    out: Rows,
+    statistics: Statistics,
+    attention: Attention,
+    splits: SplitKV,
+    program: tl.tensor,
+    ROWS: tl.constexpr,
+    RESULTS: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    batch = attention.batch
     programs = tl.cdiv(splits.queries * batch.heads, ROWS)
-    slot, first_row = program // programs, program % programs * ROWS
+    place, first_row = program // programs, program % programs * ROWS
     if splits.fixed_splits is None:
-        sequence, first, last = _splits_of(splits, batch, slot)
+        sequence, first, last = _splits_of(splits, batch, place)
     else:
-        sequence, first, last = _fixed_splits_of(splits, batch, slot)
+        sequence, first, last = _fixed_splits_of(splits, batch, place)
     queries = Span(sequence.q.batch, sequence.q.start, tl.minimum(sequence.q.length, splits.queries))
     needed = (first < last) & (first_row // batch.heads < queries.length)
-    if needed | (program == 0):  # this kernel must not end before the decode kernel
+    if splits.sharing is not None:
+        needed &= own_begin(batch, sequence.number) == 0
+    if needed:
         wait_for_earlier_kernels(PDL)
-    if not needed:
-        return
-
-    WIDTH: tl.constexpr = padded(out.dim)
-    rows, heads = (first_row + tl.arange(0, ROWS)) // batch.heads, (first_row + tl.arange(0, ROWS)) % batch.heads
-    state = Softmax(tl.full([ROWS], -INF, tl.float32), tl.zeros([ROWS], tl.float32), zero_tile(out, ROWS))
-    for start in range(first, last + 1, RESULTS):
-        split = start + tl.arange(0, RESULTS)[:, None]
-        result = 2 * split + (split == first).to(tl.int32) if splits.fixed_splits is None else split
-        index = partial_index(splits, batch, result, rows[None, :], heads[None, :])
-        present = (split <= last) & (rows < queries.length)[None, :]
-        maxima = tl.load(splits.statistics + 2 * index, present, -INF)
-        sums = tl.load(splits.statistics + 2 * index + 1, present, 0.0)
-        outs = tl.load(splits.outs + index[:, :, None] * WIDTH + tl.arange(0, WIDTH), present[:, :, None], 0.0)
-        row_max = tl.maximum(state.row_max, tl.max(maxima, 0))
-        rescale, factors = exp_below(variant, state.row_max, row_max), exp_below(variant, maxima, row_max[None, :])
-        total = state.out * rescale[:, None] + tl.sum(outs * factors[:, :, None], 0)
-        state = Softmax(row_max, state.row_sum * rescale + tl.sum(sums * factors, 0), total)
-
-    factor = finish_softmax(statistics, attention, state, queries, rows, heads)
-    store_rows(out, queries, rows, heads, state.out * factor[:, None])
+        rows, heads = (first_row + tl.arange(0, ROWS)) // batch.heads, (first_row + tl.arange(0, ROWS)) % batch.heads
+        state = no_partials(out, ROWS)
+        for start in range(first, last + 1, RESULTS):
+            split = start + tl.arange(0, RESULTS)[:, None]
+            result = 2 * split + (split == first).to(tl.int32) if splits.fixed_splits is None else split
+            present = (split <= last) & (rows < queries.length)[None, :]
+            state = add_partials(state, attention, splits, result * splits.queries + rows[None, :], heads, present)
+        factor = finish_softmax(statistics, attention, state, queries, rows, heads)
+        store_rows(out, queries, rows, heads, state.out * factor[:, None])
 
 
 @triton.jit

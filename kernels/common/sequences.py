@@ -47,6 +47,7 @@ class Batch(NamedTuple):
     key_splits: tl.tensor | None = None  # for a forward pass: see key_splits.py
     each_query: tl.tensor | None = None  # set if each is a sequence of its own
     page_states: Vector | None = None  # for a forward pass: see survey.py
+    own_begins: Vector | None = None  # where its own keys begin, or 0: see sharing.py. With stride 0, none shares.
     bypass_l1: tl.tensor | None = None  # for reads while an earlier kernel may still write the lengths
 
 
@@ -122,6 +123,11 @@ def _is_misplaced(batch: Batch, offsets: Vector, number: tl.tensor, total: tl.te
 
 
 @triton.jit
+def own_begin(batch: Batch, number: tl.tensor) -> tl.tensor:
+    return tl.load(batch.own_begins.base + number, batch.own_begins.stride != 0, 0)  # type: ignore[union-attr]
+
+
+@triton.jit
 def find_sequence(batch: Batch, number: tl.tensor) -> Sequence:
     """Reads and clamps the lengths of sequence `number`. That may be a vector, to find many at once."""
     zero, real, faulty = number * 0, number == number, number != number
@@ -173,6 +179,8 @@ def find_sequence(batch: Batch, number: tl.tensor) -> Sequence:
         begin, end, holes = tl.load(span), tl.load(span + 1), tl.load(span + 2)
     if batch.window_left is not None:
         begin = tl.maximum(begin, shift - batch.window_left)
+    if batch.own_begins is not None:
+        begin = tl.maximum(begin, own_begin(batch, number))
     if batch.window_right is not None:
         end = clamp(q.length + shift + batch.window_right, 0, end)
     if batch.left_pad is not None or batch.key_spans is not None or batch.window_left is not None:

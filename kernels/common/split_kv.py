@@ -11,7 +11,9 @@ Every role of every decode kernel walks its split in the same way, one sequence'
 
     split = find_split(...)
     while has_work(batch, split):
-        segment, split = next_segment(splits, batch, split)
+        segment, split = next_segment(splits, batch, split, numbers)
+
+`numbers` is `arange(SEQUENCES)`. The items of shared prefixes (sharing.py) are split and walked in the same way.
 """
 
 from typing import NamedTuple
@@ -25,12 +27,14 @@ from flashtune.core.plan import Constant, Plan, Pointer, ceil_div, padded_dim
 from .blocks import visible_keys
 from .faults import check_pages
 from .kv_layout import KVLayout
-from .sequences import FAULTY, Batch, Sequence, find_sequence
-from .softmax import Softmax
+from .numerics import largest
+from .sequences import FAULTY, Batch, Sequence, find_sequence, own_begin
+from .sharing import Sharing, may_share, plan_sharing
 from .tensors import Span
 
 SEQUENCES = tl.constexpr(128)  # lengths read in one step
 SHORT = 512  # keys. Up to here, splitting saves less than the launch of the combine kernel costs.
+SEARCHED = 32  # A batch with room for fewer keys than so many times `SHORT` is not searched for shared prefixes.
 INVARIANT_SPLITS = 8  # fixed splits of a long sequence, unless the caller gives a number
 # Prefill of this many queries takes an SM as long as decoding the same keys. It is safer to guess too high, since
 # prefill takes over the SMs once decoding ends, but not the other way round.
@@ -46,12 +50,14 @@ class SplitKV(NamedTuple):
     row_tiles: tl.tensor
     queries: tl.tensor
     block: tl.constexpr
-    statistics: tl.tensor  # (partial results, queries, heads, 2): maximum and sum
-    outs: tl.tensor  # (partial results, queries, heads, padded dim), not normalised
+    statistics: tl.tensor  # (slots, heads, 2): maximum and sum. A partial result has a slot for each query.
+    outs: tl.tensor  # (slots, heads, padded dim), not normalised
     most_queries: tl.tensor | None  # a packed sequence with more is left to the forward pass, or else stays NaN
     fixed_splits: tl.tensor | None  # the most that a sequence is cut into; each leaves a partial result
     least_blocks: tl.tensor | None  # the length of the shortest fixed split
     prefill_cost: tl.tensor | None = None  # the time of one score of the forward pass, in decoded blocks
+    sharing: Sharing = None  # type: ignore[assignment]
+    of_items: tl.tensor | None = None  # set if the batch is that of the items
 
 
 class Split(NamedTuple):
@@ -70,28 +76,34 @@ class Segment(NamedTuple):
     queries: Span  # no more than the caller said there would be
     first: tl.tensor
     end: tl.tensor
-    whole: tl.tensor
+    whole: tl.tensor  # whether it gives the sequence's final result. An item never does, whatever this says.
+    later: tl.tensor  # the splits that go on with the sequence
 
 
-def plan_splits(plan: Plan, call: Call, rows: int, block: int, programs: int) -> SplitKV:
-    """Plans tiles of `rows` queries by `block` keys, on at most `programs` programs unless no sequence is split."""
-    problem, fixed_splits, least_blocks = call.problem, None, None
+def plan_splits(plan: Plan, call: Call, rows: int, block: int, programs: int, item_rows: int) -> SplitKV:
+    """Plans tiles of `rows` queries by `block` keys, on at most `programs` programs unless no sequence is split.
+
+    The kernel takes the items of shared prefixes in tiles of `item_rows`.
+    """
+    problem, fixed_splits, least_blocks, sharing = call.problem, None, None, None
     row_tiles, blocks = ceil_div(problem.queries * problem.group, rows), max(ceil_div(problem.keys, block), 1)
-    programs_each = problem.kv_heads * row_tiles
-    if unsplit := call.splits == 1 or (problem.keys <= SHORT and not call.invariant):
-        count = problem.batch
-        statistics = outs = call.views["out"]._replace(dtype="float32")  # never touched
-    else:
+    programs_each, count = problem.kv_heads * row_tiles, problem.batch
+    if not (unsplit := call.splits == 1 or (problem.keys <= SHORT and not call.invariant)):
         if call.invariant:
             fixed_splits = min(call.splits or INVARIANT_SPLITS, blocks)
             least_blocks = 1 if call.splits else SHORT // block
         count = max(1, min(programs // programs_each, problem.batch * (fixed_splits or blocks)))
-        shape = problem.batch * fixed_splits if fixed_splits else 2 * count, problem.queries, problem.heads
-        statistics, outs = (plan.scratch("float32", *shape, width) for width in (2, padded_dim(problem.v_dim)))
+    slots = (problem.batch * fixed_splits if fixed_splits else 2 * count) * problem.queries
+    if may_share(call, item_rows):
+        searched = not unsplit and problem.batch > 1 and problem.batch * problem.keys >= SEARCHED * SHORT
+        sharing, slots = plan_sharing(plan, call, item_rows, count, slots, searched)
+    statistics = outs = call.views["out"]._replace(dtype="float32")  # never touched
+    if not unsplit:
+        statistics, outs = (plan.scratch("float32", slots, problem.heads, n) for n in (2, padded_dim(problem.v_dim)))
     tiling = programs_each, row_tiles, problem.queries, Constant(block)
     most_queries = problem.queries if problem.varlen else None
     results = Pointer(statistics), Pointer(outs, aligned=True)
-    return SplitKV(count, int(unsplit), *tiling, *results, most_queries, fixed_splits, least_blocks)
+    return SplitKV(count, int(unsplit), *tiling, *results, most_queries, fixed_splits, least_blocks, sharing=sharing)  # type: ignore[arg-type]
 
 
 def leaving_sms_to_prefill(splits: SplitKV, call: Call, fills_sms: bool) -> SplitKV:
@@ -116,16 +128,11 @@ def own_kv_head(splits: SplitKV) -> tl.tensor:
 
 
 @triton.jit
-def own_rows(splits: SplitKV, batch: Batch, rows: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The query and the head in each row of this program's tile. `rows` counts from 0."""
-    packed = tl.program_id(0) % splits.row_tiles * rows.shape[0] + rows
-    return packed // batch.group, own_kv_head(splits) * batch.group + packed % batch.group
-
-
-@triton.jit
 def blocks_of(splits: SplitKV, sequence: Sequence) -> tl.tensor:
     """A sequence with no keys counts one block, so that some program writes its zeros."""
-    count = tl.maximum((sequence.key_end - sequence.key_begin + splits.block - 1) // splits.block, 1)
+    count = (sequence.key_end - sequence.key_begin + splits.block - 1) // splits.block
+    if splits.of_items is None:
+        count = tl.maximum(count, 1)
     if splits.most_queries is not None:
         count = tl.where((sequence.q.length > 0) & (sequence.q.length <= splits.most_queries), count, 0)
     return count
@@ -152,7 +159,7 @@ def _total(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def blocks_before(splits: SplitKV, batch: Batch, number: tl.tensor, numbers: tl.tensor) -> tl.tensor:
-    """Counts the key blocks of the sequences before `number`. `numbers` is `arange(SEQUENCES)`, here and below."""
+    """Counts the key blocks of the sequences before `number`."""
     before = number * 0
     for first in range(0, number, SEQUENCES):
         before += _total(_block_counts(splits, batch, first + numbers, number))
@@ -177,7 +184,35 @@ def _prefill_blocks(splits: SplitKV, batch: Batch, decoded: tl.tensor, numbers: 
 
 
 @triton.jit
-def find_split(splits: SplitKV, batch: Batch, index: tl.tensor, numbers: tl.tensor) -> Split:
+def shared_blocks(splits: SplitKV, batch: Batch, numbers: tl.tensor) -> tl.tensor:
+    """Counts the key blocks of all items."""
+    blocks = batch.count * 0
+    for first in range(0, batch.count * splits.sharing.searched, SEQUENCES):
+        blocks += _total(tl.load(splits.sharing.led + first + numbers, first + numbers < batch.count, 0))
+    return blocks
+
+
+@triton.jit
+def _part_of_items(prefill: tl.tensor, own: tl.tensor, shared: tl.tensor) -> tl.tensor:
+    """The forward pass's work is divided between the two walks, so that both leave it the same SMs."""
+    return (prefill.to(tl.float32) * (shared.to(tl.float32) / tl.maximum(own + shared, 1).to(tl.float32))).to(tl.int32)
+
+
+@triton.jit
+def find_item_split(
+    splits: SplitKV, batch: Batch, item_splits: SplitKV, items: Batch, shared: tl.tensor, numbers: tl.tensor
+) -> Split:
+    """This program's split of the items, which have `shared` blocks."""
+    idle = shared * 0
+    if splits.prefill_cost is not None:
+        own = blocks_before(splits, batch, batch.count, numbers)
+        idle = _part_of_items(_prefill_blocks(splits, batch, own + shared, numbers), own, shared)
+    return find_split(item_splits, items, own_split(splits), numbers, idle)
+
+
+@triton.jit
+def find_split(splits: SplitKV, batch: Batch, index: tl.tensor, numbers: tl.tensor, idle: tl.tensor = 0) -> Split:
+    """The splits also cover `idle` blocks past the batch's end."""
     number, before = index * 0, index * 0
     if (splits.unsplit != 0) | (batch.count == 1):
         number = index * splits.unsplit
@@ -187,7 +222,13 @@ def find_split(splits: SplitKV, batch: Batch, index: tl.tensor, numbers: tl.tens
         number += (begin >= total).to(tl.int32)
     else:
         total = blocks_before(splits, batch, batch.count, numbers)
-        work = total if splits.prefill_cost is None else total + _prefill_blocks(splits, batch, total, numbers)
+        work = total + idle
+        if splits.prefill_cost is not None:
+            shared = 0 if splits.sharing is None else shared_blocks(splits, batch, numbers)
+            prefill = _prefill_blocks(splits, batch, total + shared, numbers)
+            work += prefill
+            if splits.sharing is not None:
+                work -= _part_of_items(prefill, total, shared)
         size = (work + splits.count - 1) // splits.count
         begin, passed = index * size, index * 0
         for first in range(0, batch.count, SEQUENCES):
@@ -206,7 +247,7 @@ def has_work(batch: Batch, split: Split) -> tl.tensor:
 
 
 @triton.jit
-def next_segment(splits: SplitKV, batch: Batch, split: Split) -> tuple[Segment, Split]:
+def next_segment(splits: SplitKV, batch: Batch, split: Split, numbers: tl.tensor) -> tuple[Segment, Split]:
     """The split's next segment, and what is left of the split."""
     sequence = find_sequence(batch, split.number)
     count = blocks_of(splits, sequence)
@@ -214,14 +255,18 @@ def next_segment(splits: SplitKV, batch: Batch, split: Split) -> tuple[Segment, 
     queries = tl.minimum(sequence.q.length, splits.queries)
     begin, number, before = split.begin, split.number + 1, split.before + count
     if splits.most_queries is not None:
-        number = _next_with_blocks(splits, batch, number, before < split.end)
+        number = _next_with_blocks(splits, batch, number, before < split.end, numbers)
     if splits.fixed_splits is not None:
         size = fixed_split_size(splits, count)
         first = (first + size - 1) // size * size
         queries, end = tl.where(first < end, queries, 0), tl.where(first < end, tl.minimum(first + size, count), first)
         if end < tl.minimum(split.end - split.before, count):
             begin, number, before = split.before + end, split.number, split.before
-    segment = Segment(sequence, Span(sequence.q.batch, sequence.q.start, queries), first, end, end - first == count)
+    whole = end - first == count
+    if batch.own_begins is not None:
+        whole &= own_begin(batch, sequence.number) == 0
+    later = tl.maximum(split.before + count - split.begin - 1, 0) // tl.maximum(split.end - split.begin, 1)
+    segment = Segment(sequence, Span(sequence.q.batch, sequence.q.start, queries), first, end, whole, later)
     return segment, Split(begin, split.end, number, before)
 
 
@@ -240,38 +285,14 @@ def checked(
         holes = check_pages(kv, batch, old, old.key_begin + segment.first * splits.block, end, places)
         faulty |= holes == FAULTY
     sequence = Sequence(old.number, old.q, old.k, old.key_begin, old.key_end, old.shift, holes, faulty)
-    return Segment(sequence, segment.queries, segment.first, segment.end, segment.whole)
+    return Segment(sequence, segment.queries, segment.first, segment.end, segment.whole, segment.later)
 
 
 @triton.jit
-def _next_with_blocks(splits: SplitKV, batch: Batch, number: tl.tensor, is_needed: tl.tensor) -> tl.tensor:
-    while is_needed & (number < batch.count) & (blocks_of(splits, find_sequence(batch, number)) == 0):
-        number += 1
-    return number
-
-
-@triton.jit
-def partial_index(splits: SplitKV, batch: Batch, result: tl.tensor, row: tl.tensor, head: tl.tensor) -> tl.tensor:
-    """Returns where a row of a partial result lies. Split s writes 2s + 1 for a sequence's first keys, and else 2s."""
-    return (result.to(tl.int64) * splits.queries + row) * batch.heads + head
-
-
-@triton.jit
-def own_partial_index(splits: SplitKV, batch: Batch, segment: Segment, rows: tl.tensor, heads: tl.tensor) -> tl.tensor:
-    if splits.fixed_splits is None:
-        result = 2 * own_split(splits) + (segment.first == 0).to(tl.int32)
-    else:
-        place = segment.first // fixed_split_size(splits, blocks_of(splits, segment.sequence))
-        result = segment.sequence.number * splits.fixed_splits + place
-    return partial_index(splits, batch, result, rows, heads)
-
-
-@triton.jit
-def store_partial_statistics(
-    splits: SplitKV, batch: Batch, segment: Segment, state: Softmax, rows: tl.tensor, heads: tl.tensor
+def _next_with_blocks(
+    splits: SplitKV, batch: Batch, number: tl.tensor, is_needed: tl.tensor, numbers: tl.tensor
 ) -> tl.tensor:
-    """Stores the rows' maximum and sum for the combine kernel, and returns the rows' index in `outs`."""
-    index = own_partial_index(splits, batch, segment, rows, heads)
-    tl.store(splits.statistics + 2 * index, state.row_max, rows < segment.queries.length)
-    tl.store(splits.statistics + 2 * index + 1, state.row_sum, rows < segment.queries.length)
-    return index
+    while is_needed & (number < batch.count) & (blocks_of(splits, find_sequence(batch, number)) == 0):
+        has_blocks = _block_counts(splits, batch, number + numbers, batch.count) > 0
+        number += SEQUENCES - largest(tl.where(has_blocks, SEQUENCES - numbers, 0))
+    return number

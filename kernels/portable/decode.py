@@ -1,6 +1,7 @@
 """Decoding: few queries against a long cache, which is split over the SMs as common/split_kv.py describes."""
 
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -17,8 +18,11 @@ from ..common.combine import plan_combine
 from ..common.faults import entries_per_step
 from ..common.kv_layout import KVLayout, descale, widen
 from ..common.numerics import clamp
+from ..common.partials import rows_of, store_partial_statistics
 from ..common.pdl import has_pdl, wait_for_earlier_kernels
+from ..common.prefix_search import Items, plan_search
 from ..common.softmax import Statistics, finish_softmax, statistics_argument
+from ..common.split_kv import Split, SplitKV
 from ..common.tensors import Rows, load_rows, store_rows
 from .budget import fits, mask_bytes, row_widths, spills
 from .forward import attend
@@ -26,32 +30,49 @@ from .operands import Queries, operand_arguments
 from .row_sums import empty_state
 
 
+class Tensors(NamedTuple):
+    q: Rows
+    q_tail: Rows | None  # MLA's last 64 columns
+    out: Rows
+    statistics: Statistics
+
+
 @triton.jit
 def decode_kernel(
-    q: Rows,
-    out: Rows,
+    tensors: Tensors,
     kv: KVLayout,
-    q_tail: Rows | None,
-    statistics: Statistics,
     attention: Attention,
-    splits: split_kv.SplitKV,
+    splits: SplitKV,
+    items: Items | None,
     ROWS: tl.constexpr,
+    ITEM_ROWS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    batch, kv_head = attention.batch, split_kv.own_kv_head(splits)
-    rows, heads = split_kv.own_rows(splits, batch, tl.arange(0, ROWS))
+    batch, numbers = attention.batch, tl.arange(0, split_kv.SEQUENCES)
     wait_for_earlier_kernels(PDL)
+    shared = 0 if items is None else split_kv.shared_blocks(splits, batch, numbers)
+    _walk(tensors, kv, attention, splits, split_kv.find_split(splits, batch, split_kv.own_split(splits), numbers), ROWS)
+    if items is not None and shared > 0:
+        split = split_kv.find_item_split(splits, batch, items.splits, items.attention.batch, shared, numbers)
+        _walk(tensors, items.kv, items.attention, items.splits, split, ITEM_ROWS)
 
-    split = split_kv.find_split(splits, batch, split_kv.own_split(splits), tl.arange(0, split_kv.SEQUENCES))
+
+@triton.jit
+def _walk(
+    tensors: Tensors, kv: KVLayout, attention: Attention, splits: SplitKV, split: Split, ROWS: tl.constexpr
+) -> None:
+    batch, kv_head, places = attention.batch, split_kv.own_kv_head(splits), tl.arange(0, ROWS)
     while split_kv.has_work(batch, split):
-        segment, split = split_kv.next_segment(splits, batch, split)
-        places = tl.arange(0, entries_per_step(kv.page_size))
-        segment = split_kv.checked(splits, kv, batch, segment, segment.end, places)
-        sequence, state = segment.sequence, empty_state(segment.sequence, out, ROWS)
-        tile, tail = widen(load_rows(q, segment.queries, rows, heads), out.base.dtype.element_ty), None
-        if q_tail is not None:
-            tail = widen(load_rows(q_tail, segment.queries, rows, heads), tile.dtype)
-        queries = Queries(tile, sequence, 0, rows, heads[:, None], kv_head, None, tail)
+        segment, split = split_kv.next_segment(splits, batch, split, tl.arange(0, split_kv.SEQUENCES))
+        entries = tl.arange(0, entries_per_step(kv.page_size))
+        segment = split_kv.checked(splits, kv, batch, segment, segment.end, entries)
+        own = rows_of(splits, batch, segment, places)
+        sequence, state = segment.sequence, empty_state(segment.sequence, tensors.out, ROWS)
+        tile = widen(load_rows(tensors.q, own.queries, own.rows, own.heads), tensors.out.base.dtype.element_ty)
+        tail = None
+        if tensors.q_tail is not None:
+            tail = widen(load_rows(tensors.q_tail, own.queries, own.rows, own.heads), tile.dtype)
+        queries = Queries(tile, sequence, 0, own.positions, own.heads[:, None], kv_head, None, tail)
         begin, end = sequence.key_begin, segment.end
         if kv.block_table is not None:  # irregular blocks get a loop of their own, so that the others pay nothing
             end = tl.where(sequence.holes != 0, segment.first, end)
@@ -64,13 +85,13 @@ def decode_kernel(
                 state = attend(state, queries, kv, attention, begin + n * splits.block, None, splits.block, True, True)
         result = descale(kv.v_descale, sequence.number, kv_head, state.softmax.out)
 
-        if segment.whole:
-            factor = finish_softmax(statistics, attention, state.softmax, segment.queries, rows, heads)
-            store_rows(out, segment.queries, rows, heads, result * factor[:, None])
+        if splits.of_items is None and segment.whole:
+            factor = finish_softmax(tensors.statistics, attention, state.softmax, own.queries, own.rows, own.heads)
+            store_rows(tensors.out, own.queries, own.rows, own.heads, result * factor[:, None])
         else:
-            index = split_kv.store_partial_statistics(splits, batch, segment, state.softmax, rows, heads)
+            index = store_partial_statistics(splits, batch, segment, state.softmax, places)
             at = splits.outs + index[:, None] * result.shape[1] + tl.arange(0, result.shape[1])[None, :]
-            tl.store(at, result, (rows < segment.queries.length)[:, None])
+            tl.store(at, result, (own.rows < own.queries.length)[:, None])
 
 
 @dataclass(frozen=True)
@@ -101,19 +122,26 @@ def tile_rows(problem: Problem) -> int:
     return min(padded_dim(max(problem.queries * problem.group, 1)), most)
 
 
+def _held(problem: Problem, config: Config) -> int:
+    return tile_rows(problem) * (row_widths(problem)[1] + 2 * config.block_k)
+
+
 class Decode(Kernel):
     family, pass_ = "portable", "decode"
 
     def configs(self, problem: Problem, device: Device) -> list[Config]:
-        def held(config: Config) -> int:
-            return tile_rows(problem) * (row_widths(problem)[1] + 2 * config.block_k)
+        feasible = (config for config in CONFIGS if self._is_feasible(problem, config, device))
+        return [*sorted(feasible, key=lambda config: spills(device, config.warps, _held(problem, config))), SMALLEST]
 
-        def feasible(config: Config) -> bool:
-            footprint = self.footprint(problem, config)
-            resident = config.programs_per_sm * (footprint.shared_bytes + 1024) <= device.shared_per_sm
-            return resident and fits(problem, device, footprint, held(config))
+    def _is_feasible(self, problem: Problem, config: Config, device: Device) -> bool:
+        footprint = self.footprint(problem, config)
+        resident = config.programs_per_sm * (footprint.shared_bytes + 1024) <= device.shared_per_sm
+        return resident and fits(problem, device, footprint, _held(problem, config))
 
-        return [*sorted(filter(feasible, CONFIGS), key=lambda c: spills(device, c.warps, held(c))), SMALLEST]
+    def _item_rows(self, problem: Problem, config: Config, device: Device) -> int:
+        """The largest tile that fits beside the config."""
+        larger = (replace(problem, queries=rows, heads=problem.kv_heads) for rows in (64, 32))
+        return next((tile_rows(one) for one in larger if self._is_feasible(one, config, device)), 16)
 
     def footprint(self, problem: Problem, config: Config) -> Footprint:
         (dim, v_dim), rows, (keys, warps, stages, per_sm) = row_widths(problem), tile_rows(problem), astuple(config)
@@ -126,16 +154,11 @@ class Decode(Kernel):
 
     def plan(self, call: Call, config: Config, device: Device) -> Plan:
         plan, rows, pdl = Plan(), tile_rows(call.problem), has_pdl(device)
-        splits = split_kv.plan_splits(plan, call, rows, config.block_k, config.programs_per_sm * device.sms)
-        attention = attention_argument(call, plan)
-        arguments = (
-            *operand_arguments(call, device),
-            statistics_argument(call),
-            attention,
-            splits,
-            Constant(rows),
-            Constant(pdl),
-        )
+        item_rows, (q, out, kv, q_tail) = self._item_rows(call.problem, config, device), operand_arguments(call, device)
+        tensors = Tensors(q, q_tail, out, statistics_argument(call))
+        splits = split_kv.plan_splits(plan, call, rows, config.block_k, config.programs_per_sm * device.sms, item_rows)
+        attention, items = plan_search(plan, call, kv, attention_argument(call, plan), splits, pdl)
+        arguments = tensors, kv, attention, splits, items, *map(Constant, (rows, item_rows, pdl))
         options = {"warps": config.warps, "stages": config.stages, "pdl": pdl, "label": call.problem.label}
         plan.add(decode_kernel, splits.count * splits.programs_each, *arguments, **options)
         plan_combine(plan, call, attention, splits, pdl)

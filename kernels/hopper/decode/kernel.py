@@ -13,46 +13,50 @@ from ...common import split_kv
 from ...common.gluon_base import Smem, indices, sync_warps
 from ...common.kv_layout import descale, descale_scores
 from ...common.numerics import INF
+from ...common.partials import rows_of, store_partial_statistics
 from ...common.pdl import wait_for_earlier_kernels
 from ...common.scores import ScoreBlock, decode_scores
 from ...common.sequences import Batch, Sequence, readable_keys
 from ...common.softmax import Softmax, exp_below, finish_softmax, initial_sums
-from ...common.split_kv import Segment, Split, SplitKV
+from ...common.split_kv import Segment, Split
 from ...common.tensors import address_in, padded
 from ...common.variant import ScoreIndex
-from ..parts.kv_loader import TmaKV, absent_pages, load_kv_block
+from ..parts.kv_loader import absent_pages, load_kv_block
 from ..parts.mbarriers import allocate_barriers
 from ..parts.pipeline import Pipeline, tma_pipeline
 from ..parts.tiles import matrix
-from ..parts.warps import in_every_thread
 from ..parts.wgmma import mma_layout
 from .arguments import DecodeArguments, DecodeSmem, DecodeTiling
 from .fp8 import fit_to_fp16, widen_pairs, widened_columns
 from .plain_layout import attend_plain_layout
 from .prefetch import prefetch_split
+from .walks import find_item_split, find_own_split, next_checked_segment, next_segment, shared_blocks
 
 
 @gluon.jit
-def decode_kernel(arguments: DecodeArguments, early_batch: Batch, tiling: DecodeTiling) -> None:
+def decode_kernel(
+    tensors: gl.tuple,
+    own: DecodeArguments,
+    items: DecodeArguments | None,
+    early_batch: Batch,
+    tiling: DecodeTiling,
+    item_tiling: DecodeTiling,
+) -> None:
+    """`tensors` has the `TmaTensor` of K and that of V."""
     IN_A_COLUMN: gl.constexpr = 2 if tiling.fp8 else 1
-    DTYPE: gl.constexpr = arguments.kv.k.descriptor.dtype
     k_free, v_free = allocate_barriers(((tiling.stages, 4), (tiling.stages, 4)))
-    k = tma_pipeline(arguments.kv.k, tiling.block_k, tiling.width // IN_A_COLUMN, k_free)
-    v = tma_pipeline(arguments.kv.v, tiling.block_k, tiling.v_width // IN_A_COLUMN, v_free)
-    q = gl.allocate_shared_memory(DTYPE, [tiling.rows, tiling.width], gl.NVMMASharedLayout(128, 16))
-    p = q
-    if tiling.swap_ab:
-        p = gl.allocate_shared_memory(DTYPE, [tiling.rows, tiling.block_k], gl.NVMMASharedLayout(128, 16))
-    smem = DecodeSmem(k, v, q, p)
-    if arguments.kv.layout.block_table is not None:
+    k = tma_pipeline(tensors[0], tiling.block_k, tiling.width // IN_A_COLUMN, k_free)
+    v = tma_pipeline(tensors[1], tiling.block_k, tiling.v_width // IN_A_COLUMN, v_free)
+    smem = _with_queries(k, v, tiling)
+    item_smem = smem if items is None else _with_queries(k, v, item_tiling)
+    if own.kv.block_table is not None:
         k_free.clear_flag()
     fence_async_shared()
-    splits, batch = arguments.splits, arguments.attention.batch
     gl.warp_specialize(
         [
-            (_consume, (arguments, smem, tiling)),
-            (_produce, (arguments.kv, splits, batch, smem, True, not tiling.has_v_producer)),
-            (_prefetch, (arguments.kv, splits, batch, early_batch, smem, tiling)),
+            (_consume, (own, items, smem, item_smem, tiling, item_tiling)),
+            (_produce, (tensors, own, items, smem, True, not tiling.has_v_producer)),
+            (_prefetch, (tensors, own, items, early_batch, smem, tiling)),
         ],
         [1, 1],
         [tiling.producer_registers, tiling.producer_registers],
@@ -60,73 +64,113 @@ def decode_kernel(arguments: DecodeArguments, early_batch: Batch, tiling: Decode
 
 
 @gluon.jit
-def find_own_split(splits: SplitKV, batch: Batch) -> Split:
-    numbers = gl.arange(0, split_kv.SEQUENCES, in_every_thread(split_kv.SEQUENCES // 32, gl.num_warps()))
-    return split_kv.find_split(splits, batch, split_kv.own_split(splits), numbers)
-
-
-@gluon.jit
-def next_checked_segment(arguments: DecodeArguments, split: Split) -> tuple[Segment, Split]:
-    """The producer checks the pages that it loads. That leaves those of new tokens before the first visible key."""
-    splits, batch = arguments.splits, arguments.attention.batch
-    segment, split = split_kv.next_segment(splits, batch, split)
-    if batch.cu_queries is None and (batch.window_left is not None or batch.left_pad is not None):
-        places = gl.arange(0, 32 * gl.num_warps(), gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
-        segment = split_kv.checked(splits, arguments.kv.layout, batch, segment, segment.first, places)
-    return segment, split
+def _with_queries(k: Pipeline, v: Pipeline, tiling: DecodeTiling) -> DecodeSmem:
+    q = gl.allocate_shared_memory(k.buffers.dtype, [tiling.rows, tiling.width], gl.NVMMASharedLayout(128, 16))
+    p = q
+    if tiling.swap_ab:
+        p = gl.allocate_shared_memory(k.buffers.dtype, [tiling.rows, tiling.block_k], gl.NVMMASharedLayout(128, 16))
+    return DecodeSmem(k, v, q, p)
 
 
 @gluon.jit
 def _prefetch(
-    kv: TmaKV, splits: SplitKV, batch: Batch, early_batch: Batch, smem: DecodeSmem, tiling: DecodeTiling
+    tensors: gl.tuple,
+    own: DecodeArguments,
+    items: DecodeArguments | None,
+    early_batch: Batch,
+    smem: DecodeSmem,
+    tiling: DecodeTiling,
 ) -> None:
-    prefetch_split(kv.layout, splits, early_batch, find_own_split(splits, early_batch))
+    prefetch_split(own.kv, own.splits, early_batch, find_own_split(own.splits, early_batch))
     if tiling.has_v_producer:
-        _produce(kv, splits, batch, smem, False, True)
+        _produce(tensors, own, items, smem, False, True)
 
 
 @gluon.jit
-def _produce(kv: TmaKV, splits: SplitKV, batch: Batch, smem: DecodeSmem, K: gl.constexpr, V: gl.constexpr) -> None:
-    kv_head = split_kv.own_kv_head(splits)
+def _produce(
+    tensors: gl.tuple,
+    own: DecodeArguments,
+    items: DecodeArguments | None,
+    smem: DecodeSmem,
+    K: gl.constexpr,
+    V: gl.constexpr,
+) -> None:
     wait_for_earlier_kernels()
-    split, k = find_own_split(splits, batch), smem.k
-    while split_kv.has_work(batch, split):
-        segment, split = split_kv.next_segment(splits, batch, split)
+    k = _load_split(tensors, own, find_own_split(own.splits, own.attention.batch), smem.k, smem.v, K, V)
+    shared = shared_blocks(own)
+    if items is not None and shared > 0:
+        _load_split(tensors, items, find_item_split(own, items, shared), k, smem.v, K, V)
+
+
+@gluon.jit
+def _load_split(
+    tensors: gl.tuple,
+    arguments: DecodeArguments,
+    split: Split,
+    k: Pipeline,
+    v: Pipeline,
+    K: gl.constexpr,
+    V: gl.constexpr,
+) -> Pipeline:
+    kv_head = split_kv.own_kv_head(arguments.splits)
+    while split_kv.has_work(arguments.attention.batch, split):
+        segment, split = next_segment(arguments, split)
         keys = readable_keys(segment.sequence)
         for n in range(segment.first, segment.end):
-            first_key = segment.sequence.key_begin + n * splits.block
+            first_key = segment.sequence.key_begin + n * arguments.splits.block
             if K:
-                load_kv_block(k, kv.k, kv.layout, keys, kv_head, first_key, FLAGS=True)
+                load_kv_block(k, tensors[0], arguments.kv, keys, kv_head, first_key, FLAGS=True)
             if V:
-                load_kv_block(smem.v.in_step_with(k), kv.v, kv.layout, keys, kv_head, first_key)
+                load_kv_block(v.in_step_with(k), tensors[1], arguments.kv, keys, kv_head, first_key)
             k = k.advance()
+    return k
 
 
 @gluon.jit
-def _consume(arguments: DecodeArguments, smem: DecodeSmem, tiling: DecodeTiling) -> None:
-    LAYOUT: gl.constexpr = mma_layout(tiling.rows)
-    splits, batch = arguments.splits, arguments.attention.batch
-    rows, heads = split_kv.own_rows(splits, batch, gl.arange(0, tiling.rows, gl.SliceLayout(0, LAYOUT)))
+def _consume(
+    own: DecodeArguments,
+    items: DecodeArguments | None,
+    smem: DecodeSmem,
+    item_smem: DecodeSmem,
+    tiling: DecodeTiling,
+    item_tiling: DecodeTiling,
+) -> None:
     wait_for_earlier_kernels()
-    split, k = find_own_split(splits, batch), smem.k
-    while split_kv.has_work(batch, split):
+    shared = shared_blocks(own)
+    k = _attend_to_split(own, find_own_split(own.splits, own.attention.batch), smem, smem.k, tiling)
+    if items is not None and shared > 0:
+        _attend_to_split(items, find_item_split(own, items, shared), item_smem, k, item_tiling)
+
+
+@gluon.jit
+def _attend_to_split(
+    arguments: DecodeArguments, split: Split, smem: DecodeSmem, k: Pipeline, tiling: DecodeTiling
+) -> Pipeline:
+    while split_kv.has_work(arguments.attention.batch, split):
         segment, split = next_checked_segment(arguments, split)
         if tiling.swap_ab:
             factor = _load_queries(arguments, smem.q, segment, tiling)
+            own = rows_of(arguments.splits, arguments.attention.batch, segment, _places(tiling))
             state = _empty_softmax(segment.sequence, tiling.rows, tiling.block_k, tiling.v_width)
             for n in range(segment.first, segment.end):
-                first_key = segment.sequence.key_begin + n * tiling.block_k
-                places = indices(state.row_sum)[0]
-                keys = first_key + places[:, None]
-                at = ScoreIndex(segment.sequence, heads[None, :], rows[None, :], keys)
-                block = ScoreBlock(at, 0, rows, first_key, places)
+                first_key, places = segment.sequence.key_begin + n * tiling.block_k, indices(state.row_sum)[0]
+                at = ScoreIndex(
+                    segment.sequence, own.heads[None, :], own.positions[None, :], first_key + places[:, None]
+                )
+                block = ScoreBlock(at, 0, own.positions, first_key, places)
                 state, k = _attend(arguments, smem, state, k, block, factor, tiling), k.advance()
-            total = Softmax(state.row_max, gl.sum(state.row_sum, 0), state.out)
-            _store_results(arguments, segment, total, rows, heads, tiling)
+            _store_results(arguments, segment, Softmax(state.row_max, gl.sum(state.row_sum, 0), state.out), tiling)
         else:
             sync_warps()  # all warps must be done with the last segment's Q
             _load_queries(arguments, smem.q, segment, tiling)
             k = attend_plain_layout(arguments, smem, k, segment, tiling)
+    return k
+
+
+@gluon.jit
+def _places(tiling: DecodeTiling) -> gl.tensor:
+    """Numbers the tile's rows, which under swap-AB are an accumulator's columns."""
+    return gl.arange(0, tiling.rows, gl.SliceLayout(0, mma_layout(tiling.rows)))
 
 
 @gluon.jit
@@ -152,14 +196,14 @@ def _load_queries(arguments: DecodeArguments, buffer: Smem, segment: Segment, ti
     q, splits = arguments.q, arguments.splits
     columns = _columns(tiling, tiling.width, gl.SliceLayout(0, LAYOUT))[None, :]
     places = gl.arange(0, tiling.rows, gl.SliceLayout(1, LAYOUT))
-    rows, heads = split_kv.own_rows(splits, arguments.attention.batch, places)
-    at = address_in(q, segment.queries, rows, heads)[:, None] + columns.to(gl.int64) * q.column
-    tile = gl.load(at, (rows < segment.queries.length)[:, None] & (columns < q.dim), 0.0)
+    own = rows_of(splits, arguments.attention.batch, segment, places)
+    at = address_in(q, own.queries, own.rows, own.heads)[:, None] + columns.to(gl.int64) * q.column
+    tile = gl.load(at, (own.rows < own.queries.length)[:, None] & (columns < q.dim), 0.0)
     factor = gl.zeros([tiling.rows], gl.float32, ROWS)
     if tiling.fp8:
         tile, unscale = fit_to_fp16(tile)
         factor, kv_head = gl.convert_layout(unscale, ROWS), split_kv.own_kv_head(splits)
-        factor = descale_scores(arguments.kv.layout, segment.sequence.number, kv_head, factor)
+        factor = descale_scores(arguments.kv, segment.sequence.number, kv_head, factor)
     buffer.store(tile)
     fence_async_shared()
     sync_warps()
@@ -195,9 +239,7 @@ def _attend(
     variant, kq = attention.variant, _multiply(k, smem.q, gl.zeros_like(state.row_sum), False, tiling)
     if tiling.fp8:  # an FMA, so that it is not fused with the subtraction of the maximum
         kq = gl.fma(kq, factor[None, :], gl.zeros_like(kq))
-    scores = decode_scores(
-        attention, arguments.kv.layout, kq, block, absent_pages(arguments.kv.layout, k), SWAP_AB=True
-    )
+    scores = decode_scores(attention, arguments.kv, kq, block, absent_pages(arguments.kv, k), SWAP_AB=True)
     row_max = gl.maximum(state.row_max, gl.max(scores, 0))
     rescale, p = exp_below(variant, state.row_max, row_max)[None, :], exp_below(variant, scores, row_max[None, :])
     smem.p.permute((1, 0)).store(p.to(smem.p.dtype))
@@ -208,23 +250,18 @@ def _attend(
 
 
 @gluon.jit
-def _store_results(
-    arguments: DecodeArguments,
-    segment: Segment,
-    state: Softmax,
-    rows: gl.tensor,
-    heads: gl.tensor,
-    tiling: DecodeTiling,
-) -> None:
+def _store_results(arguments: DecodeArguments, segment: Segment, state: Softmax, tiling: DecodeTiling) -> None:
     """Stores the output if the segment is a whole sequence, and else a partial result for the combine kernel."""
     WIDTH: gl.constexpr = padded(arguments.out.dim)
-    splits, attention, valid = arguments.splits, arguments.attention, (rows < segment.queries.length)[None, :]
-    out = descale(arguments.kv.layout.v_descale, segment.sequence.number, split_kv.own_kv_head(splits), state.out)
+    splits, attention = arguments.splits, arguments.attention
+    own = rows_of(splits, attention.batch, segment, _places(tiling))
+    valid = (own.rows < own.queries.length)[None, :]
+    out = descale(arguments.kv.v_descale, segment.sequence.number, split_kv.own_kv_head(splits), state.out)
     columns = _columns(tiling, tiling.v_width, gl.SliceLayout(1, out.type.layout))[:, None]
-    if segment.whole:
-        factor = finish_softmax(arguments.statistics, attention, state, segment.queries, rows, heads)
-        at = address_in(arguments.out, segment.queries, rows, heads)[None, :] + columns
+    if arguments.splits.of_items is None and segment.whole:
+        factor = finish_softmax(arguments.statistics, attention, state, own.queries, own.rows, own.heads)
+        at = address_in(arguments.out, own.queries, own.rows, own.heads)[None, :] + columns
         gl.store(at, (out * factor[None, :]).to(at.dtype.element_ty), valid & (columns < arguments.out.dim))
     else:
-        index = split_kv.store_partial_statistics(splits, attention.batch, segment, state, rows, heads)
+        index = store_partial_statistics(splits, attention.batch, segment, state, _places(tiling))
         gl.store(splits.outs + index[None, :] * WIDTH + columns, out, valid & (columns < WIDTH))

@@ -4,8 +4,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait
 
-from ...common import split_kv
 from ...common.gluon_base import indices
+from ...common.partials import partial_index, rows_of, store_partial_statistics
 from ...common.scores import ScoreBlock, decode_scores
 from ...common.softmax import Softmax, finish_softmax
 from ...common.split_kv import Segment
@@ -37,10 +37,9 @@ def attend_plain_layout(
 
 
 @gluon.jit
-def _own_rows(arguments: DecodeArguments, COLUMNS: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
-    """Returns the query and the head in each row of an accumulator that has `COLUMNS` columns."""
-    LAYOUT: gl.constexpr = gl.SliceLayout(1, mma_layout(COLUMNS))
-    return split_kv.own_rows(arguments.splits, arguments.attention.batch, gl.arange(0, MMA_ROWS, LAYOUT))
+def _places(COLUMNS: gl.constexpr) -> gl.tensor:
+    """Numbers the rows of an accumulator that has `COLUMNS` columns."""
+    return gl.arange(0, MMA_ROWS, gl.SliceLayout(1, mma_layout(COLUMNS)))
 
 
 @gluon.jit
@@ -49,13 +48,10 @@ def softmax_step(
 ) -> tuple[Softmax, gl.tensor, gl.tensor]:
     """Does `fold_scores` for block `n`."""
     attention, first_key = arguments.attention, segment.sequence.key_begin + n * qk.shape[1]
-    rows, heads = _own_rows(arguments, qk.shape[1])
-    columns = indices(qk)[1]
-    at = ScoreIndex(segment.sequence, heads[:, None], rows[:, None], (first_key + columns)[None, :])
-    block = ScoreBlock(at, 0, rows, first_key, columns)
-    scores = decode_scores(
-        attention, arguments.kv.layout, qk, block, absent_pages(arguments.kv.layout, k), SWAP_AB=False
-    )
+    own, columns = rows_of(arguments.splits, attention.batch, segment, _places(qk.shape[1])), indices(qk)[1]
+    at = ScoreIndex(segment.sequence, own.heads[:, None], own.positions[:, None], (first_key + columns)[None, :])
+    block = ScoreBlock(at, 0, own.positions, first_key, columns)
+    scores = decode_scores(attention, arguments.kv, qk, block, absent_pages(arguments.kv, k), SWAP_AB=False)
     return fold_scores(attention.variant, state, scores)
 
 
@@ -68,13 +64,14 @@ def add_values(out: gl.tuple, rescale: gl.tensor, p: gl.tensor, values: gl.tuple
 def finish_rows(arguments: DecodeArguments, segment: Segment, state: Softmax, BLOCK_K: gl.constexpr) -> gl.tensor:
     """Store the rows' statistics. Returns what their output must be multiplied by."""
     ROWS: gl.constexpr = state.row_max.type.layout
-    rows, heads = _own_rows(arguments, BLOCK_K)
+    splits, attention, places = arguments.splits, arguments.attention, _places(BLOCK_K)
     total = with_whole_sums(state)
     factor = gl.full([MMA_ROWS], 1.0, gl.float32, ROWS)
-    if segment.whole:
-        factor = finish_softmax(arguments.statistics, arguments.attention, total, segment.queries, rows, heads)
+    if arguments.splits.of_items is None and segment.whole:
+        own = rows_of(splits, attention.batch, segment, places)
+        factor = finish_softmax(arguments.statistics, attention, total, own.queries, own.rows, own.heads)
     else:
-        split_kv.store_partial_statistics(arguments.splits, arguments.attention.batch, segment, total, rows, heads)
+        store_partial_statistics(splits, attention.batch, segment, total, places)
     return factor
 
 
@@ -85,15 +82,15 @@ def store_columns(
     """Stores the output if the segment is a whole sequence, and else a partial result for the combine kernel."""
     WIDTH: gl.constexpr = padded(arguments.out.dim)
     CHUNK: gl.constexpr = out[0].shape[1]
-    rows, heads = _own_rows(arguments, CHUNK)
-    valid, columns = (rows < segment.queries.length)[:, None], FIRST + indices(out[0])[1][None, :]
-    if segment.whole:
-        at = address_in(arguments.out, segment.queries, rows, heads)[:, None] + columns
+    own = rows_of(arguments.splits, arguments.attention.batch, segment, _places(CHUNK))
+    valid, columns = (own.rows < own.queries.length)[:, None], FIRST + indices(out[0])[1][None, :]
+    if arguments.splits.of_items is None and segment.whole:
+        at = address_in(arguments.out, own.queries, own.rows, own.heads)[:, None] + columns
         for chunk in gl.static_range(len(out)):
             wanted = valid & (columns < arguments.out.dim - chunk * CHUNK)
             gl.store(at + chunk * CHUNK, scale_rows(out[chunk], factor).to(at.dtype.element_ty), wanted)
     else:
-        index = split_kv.own_partial_index(arguments.splits, arguments.attention.batch, segment, rows, heads)
+        index = partial_index(arguments.splits, arguments.attention.batch, segment, _places(CHUNK))
         partial = arguments.splits.outs + index[:, None] * WIDTH + columns
         for chunk in gl.static_range(len(out)):
             gl.store(partial + chunk * CHUNK, out[chunk], valid & (columns < WIDTH - chunk * CHUNK))

@@ -17,7 +17,7 @@ KEYS = gl.constexpr(128)  # keys that are prefetched; more were measured to be s
 
 def early_batch(batch: Batch) -> Batch:
     """Returns `batch` for reads before the PDL wait. Those must bypass L1, which would keep a stale length."""
-    return batch._replace(bypass_l1=1, key_spans=None)
+    return batch._replace(bypass_l1=1, key_spans=None, own_begins=None)
 
 
 @gluon.jit

@@ -16,14 +16,15 @@ from flashtune.core.problem import LATENT_DIMS
 
 from ...common import split_kv
 from ...common.gluon_base import start_copy, sync_warps
-from ...common.kv_layout import KVLayout, descale, descale_scores
+from ...common.kv_layout import descale, descale_scores
+from ...common.partials import rows_of
 from ...common.pdl import wait_for_earlier_kernels
-from ...common.sequences import Batch, readable_keys
-from ...common.split_kv import Segment, SplitKV
+from ...common.sequences import readable_keys
+from ...common.split_kv import Segment, Split
 from ...common.tensors import address_in
 from ..decode.arguments import DecodeArguments
-from ..decode.kernel import find_own_split, next_checked_segment
 from ..decode.plain_layout import add_values, finish_rows, softmax_step, store_columns
+from ..decode.walks import find_item_split, find_own_split, next_checked_segment, next_segment, shared_blocks
 from ..parts.fp8_pages import widen_block
 from ..parts.kv_loader import load_kv_block
 from ..parts.mbarriers import allocate_barriers
@@ -41,29 +42,28 @@ _OPERAND = gl.constexpr(gl.NVMMASharedLayout(128, 16))
 
 
 @gluon.jit
-def mla_kernel(arguments: DecodeArguments, tensors: gl.tuple, FP8: gl.constexpr) -> None:
+def mla_kernel(tensors: gl.tuple, own: DecodeArguments, items: DecodeArguments | None, FP8: gl.constexpr) -> None:
     """`tensors` has a `TmaTensor` for each column range."""
     DTYPE: gl.constexpr = tensors[0].descriptor.dtype
     barriers = allocate_barriers(((STAGES, 4), (STAGES, 4), (STAGES, 4), (1, 4), (1, 8)))
     ranges = [tma_pipeline(tensors[n], BLOCK_K, HALF if n else ATOM, barriers[n]) for n in (0, 1, 2)]
     q = [gl.allocate_shared_memory(DTYPE, [MMA_ROWS, HALF if n else ATOM], _OPERAND) for n in (0, 1, 2)]
     exchange = allocate_exchange(DTYPE, BLOCK_K, barriers[3], barriers[4])
-    if arguments.kv.layout.block_table is not None:
+    if own.kv.block_table is not None:
         barriers[0].clear_flag()
     if FP8:
         landed = [open_pipeline(ranges[n].buffers, barriers[n]) for n in (0, 1, 2)]
     fence_async_shared()
-    layout, splits, batch = arguments.kv.layout, arguments.splits, arguments.attention.batch
     if FP8:
         gl.warp_specialize(
             [
-                (_score, (arguments, q, ranges, exchange)),
-                (_add_half, (arguments, ranges[1], exchange, 0)),
-                (_add_half, (arguments, ranges[2], exchange, HALF)),
-                (_produce, (tensors, layout, splits, batch, landed, 0, 3, True)),
-                (_widen, (splits, batch, landed[0], ranges[0])),
-                (_widen, (splits, batch, landed[1], ranges[1])),
-                (_widen, (splits, batch, landed[2], ranges[2])),
+                (_run_role, (gl.constexpr(_score), own, items, ranges[0], (q, ranges, exchange))),
+                (_run_role, (gl.constexpr(_add_half), own, items, ranges[1], (exchange, 0))),
+                (_run_role, (gl.constexpr(_add_half), own, items, ranges[2], (exchange, HALF))),
+                (_run_role, (gl.constexpr(_produce), own, items, ranges[0], (tensors, landed, 0, 3, True))),
+                (_run_role, (gl.constexpr(_widen), own, items, ranges[0], (landed[0],))),
+                (_run_role, (gl.constexpr(_widen), own, items, ranges[1], (landed[1],))),
+                (_run_role, (gl.constexpr(_widen), own, items, ranges[2], (landed[2],))),
             ],
             [4, 4, 1, 1, 1, 1],
             [176, 176, 56, 56, 56, 56],
@@ -71,12 +71,12 @@ def mla_kernel(arguments: DecodeArguments, tensors: gl.tuple, FP8: gl.constexpr)
     elif tensors[0].rows is not None:  # one warp is too slow to gather all the columns
         gl.warp_specialize(
             [
-                (_score, (arguments, q, ranges, exchange)),
-                (_add_half, (arguments, ranges[1], exchange, 0)),
-                (_add_half, (arguments, ranges[2], exchange, HALF)),
-                (_produce, (tensors, layout, splits, batch, ranges, 0, 1, False)),
-                (_produce, (tensors, layout, splits, batch, ranges, 1, 2, False)),
-                (_produce, (tensors, layout, splits, batch, ranges, 2, 3, False)),
+                (_run_role, (gl.constexpr(_score), own, items, ranges[0], (q, ranges, exchange))),
+                (_run_role, (gl.constexpr(_add_half), own, items, ranges[1], (exchange, 0))),
+                (_run_role, (gl.constexpr(_add_half), own, items, ranges[2], (exchange, HALF))),
+                (_run_role, (gl.constexpr(_produce), own, items, ranges[0], (tensors, ranges, 0, 1, False))),
+                (_run_role, (gl.constexpr(_produce), own, items, ranges[0], (tensors, ranges, 1, 2, False))),
+                (_run_role, (gl.constexpr(_produce), own, items, ranges[0], (tensors, ranges, 2, 3, False))),
             ],
             [4, 4, 1, 1, 1],
             [176, 176, 56, 56, 56],
@@ -84,10 +84,10 @@ def mla_kernel(arguments: DecodeArguments, tensors: gl.tuple, FP8: gl.constexpr)
     else:
         gl.warp_specialize(
             [
-                (_score, (arguments, q, ranges, exchange)),
-                (_add_half, (arguments, ranges[1], exchange, 0)),
-                (_add_half, (arguments, ranges[2], exchange, HALF)),
-                (_produce, (tensors, layout, splits, batch, ranges, 0, 3, False)),
+                (_run_role, (gl.constexpr(_score), own, items, ranges[0], (q, ranges, exchange))),
+                (_run_role, (gl.constexpr(_add_half), own, items, ranges[1], (exchange, 0))),
+                (_run_role, (gl.constexpr(_add_half), own, items, ranges[2], (exchange, HALF))),
+                (_run_role, (gl.constexpr(_produce), own, items, ranges[0], (tensors, ranges, 0, 3, False))),
             ],
             [4, 4, 1],
             [176, 176, 56],
@@ -95,47 +95,65 @@ def mla_kernel(arguments: DecodeArguments, tensors: gl.tuple, FP8: gl.constexpr)
 
 
 @gluon.jit
+def _run_role(
+    ROLE: gl.constexpr, own: DecodeArguments, items: DecodeArguments | None, pipeline: Pipeline, rest: gl.tuple
+) -> None:
+    """A role takes and returns its pipeline, and the number of exchanges so far."""
+    wait_for_earlier_kernels()
+    pipeline, count = ROLE(own, find_own_split(own.splits, own.attention.batch), pipeline, gl.to_tensor(0), *rest)
+    shared = shared_blocks(own)
+    if items is not None and shared > 0:
+        ROLE(items, find_item_split(own, items, shared), pipeline, count, *rest)
+
+
+@gluon.jit
 def _produce(
+    arguments: DecodeArguments,
+    split: Split,
+    k: Pipeline,
+    count: gl.tensor,
     tensors: gl.tuple,
-    layout: KVLayout,
-    splits: SplitKV,
-    batch: Batch,
     ranges: gl.tuple,
     FIRST: gl.constexpr,
     END: gl.constexpr,
     FP8: gl.constexpr,
-) -> None:
+) -> tuple[Pipeline, gl.tensor]:
     """Loads the column ranges from `FIRST` to before `END`."""
-    kv_head, k = split_kv.own_kv_head(splits), ranges[0]
-    wait_for_earlier_kernels()
-    split = find_own_split(splits, batch)
-    while split_kv.has_work(batch, split):
-        segment, split = split_kv.next_segment(splits, batch, split)
+    kv_head = split_kv.own_kv_head(arguments.splits)
+    while split_kv.has_work(arguments.attention.batch, split):
+        segment, split = next_segment(arguments, split)
         keys = readable_keys(segment.sequence)
         for n in range(segment.first, segment.end):
             first_key = segment.sequence.key_begin + n * BLOCK_K
             for index in gl.static_range(FIRST, END):
                 pipeline = ranges[index].in_step_with(k)
-                load_kv_block(pipeline, tensors[index], layout, keys, kv_head, first_key, None, FP8, index == 0)
+                load_kv_block(pipeline, tensors[index], arguments.kv, keys, kv_head, first_key, None, FP8, index == 0)
             k = k.advance()
+    return k, count
 
 
 @gluon.jit
-def _widen(splits: SplitKV, batch: Batch, landed: Pipeline, wide: Pipeline) -> None:
-    wait_for_earlier_kernels()
-    split = find_own_split(splits, batch)
-    while split_kv.has_work(batch, split):
-        segment, split = split_kv.next_segment(splits, batch, split)
+def _widen(
+    arguments: DecodeArguments, split: Split, wide: Pipeline, count: gl.tensor, landed: Pipeline
+) -> tuple[Pipeline, gl.tensor]:
+    while split_kv.has_work(arguments.attention.batch, split):
+        segment, split = next_segment(arguments, split)
         for _ in range(segment.first, segment.end):
             wide = widen_block(landed, wide)
+    return wide, count
 
 
 @gluon.jit
-def _score(arguments: DecodeArguments, q: gl.tuple, ranges: gl.tuple, exchange: Exchange) -> None:
-    splits, batch, k = arguments.splits, arguments.attention.batch, ranges[0]
-    wait_for_earlier_kernels()
-    split, sent = find_own_split(splits, batch), 0
-    while split_kv.has_work(batch, split):
+def _score(
+    arguments: DecodeArguments,
+    split: Split,
+    k: Pipeline,
+    sent: gl.tensor,
+    q: gl.tuple,
+    ranges: gl.tuple,
+    exchange: Exchange,
+) -> tuple[Pipeline, gl.tensor]:
+    while split_kv.has_work(arguments.attention.batch, split):
         segment, split = next_checked_segment(arguments, split)
         _load_queries(arguments, q, segment)
         state = empty_rows(segment.sequence, BLOCK_K)
@@ -146,21 +164,21 @@ def _score(arguments: DecodeArguments, q: gl.tuple, ranges: gl.tuple, exchange: 
                 qk = warpgroup_mma(q[index], keys.permute((1, 0)), qk, is_async=True)
             qk = warpgroup_mma_wait(0, deps=[qk])
             k.release()
-            qk = descale_scores(arguments.kv.layout, segment.sequence.number, split_kv.own_kv_head(splits), qk)
+            qk = descale_scores(arguments.kv, segment.sequence.number, split_kv.own_kv_head(arguments.splits), qk)
             state, rescale, p = softmax_step(arguments, segment, state, qk, n, k)
             send(exchange, sent, rescale, p.to(exchange.p.dtype))
             k, sent = k.advance(), sent + 1
         send(exchange, sent, finish_rows(arguments, segment, state, BLOCK_K), None)
         sent += 1
+    return k, sent
 
 
 @gluon.jit
-def _add_half(arguments: DecodeArguments, v: Pipeline, exchange: Exchange, FIRST: gl.constexpr) -> None:
-    splits, batch = arguments.splits, arguments.attention.batch
-    wait_for_earlier_kernels()
-    split, received = find_own_split(splits, batch), 0
-    while split_kv.has_work(batch, split):
-        segment, split = split_kv.next_segment(splits, batch, split)
+def _add_half(
+    arguments: DecodeArguments, split: Split, v: Pipeline, received: gl.tensor, exchange: Exchange, FIRST: gl.constexpr
+) -> tuple[Pipeline, gl.tensor]:
+    while split_kv.has_work(arguments.attention.batch, split):
+        segment, split = next_segment(arguments, split)
         out = accumulator(CHUNK), accumulator(CHUNK)
         for _ in range(segment.first, segment.end):
             half = matrix(v.wait())
@@ -173,9 +191,10 @@ def _add_half(arguments: DecodeArguments, v: Pipeline, exchange: Exchange, FIRST
         factor = receive_factors(exchange, received)
         exchange.free.arrive()
         received += 1
-        number, kv_head = segment.sequence.number, split_kv.own_kv_head(splits)
-        results = [descale(arguments.kv.layout.v_descale, number, kv_head, chunk) for chunk in out]
+        number, kv_head = segment.sequence.number, split_kv.own_kv_head(arguments.splits)
+        results = [descale(arguments.kv.v_descale, number, kv_head, chunk) for chunk in out]
         store_columns(arguments, segment, results, factor, FIRST)
+    return v, received
 
 
 @gluon.jit
@@ -183,12 +202,12 @@ def _load_queries(arguments: DecodeArguments, q: gl.tuple, segment: Segment) -> 
     """Copies Q into shared memory, in the same three column ranges as K."""
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
     places = gl.arange(0, MMA_ROWS, gl.SliceLayout(1, LAYOUT))
-    rows, heads = split_kv.own_rows(arguments.splits, arguments.attention.batch, places)
-    at = address_in(arguments.q, segment.queries, rows, heads)[:, None]
+    own = rows_of(arguments.splits, arguments.attention.batch, segment, places)
+    at = address_in(arguments.q, own.queries, own.rows, own.heads)[:, None]
     sync_warps()  # all warps must be done with the last segment's Q
     for index in gl.static_range(len(q)):
         columns = FIRST_COLUMNS[index] + gl.arange(0, q[index].shape[1], gl.SliceLayout(0, LAYOUT))[None, :]
-        start_copy(q[index], at + columns, (rows < segment.queries.length)[:, None] & (columns < arguments.q.dim))
+        start_copy(q[index], at + columns, (own.rows < own.queries.length)[:, None] & (columns < arguments.q.dim))
     async_copy.commit_group()
     async_copy.wait_group(0)
     fence_async_shared()

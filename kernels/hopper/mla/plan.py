@@ -7,15 +7,12 @@ from flashtune.core.kernel import Footprint
 from flashtune.core.plan import Constant, Plan, ceil_div
 from flashtune.core.problem import Problem
 
-from ...common.attention import attention_argument
 from ...common.combine import plan_combine
 from ...common.gluon_base import common_refusal
 from ...common.kv_layout import kv_argument
-from ...common.softmax import statistics_argument
 from ...common.split_kv import plan_splits
-from ...common.tensors import rows_arguments
-from ..decode.arguments import DecodeArguments
-from ..parts.kv_loader import TmaKV, as_16_bits, block_tma_argument
+from ..decode.arguments import decode_arguments
+from ..parts.kv_loader import as_16_bits, block_tma_argument
 from ..parts.mbarriers import SPARE_BYTES
 from ..parts.tma import TmaTensor, tma_refusal
 from ..parts.wgmma import MMA_ROWS
@@ -54,20 +51,11 @@ def _column_range(call: Call, first: int) -> TmaTensor:
 
 def plan(call: Call, device: Device, found: Plan) -> Plan:
     """Adds its launches to `found`."""
-    splits = plan_splits(found, call, MMA_ROWS.value, BLOCK_K.value, _programs(call.problem, device))
-    attention, (q, out) = attention_argument(call, found), rows_arguments(call, "q", "out")
-    kv = TmaKV(None, None, kv_argument(call, device)._replace(k=None, v=None))  # type: ignore[arg-type]
+    splits = plan_splits(found, call, MMA_ROWS.value, BLOCK_K.value, _programs(call.problem, device), MMA_ROWS.value)
+    own, items = decode_arguments(found, call, kv_argument(call, device)._replace(k=None, v=None), splits)  # type: ignore[arg-type]
     tensors = tuple(_column_range(call, first) for first in FIRST_COLUMNS.value)
-    arguments = DecodeArguments(q, out, kv, statistics_argument(call), attention, splits)
     options = {"registers": 128, "spare_shared": SPARE_BYTES, "rewrites": (share_operands,), "pdl": True}
-    found.add(
-        mla_kernel,
-        splits.count * splits.programs_each,
-        arguments,
-        tensors,
-        Constant(call.problem.fp8_cache),
-        label=call.problem.label,
-        **options,
-    )
-    plan_combine(found, call, attention, splits, pdl=True)
+    arguments = tensors, own, items, Constant(call.problem.fp8_cache)
+    found.add(mla_kernel, splits.count * splits.programs_each, *arguments, label=call.problem.label, **options)
+    plan_combine(found, call, own.attention, splits, pdl=True)
     return found
