@@ -19,7 +19,8 @@ from .tensors import Rows, Span, rows_argument, store_rows, zero_tile
 ELEMENTS = 8192  # elements of partial results that a program loads in one step
 REGISTERS = 208  # for each thread. With no more, a program fits on an SM beside one of the Hopper decode kernel.
 MANY_ROWS, ROWS_TOGETHER = 512, 8
-JOINED_HEADS, MOST_JOINERS = 16, 256  # of sequences that share a prefix: heads in a step, and the most programs
+MOST_COMBINERS = 256  # With more, they would not all have found their work by the time that the decode kernel ends.
+MOST_JOINERS = 512  # programs for the sequences that share a prefix
 FILLED_ROWS, MOST_FILLERS = tl.constexpr(8), 128  # rows that a filler writes in a step, and the most fillers
 
 
@@ -32,15 +33,17 @@ def plan_combine(plan: Plan, call: Call, attention: Attention, splits: SplitKV, 
     problem, width = call.problem, padded_dim(call.problem.v_dim)
     places = 0 if splits.unsplit else problem.batch if splits.fixed_splits else min(problem.batch, splits.count - 1)
     rows, is_searched = problem.queries * problem.heads, splits.sharing and splits.sharing.searched
-    has_many_rows = splits.fixed_splits or call.beside_prefill or places * rows > MANY_ROWS
-    block = ROWS_TOGETHER if has_many_rows else 1
-    heads = JOINED_HEADS if width <= 256 else JOINED_HEADS // 2
+    results_together = ELEMENTS // (ROWS_TOGETHER * width)
+    has_many_rows = places * rows > MANY_ROWS * ceil_div(splits.count, (places or 1) * results_together)
+    block = ROWS_TOGETHER if splits.fixed_splits or call.beside_prefill or has_many_rows else 1
+    heads = ROWS_TOGETHER if width <= 128 else ROWS_TOGETHER // 2
     tiling = map(Constant, (block, min(32, ELEMENTS // (block * width)), heads, ELEMENTS // (heads * width), pdl))
     joiners = min(problem.batch * ceil_div(problem.heads, heads), MOST_JOINERS) if is_searched else 0
-    combiners, all_rows = places * ceil_div(rows, block), attention.batch.queries * problem.heads
+    each = max(min(ceil_div(rows, block), MOST_COMBINERS // (places or 1)), ceil_div(problem.heads, block))
+    combiners, all_rows = places * each, attention.batch.queries * problem.heads
     fillers = min(ceil_div(all_rows, FILLED_ROWS.value), MOST_FILLERS) if problem.varlen else 0
     results = rows_argument(call.views["out"]), statistics_argument(call)
-    arguments = *results, attention, splits, fillers, combiners, int(call.beside_prefill), *tiling
+    arguments = *results, attention, splits, fillers, combiners, each, int(call.beside_prefill), *tiling
     plan.add(combine_kernel, max(combiners, joiners) + fillers, *arguments, registers=REGISTERS, pdl=pdl)
 
 
@@ -73,6 +76,7 @@ def combine_kernel(
     splits: SplitKV,
     fillers: tl.tensor,
     combiners: tl.tensor,
+    each: tl.tensor,
     beside_prefill: tl.tensor,
     ROWS: tl.constexpr,
     RESULTS: tl.constexpr,
@@ -100,7 +104,7 @@ def combine_kernel(
         program -= fillers
     shared = 0 if splits.sharing is None else shared_blocks(splits, batch, tl.arange(0, SEQUENCES))
     if splits.sharing is None or program < combiners:
-        _combine(out, statistics, attention, splits, program, ROWS, RESULTS, PDL)
+        _combine(out, statistics, attention, splits, program // each, program % each, each, ROWS, RESULTS, PDL)
     if (program == 0) | (shared > 0):  # this kernel must not end before the decode kernel
         wait_for_earlier_kernels(PDL)
     if splits.sharing is not None and shared > 0:
@@ -113,31 +117,33 @@ def _combine(
     statistics: Statistics,
     attention: Attention,
     splits: SplitKV,
+    place: tl.tensor,
     program: tl.tensor,
+    programs: tl.tensor,
     ROWS: tl.constexpr,
     RESULTS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
+    """For one of the place's `programs`."""
     batch = attention.batch
-    programs = tl.cdiv(splits.queries * batch.heads, ROWS)
-    place, first_row = program // programs, program % programs * ROWS
     if splits.fixed_splits is None:
         sequence, first, last = _splits_of(splits, batch, place)
     else:
         sequence, first, last = _fixed_splits_of(splits, batch, place)
     queries = Span(sequence.q.batch, sequence.q.start, tl.minimum(sequence.q.length, splits.queries))
-    needed = (first < last) & (first_row // batch.heads < queries.length)
+    needed = (first < last) & (program * ROWS < queries.length * batch.heads)
     if splits.sharing is not None:
         needed &= own_begin(batch, sequence.number) == 0
     if needed:
         wait_for_earlier_kernels(PDL)
+    for first_row in range(program * ROWS, tl.where(needed, queries.length * batch.heads, 0), programs * ROWS):
         rows, heads = (first_row + tl.arange(0, ROWS)) // batch.heads, (first_row + tl.arange(0, ROWS)) % batch.heads
         state = no_partials(out, ROWS)
         for start in range(first, last + 1, RESULTS):
-            split = start + tl.arange(0, RESULTS)[:, None]
+            split = start + tl.arange(0, RESULTS)[None, :]
             result = 2 * split + (split == first).to(tl.int32) if splits.fixed_splits is None else split
-            present = (split <= last) & (rows < queries.length)[None, :]
-            state = add_partials(state, attention, splits, result * splits.queries + rows[None, :], heads, present)
+            present = (split <= last) & (rows < queries.length)[:, None]
+            state = add_partials(state, attention, splits, result * splits.queries + rows[:, None], heads, present)
         factor = finish_softmax(statistics, attention, state, queries, rows, heads)
         store_rows(out, queries, rows, heads, state.out * factor[:, None])
 

@@ -11,7 +11,7 @@ from .sequences import Batch, find_sequence, own_begin
 from .sharing import LEVELS
 from .softmax import Softmax, Statistics, exp_below, finish_softmax
 from .split_kv import Segment, SplitKV, blocks_of, fixed_split_size, own_kv_head, own_split
-from .tensors import Rows, Span, padded, store_rows, zero_tile
+from .tensors import Rows, Span, store_rows, zero_tile
 
 
 class TileRows(NamedTuple):
@@ -111,16 +111,32 @@ def no_partials(out: Rows, ROWS: tl.constexpr) -> Softmax:
 def add_partials(
     state: Softmax, attention: Attention, splits: SplitKV, slots: tl.tensor, heads: tl.tensor, present: tl.tensor
 ) -> Softmax:
-    """`slots` and `present` broadcast to [results, rows]."""
+    """`slots` and `present` broadcast to [rows, results]. In that order, Triton gives each warp whole rows."""
     WIDTH: tl.constexpr = state.out.shape[1]
-    variant, index = attention.variant, slots.to(tl.int64) * attention.batch.heads + heads[None, :]
+    variant, index = attention.variant, slots.to(tl.int64) * attention.batch.heads + heads[:, None]
     maxima = tl.load(splits.statistics + 2 * index, present, -INF)
     sums = tl.load(splits.statistics + 2 * index + 1, present, 0.0)
     outs = tl.load(splits.outs + index[:, :, None] * WIDTH + tl.arange(0, WIDTH), present[:, :, None], 0.0)
-    row_max = tl.maximum(state.row_max, tl.max(maxima, 0))
-    rescale, factors = exp_below(variant, state.row_max, row_max), exp_below(variant, maxima, row_max[None, :])
-    total = state.out * rescale[:, None] + tl.sum(outs * factors[:, :, None], 0)
-    return Softmax(row_max, state.row_sum * rescale + tl.sum(sums * factors, 0), total)
+    row_max = tl.maximum(state.row_max, tl.max(maxima, 1))
+    rescale, factors = exp_below(variant, state.row_max, row_max), exp_below(variant, maxima, row_max[:, None])
+    total = state.out * rescale[:, None] + tl.sum(outs * factors[:, :, None], 1)
+    return Softmax(row_max, state.row_sum * rescale + tl.sum(sums * factors, 1), total)
+
+
+@triton.jit
+def _linked_slots(splits: SplitKV, token: tl.tensor, results: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Returns the slots of a token's partial results, counted through all its levels, and how many it has.
+
+    The links are read as scalars. After a reduction over them, Triton would pass the results through shared memory.
+    """
+    slots, total = results * 0, token * 0
+    for level in tl.static_range(LEVELS + 1):
+        link, step = token * (LEVELS + 1) + level, results - total
+        count, second = tl.load(splits.sharing.links + 2 * link), tl.load(splits.sharing.links + 2 * link + 1)
+        later = second + (step - 1) * (splits.sharing.tile_tokens if level < LEVELS else 2 * splits.queries)
+        slots = tl.where(step < 0, slots, tl.where(step == 0, splits.sharing.token_slots + link, later))
+        total += count
+    return slots, total
 
 
 @triton.jit
@@ -135,25 +151,19 @@ def join_shared(
     RESULTS: tl.constexpr,
 ) -> None:
     """Adds up the levels of the sequences that share a prefix, for some heads of one token at a time."""
-    batch, levels = attention.batch, tl.arange(0, padded(LEVELS + 1))
-    parts, strides = (
-        tl.cdiv(batch.heads, HEADS),
-        tl.where(levels < LEVELS, splits.sharing.tile_tokens, 2 * splits.queries),
-    )
+    batch, parts = attention.batch, tl.cdiv(attention.batch.heads, HEADS)
     for unit in range(program, batch.count * parts, programs):
         number, heads = unit // parts, unit % parts * HEADS + tl.arange(0, HEADS)
         queries, rank = find_sequence(batch, number).q, tl.load(splits.sharing.ranks + number)
         for query in range(tl.where(own_begin(batch, number) != 0, queries.length, 0)):
-            links = (rank + query) * (LEVELS + 1) + levels
-            counts = tl.load(splits.sharing.links + 2 * links, levels <= LEVELS, 0)
-            seconds = tl.load(splits.sharing.links + 2 * links + 1, levels <= LEVELS, 0)
-            state, befores, total = no_partials(out, HEADS), tl.cumsum(counts, 0) - counts, tl.sum(counts)
-            for start in range(0, total, RESULTS):
-                results = start + tl.arange(0, RESULTS)[:, None]
-                steps = results - befores[None, :]
-                slots = tl.where(steps == 0, splits.sharing.token_slots + links, seconds + (steps - 1) * strides)
-                slots = tl.sum(tl.where((steps >= 0) & (steps < counts), slots, 0), 1)[:, None]
-                state = add_partials(state, attention, splits, slots, heads, (results < total) & (heads < batch.heads))
+            state, start, total = no_partials(out, HEADS), query * 0, query * 0 + 1
+            while start < total:
+                results = start + tl.arange(0, RESULTS)[None, :]
+                slots, total = _linked_slots(splits, rank + query, results)
+                state = add_partials(
+                    state, attention, splits, slots, heads, (results < total) & (heads < batch.heads)[:, None]
+                )
+                start += RESULTS
             rows, heads_in_range = (
                 tl.where(heads < batch.heads, query, queries.length),
                 tl.minimum(heads, batch.heads - 1),

@@ -25,7 +25,8 @@ from .split_kv import SplitKV, blocks_of
 from .tensors import Table, Vector, look_up, padded, vector_argument
 
 WARPS, REGISTERS = 8, 96  # With no more, a decode program can start beside it.
-ROWS, PAGES = tl.constexpr(16), tl.constexpr(256)  # the part of the block table that is compared in a step
+ROWS, PAGES = tl.constexpr(64), tl.constexpr(128)  # the part of the block table that is compared in a step
+LANES = tl.constexpr(32)
 MOST_QUERIES = tl.constexpr(32)  # of a sequence that shares
 GRAINS = 8  # Under a window, sequences share if their windows begin in the same part of so many of its length.
 _NONE = tl.constexpr(2**31 - 1)
@@ -127,26 +128,30 @@ def _has_first_factors(kv: KVLayout, attention: Attention, numbers: tl.tensor) -
 
 @triton.jit
 def _compare(
-    kv: KVLayout, own: Candidate, numbers: tl.tensor, ends: tl.tensor, is_alike: tl.tensor
+    kv: KVLayout, own: Candidate, count: tl.tensor, numbers: tl.tensor, ends: tl.tensor, is_alike: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
     """For each sequence that `is_alike`: at which page it parts from this one, and whether it is sorted before it.
 
     Both go into one *code*, 2 × page + before, so that the first difference is the least code.
     """
-    number, places, codes = own.sequence.number, tl.cumsum(is_alike.to(tl.int32), 0) - 1, numbers * 0
+    number, parts = own.sequence.number, tl.arange(0, COHORT // ROWS)[:, None]
     at_end = 2 * tl.minimum(ends, own.end) + ((ends < own.end) | ((ends == own.end) & (numbers < number))).to(tl.int32)
-    for first in range(0, largest(places) + 1, ROWS):
-        chosen = is_alike[None, :] & (places[None, :] == first + tl.arange(0, ROWS)[:, None])
-        rows, code = tl.sum(tl.where(chosen, numbers[None, :], 0), 1), tl.sum(tl.where(chosen, at_end[None, :], 0), 1)
-        start = own.first_key // kv.page_size
+    codes = tl.reshape(tl.where(is_alike, at_end, 0), [COHORT // ROWS, ROWS])
+    for part in range(tl.cdiv(count, ROWS)):
+        rows = number // COHORT * COHORT + part * ROWS + tl.arange(0, ROWS)[:, None]
+        code, start = tl.sum(tl.where(parts == part, codes, 0), 0), own.first_key // kv.page_size
         while start < largest(code) // 2:
-            pages = start + tl.arange(0, PAGES)[None, :]
-            is_open = pages < code[:, None] // 2
-            ours = page_of(kv.block_table, number, pages, pages < own.end)
-            theirs = page_of(kv.block_table, rows[:, None], pages, is_open)
-            found = tl.where(is_open & (theirs != ours), 2 * pages + (theirs < ours).to(tl.int32), _NONE)
+            found = tl.full([ROWS, LANES], _NONE, tl.int32)
+            for first in tl.static_range(0, PAGES, LANES):  # A row stays within one warp.
+                pages = start + first + tl.arange(0, LANES)[None, :]
+                is_open = pages < code[:, None] // 2
+                ours = page_of(kv.block_table, number, pages, pages < own.end)
+                theirs = page_of(kv.block_table, rows, pages, is_open)
+                here = 2 * pages + (theirs < ours).to(tl.int32)
+                found = tl.minimum(found, tl.where(is_open & (theirs != ours), here, _NONE))
             code, start = tl.minimum(code, tl.min(found, 1)), start + PAGES
-        codes += tl.sum(tl.where(chosen, code[:, None], 0), 0)
+        codes = tl.where(parts == part, code[None, :], codes)
+    codes = tl.reshape(codes, [COHORT])
     return codes // 2, codes % 2 != 0
 
 
@@ -192,20 +197,15 @@ def search_kernel(
         _candidate(kv, batch, splits, numbers, grain, least),
     )
     is_alike = (others.first_page == own.first_page) & (others.first_key == own.first_key) & (numbers != number)
-    firsts, ends, first_tokens, counts, begin, rank = (
-        levels * 0,
-        levels * 0,
-        levels * 0,
-        levels * 0,
-        number * 0,
-        number * 0,
-    )
+    firsts, ends, first_tokens, counts = levels * 0, levels * 0, levels * 0, levels * 0
+    begin, rank = number * 0, number * 0
 
     if (own.tokens > 0) & (largest(tl.where(is_alike, others.tokens, 0)) > 0):
         tokens = tl.where(_has_first_factors(kv, attention, numbers), others.tokens, 0)
-        has_room = tl.sum(tokens) <= tl.minimum(batch.count - cohort, COHORT) * splits.sharing.room
+        count = tl.minimum(batch.count - cohort, COHORT)
+        has_room = tl.sum(tokens) <= count * splits.sharing.room
         is_alike &= (tokens > 0) & has_room & _has_first_factors(kv, attention, number)
-        pages, is_before = _compare(kv, own, numbers, others.end, is_alike)
+        pages, is_before = _compare(kv, own, count, numbers, others.end, is_alike)
         is_before |= tl.where(
             others.first_key == own.first_key, others.first_page < own.first_page, others.first_key < own.first_key
         )

@@ -39,6 +39,7 @@ INVARIANT_SPLITS = 8  # fixed splits of a long sequence, unless the caller gives
 # Prefill of this many queries takes an SM as long as decoding the same keys. It is safer to guess too high, since
 # prefill takes over the SMs once decoding ends, but not the other way round.
 QUERIES_PER_READ = 256
+BOOST = tl.constexpr(4)
 
 
 class SplitKV(NamedTuple):
@@ -180,7 +181,7 @@ def _prefill_blocks(splits: SplitKV, batch: Batch, decoded: tl.tensor, numbers: 
         begin, end = visible_keys(batch, sequence, queries // 2)
         cost = queries.to(tl.float32) * tl.maximum(end - begin, 0).to(tl.float32) * splits.prefill_cost
         blocks = tl.minimum(blocks + _total(tl.minimum(cost, 2.0**23).to(tl.int32)), 2**29)
-    return tl.maximum(blocks, 4 * tl.minimum(blocks, decoded // 12))
+    return tl.maximum(blocks, BOOST * tl.minimum(blocks, decoded // 12))
 
 
 @triton.jit

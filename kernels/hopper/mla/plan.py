@@ -16,7 +16,7 @@ from ..parts.kv_loader import as_16_bits, block_tma_argument
 from ..parts.mbarriers import SPARE_BYTES
 from ..parts.tma import TmaTensor, tma_refusal
 from ..parts.wgmma import MMA_ROWS
-from .kernel import BLOCK_K, DIM, FIRST_COLUMNS, HALF, STAGES, mla_kernel
+from .kernel import BLOCK_K, CHUNK, DIM, FIRST_COLUMNS, STAGES, mla_kernel
 
 _IDLE_SHARE = 0.05  # the share of SMs that may idle, since a split's partial results cost about as much
 
@@ -43,7 +43,7 @@ def _programs(problem: Problem, device: Device) -> int:
 
 def _column_range(call: Call, first: int) -> TmaTensor:
     """Where K is no wider than V, its own range cannot be empty. So that holds its last columns, which meet zeros."""
-    dim, width = call.problem.head_dim, min(HALF.value, DIM.value - first)
+    dim, width = call.problem.head_dim, min(CHUNK.value, DIM.value - first)
     view = call.views["k"].columns(min(first, dim - 16), min(first + width, dim))
     view = as_16_bits(view, call.problem.dtype) if call.problem.fp8_cache else view
     return block_tma_argument(call, view, BLOCK_K.value, width)
