@@ -1,5 +1,6 @@
 """Top-k attention and its indexer as PyTorch custom ops, with the gradient formula."""
 
+import weakref
 from typing import Any
 
 import torch
@@ -26,6 +27,13 @@ def may_read_once(head_dim: int, v_dim: int) -> bool:
     return head_dim == v_dim or (head_dim == LATENT_DIMS[0] and v_dim == LATENT_DIMS[1])
 
 
+def _is_read_from(k: Tensor, v: Tensor) -> bool:
+    if not (type(k) in (Tensor, torch.nn.Parameter) and type(v) is Tensor and k.ndim == v.ndim == 4) or k.is_meta:
+        return False
+    is_view = k.data_ptr() == v.data_ptr() and k.stride() == v.stride() and k.shape[:-1] == v.shape[:-1]
+    return is_view and may_read_once(k.shape[-1], v.shape[-1])
+
+
 def _given(**tensors: Tensor | None) -> Tensors:
     return {name: tensor for name, tensor in tensors.items() if tensor is not None}
 
@@ -33,18 +41,9 @@ def _given(**tensors: Tensor | None) -> Tensors:
 def attention_request(*arguments: Any) -> tuple[Tensors, Options]:
     """From the arguments of `ATTENTION`."""
     q, k, v, indices, sinks, v_dim, scale, causal, block_size, deterministic = arguments
-    is_joint = k_is_v = v is None
-    if v is None:
-        v = k[..., :v_dim]
-    elif (
-        type(k) is type(v) is Tensor
-        and k.ndim == v.ndim == 4
-        and not k.is_meta
-        and may_read_once(k.shape[-1], v.shape[-1])
-    ):
-        k_is_v = k.data_ptr() == v.data_ptr() and k.stride() == v.stride()
-    options = Options(scale, causal, deterministic=deterministic, topk=TopK(block_size, k_is_v, is_joint))
-    return _given(q=q, k=k, v=v, indices=indices, sinks=sinks), options
+    topk = TopK(block_size, k_is_v=v is None or _is_read_from(k, v), is_joint=v is None)
+    options = Options(scale, causal, deterministic=deterministic, topk=topk)
+    return _given(q=q, k=k, v=k[..., :v_dim] if v is None else v, indices=indices, sinks=sinks), options
 
 
 def _forward_request(*arguments: Any) -> tuple[Tensors, Options]:
@@ -101,9 +100,21 @@ INDEXER = _operator(
 REQUESTS = {ATTENTION: attention_request, INDEXER: indexer_request}
 
 
+def _is_slice_of(k: Tensor, v: Tensor | None) -> bool:
+    """Whether autograd knows `v` as the first columns of `k`, with nothing in between that would see its gradient."""
+    if type(v) is not Tensor or v.grad_fn is None or v.grad_fn.name() != "SliceBackward0" or v._backward_hooks:
+        return False
+    node, output = v.grad_fn.next_functions[0]
+    is_of_k = getattr(node, "variable", None) is k if k.is_leaf else (node, output) == (k.grad_fn, k.output_nr)
+    return is_of_k and _is_read_from(k, v)
+
+
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.save_for_backward(*output, *inputs[:5])
-    ctx.settings = inputs[5:]
+    """A slice of K needs a gradient of its own only if the program still holds it in the backward pass."""
+    (q, k, v, indices, sinks), ctx.settings = inputs[:5], inputs[5:]
+    is_deterministic = ctx.settings[-1] or torch.are_deterministic_algorithms_enabled()
+    ctx.slice_of_k = weakref.ref(v) if not is_deterministic and _is_slice_of(k, v) else None
+    ctx.save_for_backward(*output, q, k, None if ctx.slice_of_k else v, indices, sinks)
     ctx.mark_non_differentiable(output[2])
     ctx.set_materialize_grads(False)
 
@@ -111,7 +122,9 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
 def _gradients(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None, _: Any) -> tuple[Tensor | None, ...]:
     out, lse, statistics, *operands = ctx.saved_tensors
     d_out = torch.zeros_like(out) if d_out is None else d_out
-    d_q, d_k, d_v, delta = _BACKWARD(d_out, d_lse, out, statistics, *operands, *ctx.settings)
+    if ctx.slice_of_k and ctx.slice_of_k() is not None:
+        operands[2] = operands[1][..., : out.shape[-1]]
+    d_q, d_k, d_v, delta = _BACKWARD(d_out, d_lse, out, statistics, *operands, out.shape[-1], *ctx.settings[1:])
     d_sinks = sinks_gradient({"sinks": operands[4]}, lse, delta) if ctx.needs_input_grad[4] else None
     return d_q, d_k, None if operands[2] is None else d_v, None, d_sinks, *[None] * len(ctx.settings)
 

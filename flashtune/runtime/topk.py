@@ -49,7 +49,7 @@ def topk_of(problem: Problem) -> TopK | None:
     """The options of the public call that poses a problem."""
     if problem.indexer:
         return TopK(problem.topk_block, False, False, problem.topk, problem.compress_ratio, problem.local_blocks)
-    is_joint = problem.k_is_v and problem.head_dim == problem.v_dim
+    is_joint = problem.k_is_v and (problem.head_dim == problem.v_dim or not problem.deterministic)
     return TopK(problem.topk_block, problem.k_is_v, is_joint) if problem.topk else None
 
 

@@ -15,6 +15,8 @@ def kernels() -> list[Kernel]:
     from .backward.plan import Backward
     from .decode.plan import Decode
     from .forward.plan import Forward
-    from .mla.topk import TopKForward
+    from .latent import plan as latent
+    from .mla.topk import PagedTopK
 
-    return [Forward(), Backward(), Decode(), TopKForward(), Masked(Backward())]
+    topk = PagedTopK(), latent.Forward(), latent.Backward(), Masked(Forward()), Masked(Backward())
+    return [Forward(), Backward(), Decode(), *topk]

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import randn
+from support import randn, recorded
 
 import flashtune
 from flashtune import flash_attn_func, topk_attention, topk_indices
@@ -41,6 +41,31 @@ def test_values_that_share_the_keys_memory_get_their_own_gradient():
     shared, copy = k.detach().requires_grad_(), k.detach().clone().requires_grad_()
     found, expected = (torch.autograd.grad(topk_attention(q, k, v, indices).sum(), (k, v)) for v in (shared, copy))
     torch.testing.assert_close(found, expected)
+
+
+@pytest.mark.parametrize("is_leaf", [False, True])
+def test_a_slice_of_the_keys_gets_its_own_gradient_wherever_that_can_be_seen(is_leaf, cpu_path):
+    q, leaf = (randn("cpu", 1, 3, heads, 576, dtype=torch.float64, grad=True) for heads in (2, 1))
+    indices, hooked = torch.arange(3).expand(1, 3, 3), []
+
+    def gradients(values_of, holds_v=False):
+        k = leaf if is_leaf else leaf * 2
+        v = values_of(k)
+        loss, wanted = topk_attention(q, k, v, indices).square().sum(), (leaf, *[v] * holds_v)
+        del v
+        with recorded() as ran:
+            return torch.autograd.grad(loss, wanted), "d_v" in ran[0].results
+
+    def with_a_hook(k):
+        (v := k[..., :512]).register_hook(hooked.append)
+        return v
+
+    (d_k, d_v), _ = gradients(lambda k: k[..., :512].clone(), holds_v=True)
+    torch.testing.assert_close(gradients(lambda k: k[..., :512]), ((d_k,), False))
+    torch.testing.assert_close(gradients(lambda k: k[..., :512], holds_v=True), ((d_k, d_v), True))
+    torch.testing.assert_close((gradients(with_a_hook), hooked), (((d_k,), True), [d_v]))
+    of_keys = d_k - (1 if is_leaf else 2) * torch.nn.functional.pad(d_v, (0, 64))
+    torch.testing.assert_close(gradients(lambda k: k.detach().requires_grad_()[..., :512]), ((of_keys,), True))
 
 
 @pytest.mark.parametrize(("batch", "queries", "keys", "topk"), [(0, 2, 3, 1), (1, 0, 3, 1), (1, 2, 0, 1), (1, 2, 3, 0)])

@@ -165,7 +165,7 @@ def assert_accurate_under_a_mask(family, seed):
     disorder(inputs, draw)
     forced = {}
     for shape in (inputs.problem.in_pass("forward"), inputs.problem):
-        kernel = kernels_for(card, shape.operation)[0]
+        kernel = next(kernel for kernel in kernels_for(card, shape.operation) if kernel.configs(shape, card))
         assert kernel.family == family
         forced[shape.operation] = Choice.of(kernel, kernel.configs(shape, card)[0])
     with passes.using(passes.Policy(forced=forced, poison=True)):
@@ -197,7 +197,34 @@ def test_the_hopper_mla_kernel_takes_each_querys_keys_as_pages(features, hopper_
     disorder(inputs, random.Random(0))
     with recorded() as ran:
         assert_accurate_with_nan(inputs)
-    assert ran[0].kernel == "hopper.topk_forward"
+    assert ran[0].kernel == "hopper.paged_topk"
+
+
+@pytest.mark.parametrize(
+    "features",
+    [
+        {"batch": 2, "queries": 19, "heads": 8, "causal": True, "sinks": True, "topk": 30, "keys": 150},
+        {"dim": 512, "queries": 5, "heads": 70, "causal": True, "topk": 12, "topk_block": 7, "dtype": "float16"},
+        {"queries": 9, "heads": 24, "kv_heads": 2, "topk": 2, "topk_block": 64, "topk_per_head": True, "keys": 200},
+        {"queries": 40, "heads": 1, "topk": 1},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("holds_v", [False, True])
+def test_the_hopper_latent_kernels_are_accurate(features, holds_v, hopper_device, monkeypatch):
+    latent = {"batch": 1, "keys": 90, "kv_heads": 1, "dim": 576, "v_dim": 512, "k_is_v": True}
+    inputs, held = make_inputs(wanted := problem(**latent | features), WHERE), []
+    disorder(inputs, random.Random(0))
+    if holds_v:
+        public_call = type(inputs).public_call
+        monkeypatch.setattr(type(inputs), "public_call", lambda own: held.append(public_call(own)) or held[-1])
+    card, forced = dispatch.device_of(torch.device(WHERE, 0)), {}
+    for shape in (wanted.in_pass("forward"), wanted):
+        (kernel,) = (kernel for kernel in kernels_for(card, shape.operation) if "latent" in kernel.name)
+        forced[shape.operation] = Choice.of(kernel, *kernel.configs(shape, card))
+    with passes.using(passes.Policy(forced=forced, poison=True)), recorded() as ran:
+        assert_accurate_with_nan(inputs, torch.randn(wanted.batch, wanted.heads, wanted.queries, device=WHERE))
+    assert ("d_v" in ran[-1].results) == (holds_v and wanted.head_dim == 576)
 
 
 def test_a_deterministic_backward_pass_has_no_atomic_addition(card):

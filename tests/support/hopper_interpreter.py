@@ -51,8 +51,8 @@ class Role:
 class Program:
     """Its roles are threads, of which one runs at a time."""
 
-    def __init__(self, consumers):
-        self.role, self.barriers, self.flag, self._consumers = Role(0, 4), {}, 1, consumers
+    def __init__(self, consumers, warps=4):
+        self.role, self.barriers, self.flag, self._consumers = Role(0, warps), {}, 1, consumers
         self._turn = threading.Semaphore(0)
 
     def wait_until(self, condition):
@@ -122,7 +122,7 @@ class Card:
     """The instructions, each of which acts on the present role of the present program."""
 
     def warpgroup_mma(self, a, b, total, use_acc=True, is_async=False):
-        assert is_async and a.dtype == b.dtype and self.program.role.warps == 4
+        assert is_async and a.dtype == b.dtype and self.program.role.warps in (4, 8)
         product = _values(a).astype("f8") @ _values(b)
         before = (total.result if isinstance(total, Mma) else total).handle.data
         assert before.shape == product.shape
@@ -273,12 +273,12 @@ def install(monkeypatch):
         counter = torch.zeros(1, dtype=torch.int32)
         for launch in plan.launches:
             card.consumers = sum(r.warp_groups for r in launch.rewrites if isinstance(r, ReplicateConsumer)) or 1
-            card.program = Program(1)
+            card.program, card.warps = Program(1), launch.warps
             interpret(Plan([launch]), tensors | {COUNTER.buffer: counter})
             assert counter == 0, "a launch did not leave its counter at 0"
 
     def around_program(run, *arguments):
-        card.program = Program(card.consumers)
+        card.program = Program(card.consumers, card.warps)
         run(*arguments)
 
     replaced = {"gl": language, "fence_async_shared": lambda: None} | dict.fromkeys(

@@ -8,15 +8,14 @@ import triton.language as tl
 
 from flashtune.core.call import Call
 from flashtune.core.device import Device
-from flashtune.core.kernel import Footprint
+from flashtune.core.kernel import Footprint, Kernel
 from flashtune.core.plan import Plan, Pointer, ceil_div
 from flashtune.core.problem import LATENT_DIMS, Problem
 
 from ...common.sequences import Batch, batch_argument
 from ...portable.topk.indices import SLOTS, Indices, indices_argument, load_keys, position_of
-from ...portable.topk.masked import Masked
 from ..decode.plan import Decode
-from ..forward.plan import Forward
+from ..latent.plan import has_latent
 from ..parts.wgmma import MMA_ROWS
 from . import plan as mla
 
@@ -24,7 +23,7 @@ WHOLE_QUERIES = 4  # for each SM. With so many, a program takes one query, and n
 
 
 def _suits(problem: Problem) -> bool:
-    return problem.k_is_v and problem.v_dim == LATENT_DIMS[1] and not problem.topk_per_head
+    return has_latent(problem) and not problem.topk_per_head
 
 
 def _paged(problem: Problem) -> Problem:
@@ -44,39 +43,30 @@ def _paged_call(call: Call, plan: Plan, device: Device) -> Call:
     return replace(call, problem=problem, views=views, splits=int(is_whole), each_query=True)
 
 
-class TopKForward(Masked):
-    """Any other problem takes the dense kernel, under a mask."""
-
-    def __init__(self) -> None:
-        super().__init__(Forward())
+class PagedTopK(Kernel):
+    family, pass_, name = "hopper", "topk_forward", "hopper.paged_topk"
 
     def refusal(self, call: Call, device: Device) -> str | None:
         if not _suits(call.problem):
-            return super().refusal(call, device)
+            return "it takes only a latent that is K and V, with one set of indices for all heads"
         entry_step, key_step = call.views["k"].strides[:2]
         if call.problem.keys == 0 or key_step == 0 or entry_step % key_step:
             return "it needs several keys, and sequences that lie a whole number of keys apart"
         return mla.refusal(_paged_call(call, Plan(), device))
 
     def drawback(self, problem: Problem, device: Device) -> str | None:
-        if not _suits(problem):
-            return super().drawback(problem, device)
-        has_neighbours = problem.queries > MMA_ROWS.value and 4 * problem.group <= MMA_ROWS.value
-        return "one query's heads would leave its tiles mostly empty" if has_neighbours else None
+        has_neighbours = problem.queries > MMA_ROWS.value and 2 * problem.group <= MMA_ROWS.value
+        return "one query's heads would leave its tiles half empty" if has_neighbours else None
 
     def configs(self, problem: Problem, device: Device) -> list[Any]:
-        return Decode().configs(_paged(problem), device) if _suits(problem) else super().configs(problem, device)
+        return Decode().configs(_paged(problem), device) if _suits(problem) else []
 
     def footprint(self, problem: Problem, config: Any) -> Footprint:
-        if not _suits(problem):
-            return super().footprint(problem, config)
         keys = problem.batch * problem.kv_heads * problem.visible_pairs * ceil_div(problem.group, MMA_ROWS.value)
         flops, moved = 2 * keys * MMA_ROWS.value * sum(LATENT_DIMS), 2 * keys * problem.head_dim
         return mla.footprint()._replace(peak_share=0.7, flops=flops, l2_bytes=moved)
 
     def plan(self, call: Call, config: Any, device: Device) -> Plan:
-        if not _suits(call.problem):
-            return super().plan(call, config, device)
         paged, k = _paged_call(call, plan := Plan(), device), call.views["k"]
         table, lengths = (Pointer(paged.views[name]) for name in ("block_table", "cache_seqlens"))
         arguments = table, lengths, indices_argument(call), batch_argument(call, plan), k.strides[0] // k.strides[1]

@@ -133,7 +133,7 @@ def _float_operands(count: int) -> str:
 @gluon.jit
 def conditional_rescale(x: gl.tensor, factor: gl.tensor) -> gl.tensor:
     """Does what `scale_rows` does, but a warp whose factors are all 1 branches past the multiplications."""
-    COUNT: gl.constexpr = x.shape[1] // 2
+    COUNT: gl.constexpr = 2 * x.shape[1] // gl.num_warps()
     operands = [x, gl.convert_layout(factor, gl.SliceLayout(1, x.type.layout))[:, None]]
     return gl.inline_asm_elementwise(_scale_unless_ones(COUNT), _float_operands(COUNT), operands, x.dtype, False, COUNT)
 

@@ -51,6 +51,10 @@ class Config:
     dq_warps: int = 0
     dq_stages: int = 0
 
+    @classmethod
+    def of(cls, sweep: QuerySweep) -> "Config":
+        return cls(*astuple(sweep)[:5])
+
     @property
     def query_sweep(self) -> QuerySweep | None:
         if self.strategy == "by_keys":
@@ -131,7 +135,7 @@ class Backward(Kernel):
         found = [Config(*astuple(config)[:5], *dq) for config, dq in pairs]
         if not problem.deterministic:
             found += _key_sweeps(problem, device, "by_keys")
-            found += [Config(*astuple(sweep)[:5]) for sweep in _query_sweeps(problem, device, True)]
+            found += map(Config.of, _query_sweeps(problem, device, True))
         found.sort(key=lambda config: gathering_us(problem, self.footprint(problem, config), device))
         last_resort = Config("two_sweeps", least.block_k, least.block_q, least.warps, least.stages, *astuple(least)[:5])
         return [*found, last_resort]
@@ -163,13 +167,22 @@ class Backward(Kernel):
             _plan_by_keys(plan, problem, config, device, operands, span, saved, *targets)
         if sweep := config.query_sweep:
             targets = (d_q, None, None) if config.sweeps_keys else (d_q, d_k, d_v)
-            _plan_by_queries(plan, problem, sweep, device, operands, saved, *targets)
+            self.plan_by_queries(plan, problem, sweep, device, operands, saved, *targets)
         for name, view in sums.items():
             (batch, positions, heads, dim), target = view.shape, rows_argument(views[name])
             block = _ROUNDED // padded_dim(dim)
             arguments = target, rows_argument(view), positions, heads, Constant(block)
             plan.add(round_kernel, batch * ceil_div(positions * heads, block), *arguments)
         return plan
+
+    def plan_by_queries(
+        self, plan: Plan, problem: Problem, sweep: QuerySweep, device: Device, operands: Operands, *tensors: Any
+    ) -> None:
+        tiling = plan_tiling(plan, problem, operands, sweep.strategy, sweep.block_q, sweep.block_k)
+        swaps = _swaps(problem, device, sweep.block_k, sweep.warps)
+        options = {"warps": sweep.warps, "stages": sweep.stages, "label": problem.label}
+        programs = tile_count(problem, sweep.strategy, sweep.block_q)
+        plan.add(by_queries_kernel, programs, operands, tiling, *tensors, swaps, **options)
 
 
 def _optional_rows(view: View | None) -> Rows | None:
@@ -197,13 +210,3 @@ def _plan_by_keys(
     options = {"warps": config.warps, "stages": config.stages, "label": problem.label}
     swaps = _swaps(problem, device, config.block_q, config.warps)
     plan.add(by_keys_kernel, programs, operands, tiling, *tensors, Constant(span > 0), swaps, **options)
-
-
-def _plan_by_queries(
-    plan: Plan, problem: Problem, sweep: QuerySweep, device: Device, operands: Operands, *tensors: Any
-) -> None:
-    tiling = plan_tiling(plan, problem, operands, sweep.strategy, sweep.block_q, sweep.block_k)
-    swaps = _swaps(problem, device, sweep.block_k, sweep.warps)
-    options = {"warps": sweep.warps, "stages": sweep.stages, "label": problem.label}
-    programs = tile_count(problem, sweep.strategy, sweep.block_q)
-    plan.add(by_queries_kernel, programs, operands, tiling, *tensors, swaps, **options)

@@ -7,7 +7,7 @@ from ...common.numerics import round_to
 from ...common.tensors import Rows, address
 from .chunks import accumulate, add_chunk, product, scaled, store_chunks, zero_chunks
 from .gradients import QueryBlock, Saved, load_query_block, score_gradients
-from .query_tiles import KeyBlock, Operands, QueryTile, Tiling, find_query_tile, gather_keys, visible_pairs
+from .query_tiles import SCANNED, KeyBlock, Operands, QueryTile, Tiling, find_query_tile, gather_keys, visible_pairs
 
 
 @triton.jit
@@ -21,12 +21,14 @@ def by_queries_kernel(
     SWAP: tl.constexpr,
 ) -> None:
     """Without `dk_sums` it computes only dQ. With those but no `dv_sums`, V is K, and dV is added to dK."""
-    attention, tile = operands.attention, find_query_tile(operands, tiling, tl.program_id(0))
+    attention, places = operands.attention, tl.arange(0, tiling.rows)
+    tile = find_query_tile(operands, tiling, tl.program_id(0), places, tl.arange(0, SCANNED))
     rows = load_query_block(operands, saved, tile.span, tile.query, tile.head)
     total, valid = zero_chunks(d_q, tiling.rows, operands.width), tile.query < tile.span.length
     for first_slot in range(0, tile.slots, tiling.block_k):
         block = gather_keys(operands, tiling, tile, first_slot)
-        p, d_scores = score_gradients(operands, rows, block.k, block.v, visible_pairs(tiling, block), False)
+        visible = visible_pairs(tiling, block.viewers, places)
+        p, d_scores = score_gradients(operands, rows, block.k, block.v, visible, False)
         total = accumulate(attention.mma, d_scores, block.k, total, False)
         if dk_sums is not None:
             _add_to_keys(operands, tile, rows, block, p, d_scores, dk_sums, dv_sums, SWAP)

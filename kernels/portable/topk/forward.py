@@ -9,7 +9,16 @@ from ...common.tensors import Rows, address
 from ..row_sums import State, add_row_sums
 from .chunks import accumulate, row_products, scaled, store_chunks, zero_chunks
 from .partials import Partials, store_partial
-from .query_tiles import Operands, Tiling, find_query_tile, gather_keys, load_queries, masked_scores, visible_pairs
+from .query_tiles import (
+    SCANNED,
+    Operands,
+    Tiling,
+    find_query_tile,
+    gather_keys,
+    load_queries,
+    masked_scores,
+    visible_pairs,
+)
 
 
 @triton.jit
@@ -17,7 +26,8 @@ def forward_kernel(
     operands: Operands, tiling: Tiling, out: Rows, statistics: Statistics, splits: Partials | None, SWAP: tl.constexpr
 ) -> None:
     attention, count = operands.attention, 1 if splits is None else splits.count
-    tile, split = find_query_tile(operands, tiling, tl.program_id(0) // count), tl.program_id(0) % count
+    rows, split = tl.arange(0, tiling.rows), tl.program_id(0) % count
+    tile = find_query_tile(operands, tiling, tl.program_id(0) // count, rows, tl.arange(0, SCANNED))
     share = tl.cdiv(tl.cdiv(tile.slots, tiling.block_k), count) * tiling.block_k
     q, total = load_queries(operands.q, tile, operands.width), zero_chunks(out, tiling.rows, operands.width)
     row_max, row_sum = tl.full([tiling.rows], -INF, tl.float32), tl.zeros([tiling.rows], tl.float32)
@@ -29,7 +39,7 @@ def forward_kernel(
             qk = tl.trans(row_products(attention.mma, block.k, q, len(q), True))
         else:
             qk = row_products(attention.mma, q, block.k, len(q), False)
-        scores = masked_scores(operands, qk, visible_pairs(tiling, block))
+        scores = masked_scores(operands, qk, visible_pairs(tiling, block.viewers, rows))
         new_max = tl.maximum(row_max, tl.max(scores, 1))
         rescale = exp_below(attention.variant, row_max, new_max)
         p = exp_below(attention.variant, scores, new_max[:, None])

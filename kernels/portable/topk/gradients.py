@@ -29,12 +29,18 @@ class QueryBlock(NamedTuple):
 
 
 @triton.jit
-def load_query_block(operands: Operands, saved: Saved, span: Span, query: tl.tensor, head: tl.tensor) -> QueryBlock:
+def load_statistics(operands: Operands, saved: Saved, span: Span, query: tl.tensor, head: tl.tensor) -> RowStatistics:
     valid, index = query < span.length, lse_index(operands.attention.batch, span, query, head)
+    row_max, delta = tl.load(saved.row_max + index, valid, 0.0), tl.load(saved.delta + index, valid, 0.0)
+    return RowStatistics(row_max, tl.load(saved.log_sum + index, valid, INF), delta)
+
+
+@triton.jit
+def load_query_block(operands: Operands, saved: Saved, span: Span, query: tl.tensor, head: tl.tensor) -> QueryBlock:
+    valid = query < span.length
     q = load_chunks(operands.q, address(operands.q, span.batch, query, head), valid, operands.width)
     d_out = load_chunks(saved.d_out, address(saved.d_out, span.batch, query, head), valid, operands.width)
-    row_max, delta = tl.load(saved.row_max + index, valid, 0.0), tl.load(saved.delta + index, valid, 0.0)
-    return QueryBlock(q, d_out, RowStatistics(row_max, tl.load(saved.log_sum + index, valid, INF), delta))
+    return QueryBlock(q, d_out, load_statistics(operands, saved, span, query, head))
 
 
 @triton.jit
@@ -42,12 +48,23 @@ def score_gradients(
     operands: Operands, rows: QueryBlock, k: tl.tuple, v: tl.tuple, visible: tl.tensor, TRANSPOSED: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """P, and dS without the softmax scale. Like `visible` they are (queries, keys), or if `TRANSPOSED` the reverse."""
-    mma, statistics = operands.attention.mma, rows.statistics
-    KEY_AXIS: tl.constexpr = 0 if TRANSPOSED else 1
+    mma = operands.attention.mma
     if TRANSPOSED:
         qk, d_p = row_products(mma, k, rows.q, len(k), True), row_products(mma, v, rows.d_out, len(rows.d_out), True)
     else:
         qk, d_p = row_products(mma, rows.q, k, len(k), False), row_products(mma, rows.d_out, v, len(rows.d_out), False)
+    return gradients_of_scores(operands, rows.statistics, qk, d_p, visible, 0 if TRANSPOSED else 1)
+
+
+@triton.jit
+def gradients_of_scores(
+    operands: Operands,
+    statistics: RowStatistics,
+    qk: tl.tensor,
+    d_p: tl.tensor,
+    visible: tl.tensor,
+    KEY_AXIS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
     below = masked_scores(operands, qk, visible) - tl.expand_dims(statistics.row_max, KEY_AXIS)
     logits = below * operands.attention.variant.to_log2 - tl.expand_dims(statistics.log_sum, KEY_AXIS)
     p = tl.exp2(tl.minimum(logits, 0.0))  # at most 1, even if a huge score is rounded otherwise than before

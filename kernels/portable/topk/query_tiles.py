@@ -13,7 +13,7 @@ from flashtune.core.plan import Constant, Plan, ceil_div
 from flashtune.core.problem import Problem
 
 from ...common.attention import Attention, attention_argument
-from ...common.numerics import INF, clamp
+from ...common.numerics import INF, clamp, largest
 from ...common.sequences import Batch
 from ...common.tensors import Rows, Span, address, rows_argument
 from ...common.variant import modify_scores
@@ -21,7 +21,7 @@ from .chunks import chunk_width, load_chunks
 from .indices import Indices, indices_argument, load_units, position_of
 from .lists import MOST_MEMBERS, Lists, find_list, plan_lists
 
-_SCANNED = tl.constexpr(512)  # indices in one step of the search for a row's last
+SCANNED = tl.constexpr(512)  # indices in one step of the search for a row's last
 
 
 class Operands(NamedTuple):
@@ -84,29 +84,34 @@ def plan_tiling(plan: Plan, problem: Problem, operands: Operands, strategy: str,
 
 
 @triton.jit
-def _used_places(indices: Indices, batch: Batch, row: tl.tensor, query: tl.tensor) -> tl.tensor:
+def _used_places(indices: Indices, batch: Batch, row: tl.tensor, query: tl.tensor, scan: tl.tensor) -> tl.tensor:
     """The width of a row of indices, less the invalid ones at its end."""
-    ends = tl.zeros([_SCANNED], tl.int32)
-    for first in range(0, indices.topk, _SCANNED):
-        places = first + tl.arange(0, _SCANNED)
+    ends = scan * 0
+    for first in range(0, indices.topk, SCANNED):
+        places = first + scan
         ends = tl.where(load_units(indices, batch, row, places, places < indices.topk, query) >= 0, places + 1, ends)
-    return tl.max(ends)
+    return largest(ends)
 
 
 @triton.jit
-def find_query_tile(operands: Operands, tiling: Tiling, number: tl.tensor) -> QueryTile:
-    """Tiles that run together share a KV head, which then stays in L2. The last queries, with most keys, come first."""
+def find_query_tile(
+    operands: Operands, tiling: Tiling, number: tl.tensor, rows: tl.tensor, scan: tl.tensor
+) -> QueryTile:
+    """Tiles that run together share a KV head, which then stays in L2. The last queries, with most keys, come first.
+
+    `rows` is an `arange` over the tile's rows, and `scan` one of `SCANNED`, since Gluon must choose their layouts.
+    """
     batch, indices = operands.attention.batch, operands.indices
-    head_tiles, tiles = tl.cdiv(batch.group, tiling.heads), tl.cdiv(batch.queries, tiling.queries)
+    head_tiles, tiles = (batch.group - 1) // tiling.heads + 1, (batch.queries - 1) // tiling.queries + 1
     kv_heads, outer = batch.heads // batch.group, number // head_tiles // tiles
     sequence, kv_head, tile = outer // kv_heads, outer % kv_heads, tiles - 1 - number // head_tiles % tiles
-    rows, first = tl.arange(0, tiling.rows), tile * tiling.queries
+    first = tile * tiling.queries
     member, in_group = rows // tiling.heads, number % head_tiles * tiling.heads + rows % tiling.heads
     query = tl.where((member < tiling.queries) & (in_group < batch.group), first + member, batch.queries)
     head = kv_head * batch.group + tl.minimum(in_group, batch.group - 1)
     if tiling.lists is None:
         source = address(indices.rows, sequence, first, kv_head)
-        length = _used_places(indices, batch, source, first)
+        length = _used_places(indices, batch, source, first, scan)
     else:
         source, length = find_list(tiling.lists, sequence * indices.heads + kv_head % indices.heads, 0, tile)
     span = Span(sequence, sequence * 0, batch.queries)
@@ -131,10 +136,12 @@ def load_keys_and_values(
 
 
 @triton.jit
-def gather_keys(operands: Operands, tiling: Tiling, tile: QueryTile, first_slot: tl.tensor) -> KeyBlock:
-    """A key that none of the tile's queries sees is not read, so it may hold NaN."""
+def named_keys(
+    operands: Operands, tiling: Tiling, tile: QueryTile, first_slot: tl.tensor, columns: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """A block's keys and their viewers. `columns` is an `arange` over the block."""
     UNIT: tl.constexpr = operands.indices.block_size
-    batch, indices, columns = operands.attention.batch, operands.indices, tl.arange(0, tiling.block_k)
+    batch, indices = operands.attention.batch, operands.indices
     if UNIT % tiling.block_k == 0:  # The block lies in one unit, so one index serves all its keys.
         slots = tile.first * 0 + first_slot
         places, offsets = slots // UNIT, slots % UNIT + columns
@@ -153,18 +160,25 @@ def gather_keys(operands: Operands, tiling: Tiling, tile: QueryTile, first_slot:
         if batch.window_right is not None:
             too_early = keys - position_of(batch, tile.first)  # so many of the tile's queries stand before the key
             viewers = tl.where(too_early < 32, viewers & (-1 << clamp(too_early, 0, 31)), 0)
+    return keys, viewers
+
+
+@triton.jit
+def gather_keys(operands: Operands, tiling: Tiling, tile: QueryTile, first_slot: tl.tensor) -> KeyBlock:
+    """A key that none of the tile's queries sees is not read, so it may hold NaN."""
+    keys, viewers = named_keys(operands, tiling, tile, first_slot, tl.arange(0, tiling.block_k))
     k, v = load_keys_and_values(operands, tile.span.batch, keys, tile.kv_head, viewers != 0)
     return KeyBlock(k, v, keys, viewers)
 
 
 @triton.jit
-def visible_pairs(tiling: Tiling, block: KeyBlock) -> tl.tensor:
+def visible_pairs(tiling: Tiling, viewers: tl.tensor, rows: tl.tensor) -> tl.tensor:
     """It broadcasts to (rows, keys)."""
     if tiling.lists is None:
-        visible = block.viewers[None, :] != 0
+        visible = viewers[None, :] != 0
     else:
-        members = tl.minimum(tl.arange(0, tiling.rows) // tiling.heads, 31)
-        visible = block.viewers[None, :] & (1 << members)[:, None] != 0
+        members = tl.minimum(rows // tiling.heads, 31)
+        visible = viewers[None, :] & (1 << members)[:, None] != 0
     return visible
 
 
