@@ -102,7 +102,7 @@ def combine_kernel(
                 _fill(out, statistics, batch, Span(count * 0, count * 0, batch.queries), program, fillers, True)
             return
         program -= fillers
-    shared = 0 if splits.sharing is None else shared_blocks(splits, batch, tl.arange(0, SEQUENCES))
+    shared = 0 if splits.sharing is None else shared_blocks(splits, batch.count, tl.arange(0, SEQUENCES))
     if splits.sharing is None or program < combiners:
         _combine(out, statistics, attention, splits, program // each, program % each, each, ROWS, RESULTS, PDL)
     if (program == 0) | (shared > 0):  # this kernel must not end before the decode kernel

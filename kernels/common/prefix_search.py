@@ -138,18 +138,20 @@ def _compare(
     at_end = 2 * tl.minimum(ends, own.end) + ((ends < own.end) | ((ends == own.end) & (numbers < number))).to(tl.int32)
     codes = tl.reshape(tl.where(is_alike, at_end, 0), [COHORT // ROWS, ROWS])
     for part in range(tl.cdiv(count, ROWS)):
-        rows = number // COHORT * COHORT + part * ROWS + tl.arange(0, ROWS)[:, None]
         code, start = tl.sum(tl.where(parts == part, codes, 0), 0), own.first_key // kv.page_size
+        rows = tl.where(code > 0, number // COHORT * COHORT + part * ROWS + tl.arange(0, ROWS), number)[:, None]
         while start < largest(code) // 2:
-            found = tl.full([ROWS, LANES], _NONE, tl.int32)
-            for first in tl.static_range(0, PAGES, LANES):  # A row stays within one warp.
-                pages = start + first + tl.arange(0, LANES)[None, :]
-                is_open = pages < code[:, None] // 2
-                ours = page_of(kv.block_table, number, pages, pages < own.end)
-                theirs = page_of(kv.block_table, rows, pages, is_open)
-                here = 2 * pages + (theirs < ours).to(tl.int32)
-                found = tl.minimum(found, tl.where(is_open & (theirs != ours), here, _NONE))
-            code, start = tl.minimum(code, tl.min(found, 1)), start + PAGES
+            found, loaded = tl.full([ROWS, LANES], _NONE, tl.int32), ()
+            for first in tl.static_range(0, PAGES, LANES):  # so that a row stays within one warp
+                pages = tl.minimum(start + first + tl.arange(0, LANES), own.end - 1)[None, :]
+                loaded += ((pages, page_of(kv.block_table, rows, pages, None)),)  # type: ignore[assignment]
+            tl.debug_barrier()  # Nothing can be compared before it, so ptxas has all those loads in flight at once.
+            for n in tl.static_range(len(loaded)):
+                pages, theirs = loaded[n]
+                ours = page_of(kv.block_table, number, pages, None)
+                found = tl.minimum(found, tl.where(theirs != ours, 2 * pages + (theirs < ours).to(tl.int32), _NONE))
+            first_found = tl.min(found, 1)
+            code, start = tl.where(first_found // 2 < code // 2, first_found, code), start + PAGES
         codes = tl.where(parts == part, code[None, :], codes)
     codes = tl.reshape(codes, [COHORT])
     return codes // 2, codes % 2 != 0

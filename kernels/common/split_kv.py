@@ -39,7 +39,6 @@ INVARIANT_SPLITS = 8  # fixed splits of a long sequence, unless the caller gives
 # Prefill of this many queries takes an SM as long as decoding the same keys. It is safer to guess too high, since
 # prefill takes over the SMs once decoding ends, but not the other way round.
 QUERIES_PER_READ = 256
-BOOST = tl.constexpr(4)
 
 
 class SplitKV(NamedTuple):
@@ -181,15 +180,15 @@ def _prefill_blocks(splits: SplitKV, batch: Batch, decoded: tl.tensor, numbers: 
         begin, end = visible_keys(batch, sequence, queries // 2)
         cost = queries.to(tl.float32) * tl.maximum(end - begin, 0).to(tl.float32) * splits.prefill_cost
         blocks = tl.minimum(blocks + _total(tl.minimum(cost, 2.0**23).to(tl.int32)), 2**29)
-    return tl.maximum(blocks, BOOST * tl.minimum(blocks, decoded // 12))
+    return tl.maximum(blocks, 4 * tl.minimum(blocks, decoded // 12))
 
 
 @triton.jit
-def shared_blocks(splits: SplitKV, batch: Batch, numbers: tl.tensor) -> tl.tensor:
+def shared_blocks(splits: SplitKV, sequences: tl.tensor, numbers: tl.tensor) -> tl.tensor:
     """Counts the key blocks of all items."""
-    blocks = batch.count * 0
-    for first in range(0, batch.count * splits.sharing.searched, SEQUENCES):
-        blocks += _total(tl.load(splits.sharing.led + first + numbers, first + numbers < batch.count, 0))
+    blocks = sequences * 0
+    for first in range(0, sequences * splits.sharing.searched, SEQUENCES):
+        blocks += _total(tl.load(splits.sharing.led + first + numbers, first + numbers < sequences, 0))
     return blocks
 
 
@@ -225,7 +224,7 @@ def find_split(splits: SplitKV, batch: Batch, index: tl.tensor, numbers: tl.tens
         total = blocks_before(splits, batch, batch.count, numbers)
         work = total + idle
         if splits.prefill_cost is not None:
-            shared = 0 if splits.sharing is None else shared_blocks(splits, batch, numbers)
+            shared = 0 if splits.sharing is None else shared_blocks(splits, batch.count, numbers)
             prefill = _prefill_blocks(splits, batch, total + shared, numbers)
             work += prefill
             if splits.sharing is not None:

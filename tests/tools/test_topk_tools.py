@@ -14,10 +14,10 @@ from flashtune.bench.suites import SUITES
 from flashtune.core.errors import FlashtuneError
 from flashtune.core.profile import Profile
 from flashtune.hardware.cards import CARDS
+from flashtune.kernels.registry import kernels_for
 from flashtune.measure.accuracy import checker_for
 from flashtune.measure.inputs import make_inputs
-from flashtune.runtime.describe import call_of
-from flashtune.runtime.dispatch import first_candidate
+from flashtune.runtime.dispatch import in_default_order
 from flashtune.store import codec
 from flashtune.tune.benchmarker import check_problem
 from flashtune.tune.space import all_candidates, shortlist
@@ -66,7 +66,8 @@ def test_the_default_strategy_follows_the_shape():
 
     def default(pass_="forward", **shape):
         wanted = problem(pass_, 1, kv_heads=2, dim=128, causal=True, **shape)
-        kernel, config = first_candidate(call_of(wanted), card)
+        kernels = in_default_order(kernels_for(card, wanted.operation), wanted, card)
+        kernel, config = next((kernel, config) for kernel in kernels for config in kernel.configs(wanted, card))
         return getattr(config, "strategy", kernel.family)
 
     assert default(queries=65536, heads=128, topk=1024) == "gather"

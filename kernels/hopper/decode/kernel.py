@@ -96,10 +96,10 @@ def _produce(
     V: gl.constexpr,
 ) -> None:
     wait_for_earlier_kernels()
-    k = _load_split(tensors, own, find_own_split(own.splits, own.attention.batch), smem.k, smem.v, K, V)
-    shared = shared_blocks(own)
+    shared, k = shared_blocks(own, own.attention.batch.count), smem.k
     if items is not None and shared > 0:
-        _load_split(tensors, items, find_item_split(own, items, shared), k, smem.v, K, V)
+        k = _load_split(tensors, items, find_item_split(own, items, shared), k, smem.v, K, V)
+    _load_split(tensors, own, find_own_split(own.splits, own.attention.batch), k, smem.v, K, V)
 
 
 @gluon.jit
@@ -136,10 +136,10 @@ def _consume(
     item_tiling: DecodeTiling,
 ) -> None:
     wait_for_earlier_kernels()
-    shared = shared_blocks(own)
-    k = _attend_to_split(own, find_own_split(own.splits, own.attention.batch), smem, smem.k, tiling)
+    shared, k = shared_blocks(own, own.attention.batch.count), smem.k
     if items is not None and shared > 0:
-        _attend_to_split(items, find_item_split(own, items, shared), item_smem, k, item_tiling)
+        k = _attend_to_split(items, find_item_split(own, items, shared), item_smem, k, item_tiling)
+    _attend_to_split(own, find_own_split(own.splits, own.attention.batch), smem, k, tiling)
 
 
 @gluon.jit

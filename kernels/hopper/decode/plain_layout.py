@@ -29,8 +29,7 @@ def attend_plain_layout(
         qk = warpgroup_mma_wait(0, deps=[start_mma_nt((smem.q,), k.wait_for_chunks(tiling.width))])
         k.release()
         state, rescale, p = softmax_step(arguments, segment, state, qk, n, k)
-        p, values = p.to(smem.q.dtype), smem.v.in_step_with(k).wait_for_chunks(tiling.v_width)
-        out = wait_accumulate(0, start_accumulate(rescaled(out, rescale), p, values))
+        out = add_values(out, rescale, p.to(smem.q.dtype), smem.v.in_step_with(k).wait_for_chunks(tiling.v_width))
         smem.v.in_step_with(k).release()
         k = k.advance()
     store_columns(arguments, segment, out, finish_rows(arguments, segment, state, tiling.block_k), 0)
@@ -54,6 +53,11 @@ def softmax_step(
     block = ScoreBlock(at, 0, own.positions, first_key, columns)
     scores = decode_scores(attention, arguments.kv, qk, block, absent_pages(arguments.kv, k), SWAP_AB=False)
     return fold_scores(attention.variant, state, scores)
+
+
+@gluon.jit
+def add_values(out: gl.tuple, rescale: gl.tensor, p: gl.tensor, values: gl.tuple) -> gl.tuple:
+    return wait_accumulate(0, start_accumulate(rescaled(out, rescale), p, values))
 
 
 @gluon.jit

@@ -1,4 +1,7 @@
-"""How a role of a Hopper decode kernel walks its splits: that of the sequences' own keys, then that of the items."""
+"""How a role of a Hopper decode kernel walks its splits: that of the items, then that of the sequences' own keys.
+
+In that order, the items' arguments take no registers from the walk that every call makes.
+"""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -21,11 +24,11 @@ def find_own_split(splits: SplitKV, batch: Batch) -> Split:
 
 
 @gluon.jit
-def shared_blocks(own: DecodeArguments) -> gl.tensor:
-    if own.splits.sharing is None:
+def shared_blocks(arguments: DecodeArguments, sequences: gl.tensor) -> gl.tensor:
+    if arguments.splits.sharing is None:
         blocks = gl.to_tensor(0)
     else:
-        blocks = split_kv.shared_blocks(own.splits, own.attention.batch, _numbers())
+        blocks = split_kv.shared_blocks(arguments.splits, sequences, _numbers())
     return blocks
 
 

@@ -65,6 +65,7 @@ class Backward(backward_plan.Backward):
     """The small kernels around the sweep are the portable ones."""
 
     family, name = "hopper", "hopper.latent_backward"
+    interleaves_sums = True
 
     def refusal(self, call: Call, device: Device) -> str | None:
         if call.problem.deterministic:

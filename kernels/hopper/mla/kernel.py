@@ -3,8 +3,8 @@
 An output of 512 columns fills two groups' registers. So the third computes the scores and P, and hands P to them
 through shared memory. It works on one block while they add P V of the block before.
 
-Shared memory holds Q and two blocks, and no more. So that no slot lies idle, a block moves as five *column ranges*:
-the 64 that only K has, and V's quarters. Q Kᵀ starts on the first to arrive, and each is freed by its last reader.
+Shared memory holds Q and two blocks, and no more. So that no slot lies idle, a block moves as three *column ranges*:
+the 64 that only K has, and V's halves. Q Kᵀ starts on the first to arrive, and each is freed by its last reader.
 """
 
 from triton.experimental import gluon
@@ -18,56 +18,55 @@ from ...common import split_kv
 from ...common.gluon_base import start_copy, sync_warps
 from ...common.kv_layout import descale, descale_scores
 from ...common.partials import rows_of
-from ...common.pdl import wait_for_earlier_kernels
+from ...common.pdl import start_beside_last_kernel, wait_for_earlier_kernels
 from ...common.sequences import readable_keys
 from ...common.split_kv import Segment, Split
 from ...common.tensors import address_in
 from ..decode.arguments import DecodeArguments
-from ..decode.plain_layout import finish_rows, softmax_step, store_columns
-from ..decode.walks import find_item_split, find_own_split, next_checked_segment, next_segment, shared_blocks
+from ..decode.plain_layout import add_values, finish_rows, softmax_step, store_columns
+from ..decode.walks import find_own_split, next_checked_segment, next_segment, shared_blocks
 from ..parts.fp8_pages import widen_block
 from ..parts.kv_loader import load_kv_block
 from ..parts.mbarriers import allocate_barriers
-from ..parts.online_softmax import Exchange, allocate_exchange, empty_rows, load_p, receive_factors, rescaled, send
+from ..parts.online_softmax import Exchange, allocate_exchange, empty_rows, load_p, receive_factors, send
 from ..parts.pipeline import Pipeline, open_pipeline, tma_pipeline
-from ..parts.tiles import ATOM, matrix, start_accumulate, wait_accumulate
+from ..parts.tiles import ATOM, matrix
 from ..parts.wgmma import MMA_ROWS, accumulator, start_mma
 
 DIM, V_DIM = (gl.constexpr(dim) for dim in LATENT_DIMS)
 BLOCK_K, STAGES = gl.constexpr(64), gl.constexpr(2)
 HALF = gl.constexpr(V_DIM.value // 2)
 CHUNK = gl.constexpr(HALF.value // 2)  # ptxas takes no wider WGMMA where threads start with 128 registers
-# Where the ranges begin, in the order in which they come free. The halves of the output take turns.
-FIRST_COLUMNS = gl.constexpr((V_DIM.value, 0, HALF.value, CHUNK.value, HALF.value + CHUNK.value))
-OF_K, LEFT, RIGHT, ALL = map(
-    gl.constexpr, range(4)
-)  # Sets of ranges. A half has the range of that number, and one more.
+FIRST_COLUMNS = gl.constexpr((V_DIM.value, 0, HALF.value))  # where the three column ranges begin
 _OPERAND = gl.constexpr(gl.NVMMASharedLayout(128, 16))
 
 
 @gluon.jit
-def mla_kernel(tensors: gl.tuple, own: DecodeArguments, items: DecodeArguments | None, FP8: gl.constexpr) -> None:
-    """`tensors` has a `TmaTensor` for each column range."""
+def mla_kernel(tensors: gl.tuple, arguments: DecodeArguments, sequences: gl.tensor, FP8: gl.constexpr) -> None:
+    """`tensors` has a `TmaTensor` for each column range.
+
+    The items of shared prefixes get a launch of their own, since a second walk would make every role spill.
+    """
     DTYPE: gl.constexpr = tensors[0].descriptor.dtype
-    barriers = allocate_barriers(((STAGES, 4), (STAGES, 4), (STAGES, 4), (STAGES, 4), (STAGES, 4), (1, 4), (1, 8)))
-    ranges = [tma_pipeline(tensors[n], BLOCK_K, CHUNK if n else ATOM, barriers[n]) for n in (0, 1, 2, 3, 4)]
-    q = [gl.allocate_shared_memory(DTYPE, [MMA_ROWS, CHUNK if n else ATOM], _OPERAND) for n in (0, 1, 2, 3, 4)]
-    exchange = allocate_exchange(DTYPE, BLOCK_K, barriers[5], barriers[6])
-    if own.kv.block_table is not None:
+    barriers = allocate_barriers(((STAGES, 4), (STAGES, 4), (STAGES, 4), (1, 4), (1, 8)))
+    ranges = [tma_pipeline(tensors[n], BLOCK_K, HALF if n else ATOM, barriers[n]) for n in (0, 1, 2)]
+    q = [gl.allocate_shared_memory(DTYPE, [MMA_ROWS, HALF if n else ATOM], _OPERAND) for n in (0, 1, 2)]
+    exchange = allocate_exchange(DTYPE, BLOCK_K, barriers[3], barriers[4])
+    if arguments.kv.block_table is not None:
         barriers[0].clear_flag()
     if FP8:
-        landed = [open_pipeline(ranges[n].buffers, barriers[n]) for n in (0, 1, 2, 3, 4)]
+        landed = [open_pipeline(ranges[n].buffers, barriers[n]) for n in (0, 1, 2)]
     fence_async_shared()
     if FP8:
         gl.warp_specialize(
             [
-                (_run_role, (gl.constexpr(_score), own, items, ranges, (q, exchange))),
-                (_run_role, (gl.constexpr(_add_half), own, items, ranges, (exchange, LEFT))),
-                (_run_role, (gl.constexpr(_add_half), own, items, ranges, (exchange, RIGHT))),
-                (_run_role, (gl.constexpr(_produce), own, items, landed, (tensors, ALL, True))),
-                (_run_role, (gl.constexpr(_widen), own, items, ranges, (landed, OF_K))),
-                (_run_role, (gl.constexpr(_widen), own, items, ranges, (landed, LEFT))),
-                (_run_role, (gl.constexpr(_widen), own, items, ranges, (landed, RIGHT))),
+                (_score, (arguments, sequences, ranges[0], q, ranges, exchange)),
+                (_add_half, (arguments, sequences, ranges[1], exchange, 0)),
+                (_add_half, (arguments, sequences, ranges[2], exchange, HALF)),
+                (_produce, (arguments, sequences, ranges[0], tensors, landed, 0, 3, True)),
+                (_widen, (arguments, sequences, ranges[0], landed[0])),
+                (_widen, (arguments, sequences, ranges[1], landed[1])),
+                (_widen, (arguments, sequences, ranges[2], landed[2])),
             ],
             [4, 4, 1, 1, 1, 1],
             [176, 176, 56, 56, 56, 56],
@@ -75,12 +74,12 @@ def mla_kernel(tensors: gl.tuple, own: DecodeArguments, items: DecodeArguments |
     elif tensors[0].rows is not None:  # one warp is too slow to gather all the columns
         gl.warp_specialize(
             [
-                (_run_role, (gl.constexpr(_score), own, items, ranges, (q, exchange))),
-                (_run_role, (gl.constexpr(_add_half), own, items, ranges, (exchange, LEFT))),
-                (_run_role, (gl.constexpr(_add_half), own, items, ranges, (exchange, RIGHT))),
-                (_run_role, (gl.constexpr(_produce), own, items, ranges, (tensors, OF_K, False))),
-                (_run_role, (gl.constexpr(_produce), own, items, ranges, (tensors, LEFT, False))),
-                (_run_role, (gl.constexpr(_produce), own, items, ranges, (tensors, RIGHT, False))),
+                (_score, (arguments, sequences, ranges[0], q, ranges, exchange)),
+                (_add_half, (arguments, sequences, ranges[1], exchange, 0)),
+                (_add_half, (arguments, sequences, ranges[2], exchange, HALF)),
+                (_produce, (arguments, sequences, ranges[0], tensors, ranges, 0, 1, False)),
+                (_produce, (arguments, sequences, ranges[0], tensors, ranges, 1, 2, False)),
+                (_produce, (arguments, sequences, ranges[0], tensors, ranges, 2, 3, False)),
             ],
             [4, 4, 1, 1, 1],
             [176, 176, 56, 56, 56],
@@ -88,89 +87,76 @@ def mla_kernel(tensors: gl.tuple, own: DecodeArguments, items: DecodeArguments |
     else:
         gl.warp_specialize(
             [
-                (_run_role, (gl.constexpr(_score), own, items, ranges, (q, exchange))),
-                (_run_role, (gl.constexpr(_add_half), own, items, ranges, (exchange, LEFT))),
-                (_run_role, (gl.constexpr(_add_half), own, items, ranges, (exchange, RIGHT))),
-                (_run_role, (gl.constexpr(_produce), own, items, ranges, (tensors, ALL, False))),
+                (_score, (arguments, sequences, ranges[0], q, ranges, exchange)),
+                (_add_half, (arguments, sequences, ranges[1], exchange, 0)),
+                (_add_half, (arguments, sequences, ranges[2], exchange, HALF)),
+                (_produce, (arguments, sequences, ranges[0], tensors, ranges, 0, 3, False)),
             ],
             [4, 4, 1],
             [176, 176, 56],
         )
 
 
-@gluon.constexpr_function
-def _is_among(index: int, ranges: int) -> bool:
-    return index in ((0,), (1, 3), (2, 4), range(5))[ranges]
-
-
 @gluon.jit
-def _run_role(
-    ROLE: gl.constexpr, own: DecodeArguments, items: DecodeArguments | None, ranges: gl.tuple, rest: gl.tuple
-) -> None:
-    """A role takes and returns a pipeline that all ranges keep step with, and the number of exchanges so far."""
-    wait_for_earlier_kernels()
-    shared = shared_blocks(own)
-    k, count = ROLE(own, find_own_split(own.splits, own.attention.batch), ranges[0], gl.to_tensor(0), ranges, *rest)
-    if items is not None and shared > 0:
-        ROLE(items, find_item_split(own, items, shared), k, count, ranges, *rest)
+def _first_split(arguments: DecodeArguments, sequences: gl.tensor) -> Split:
+    """The items run beside the launch before them, which has waited for the search."""
+    splits, batch = arguments.splits, arguments.attention.batch
+    if splits.of_items is None:
+        wait_for_earlier_kernels()
+        split = find_own_split(splits, batch)
+    else:
+        start_beside_last_kernel()
+        split = Split(sequences * 0, sequences * 0, sequences * 0, sequences * 0)
+        if shared_blocks(arguments, sequences) > 0:
+            split = find_own_split(splits, batch)
+    return split
 
 
 @gluon.jit
 def _produce(
     arguments: DecodeArguments,
-    split: Split,
+    sequences: gl.tensor,
     k: Pipeline,
-    count: gl.tensor,
-    ranges: gl.tuple,
     tensors: gl.tuple,
-    OWN: gl.constexpr,
+    ranges: gl.tuple,
+    FIRST: gl.constexpr,
+    END: gl.constexpr,
     FP8: gl.constexpr,
-) -> tuple[Pipeline, gl.tensor]:
-    """`OWN` picks the role's column ranges, here and below."""
-    kv_head = split_kv.own_kv_head(arguments.splits)
+) -> None:
+    """Loads the column ranges from `FIRST` to before `END`."""
+    split, kv_head = _first_split(arguments, sequences), split_kv.own_kv_head(arguments.splits)
     while split_kv.has_work(arguments.attention.batch, split):
         segment, split = next_segment(arguments, split)
         keys = readable_keys(segment.sequence)
         for n in range(segment.first, segment.end):
             first_key = segment.sequence.key_begin + n * BLOCK_K
-            for index in gl.static_range(len(ranges)):
-                if _is_among(index, OWN):
-                    slot = ranges[index].in_step_with(k)
-                    load_kv_block(slot, tensors[index], arguments.kv, keys, kv_head, first_key, None, FP8, index == 0)
+            for index in gl.static_range(FIRST, END):
+                pipeline = ranges[index].in_step_with(k)
+                load_kv_block(pipeline, tensors[index], arguments.kv, keys, kv_head, first_key, None, FP8, index == 0)
             k = k.advance()
-    return k, count
+    if arguments.splits.of_items is not None and gl.program_id(0) == gl.num_programs(0) - 1:
+        wait_for_earlier_kernels()
 
 
 @gluon.jit
-def _widen(
-    arguments: DecodeArguments,
-    split: Split,
-    k: Pipeline,
-    count: gl.tensor,
-    ranges: gl.tuple,
-    landed: gl.tuple,
-    OWN: gl.constexpr,
-) -> tuple[Pipeline, gl.tensor]:
+def _widen(arguments: DecodeArguments, sequences: gl.tensor, wide: Pipeline, landed: Pipeline) -> None:
+    split = _first_split(arguments, sequences)
     while split_kv.has_work(arguments.attention.batch, split):
         segment, split = next_segment(arguments, split)
         for _ in range(segment.first, segment.end):
-            for index in gl.static_range(len(ranges)):
-                if _is_among(index, OWN):
-                    widen_block(landed[index], ranges[index].in_step_with(k))
-            k = k.advance()
-    return k, count
+            wide = widen_block(landed, wide)
 
 
 @gluon.jit
 def _score(
     arguments: DecodeArguments,
-    split: Split,
+    sequences: gl.tensor,
     k: Pipeline,
-    sent: gl.tensor,
-    ranges: gl.tuple,
     q: gl.tuple,
+    ranges: gl.tuple,
     exchange: Exchange,
-) -> tuple[Pipeline, gl.tensor]:
+) -> None:
+    split, sent = _first_split(arguments, sequences), 0
     while split_kv.has_work(arguments.attention.batch, split):
         segment, split = next_checked_segment(arguments, split)
         _load_queries(arguments, q, segment)
@@ -188,45 +174,35 @@ def _score(
             k, sent = k.advance(), sent + 1
         send(exchange, sent, finish_rows(arguments, segment, state, BLOCK_K), None)
         sent += 1
-    return k, sent
 
 
 @gluon.jit
 def _add_half(
-    arguments: DecodeArguments,
-    split: Split,
-    k: Pipeline,
-    received: gl.tensor,
-    ranges: gl.tuple,
-    exchange: Exchange,
-    OWN: gl.constexpr,
-) -> tuple[Pipeline, gl.tensor]:
+    arguments: DecodeArguments, sequences: gl.tensor, v: Pipeline, exchange: Exchange, FIRST: gl.constexpr
+) -> None:
+    split, received = _first_split(arguments, sequences), 0
     while split_kv.has_work(arguments.attention.batch, split):
         segment, split = next_segment(arguments, split)
         out = accumulator(CHUNK), accumulator(CHUNK)
         for _ in range(segment.first, segment.end):
-            first, second = ranges[OWN].in_step_with(k), ranges[OWN + 2].in_step_with(k)
-            values = matrix(first.wait()), matrix(second.wait())
+            half = matrix(v.wait())
+            values = half.slice(0, CHUNK, dim=1), half.slice(CHUNK, CHUNK, dim=1)
             rescale, p = receive_factors(exchange, received), load_p(exchange)
             exchange.free.arrive()
-            running = start_accumulate(rescaled(out, rescale), p, values)
-            done = warpgroup_mma_wait(1, deps=[running[0]])
-            first.release()
-            out = done, wait_accumulate(0, running[1:])[0]
-            second.release()
-            k, received = k.advance(), received + 1
+            out = add_values(out, rescale, p, values)
+            v.release()
+            v, received = v.advance(), received + 1
         factor = receive_factors(exchange, received)
         exchange.free.arrive()
         received += 1
         number, kv_head = segment.sequence.number, split_kv.own_kv_head(arguments.splits)
         results = [descale(arguments.kv.v_descale, number, kv_head, chunk) for chunk in out]
-        store_columns(arguments, segment, results, factor, FIRST_COLUMNS[OWN])
-    return k, received
+        store_columns(arguments, segment, results, factor, FIRST)
 
 
 @gluon.jit
 def _load_queries(arguments: DecodeArguments, q: gl.tuple, segment: Segment) -> None:
-    """Copies Q into shared memory, in the same column ranges as K."""
+    """Copies Q into shared memory, in the same three column ranges as K."""
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
     places = gl.arange(0, MMA_ROWS, gl.SliceLayout(1, LAYOUT))
     own = rows_of(arguments.splits, arguments.attention.batch, segment, places)

@@ -1,6 +1,6 @@
 """The host side of the MLA decode kernel. Shared memory leaves its tiles no choice."""
 
-from flashtune.compiler.ptx import share_operands
+from flashtune.compiler.ptx import evict_first, share_operands
 from flashtune.core.call import Call
 from flashtune.core.device import Device
 from flashtune.core.kernel import Footprint
@@ -12,12 +12,13 @@ from ...common.gluon_base import common_refusal
 from ...common.kv_layout import kv_argument
 from ...common.split_kv import plan_splits
 from ..decode.arguments import decode_arguments
-from ..parts.kv_loader import as_16_bits, block_tma_argument
+from ..parts.kv_loader import as_16_bits, block_tma_argument, is_gathered
 from ..parts.mbarriers import SPARE_BYTES
 from ..parts.tma import TmaTensor, tma_refusal
 from ..parts.wgmma import MMA_ROWS
-from .kernel import BLOCK_K, CHUNK, DIM, FIRST_COLUMNS, STAGES, mla_kernel
+from .kernel import BLOCK_K, DIM, FIRST_COLUMNS, HALF, STAGES, mla_kernel
 
+EVICT = True
 _IDLE_SHARE = 0.05  # the share of SMs that may idle, since a split's partial results cost about as much
 
 
@@ -43,7 +44,7 @@ def _programs(problem: Problem, device: Device) -> int:
 
 def _column_range(call: Call, first: int) -> TmaTensor:
     """Where K is no wider than V, its own range cannot be empty. So that holds its last columns, which meet zeros."""
-    dim, width = call.problem.head_dim, min(CHUNK.value, DIM.value - first)
+    dim, width = call.problem.head_dim, min(HALF.value, DIM.value - first)
     view = call.views["k"].columns(min(first, dim - 16), min(first + width, dim))
     view = as_16_bits(view, call.problem.dtype) if call.problem.fp8_cache else view
     return block_tma_argument(call, view, BLOCK_K.value, width)
@@ -54,8 +55,10 @@ def plan(call: Call, device: Device, found: Plan) -> Plan:
     splits = plan_splits(found, call, MMA_ROWS.value, BLOCK_K.value, _programs(call.problem, device), MMA_ROWS.value)
     own, items = decode_arguments(found, call, kv_argument(call, device)._replace(k=None, v=None), splits)  # type: ignore[arg-type]
     tensors = tuple(_column_range(call, first) for first in FIRST_COLUMNS.value)
-    options = {"registers": 128, "spare_shared": SPARE_BYTES, "rewrites": (share_operands,), "pdl": True}
-    arguments = tensors, own, items, Constant(call.problem.fp8_cache)
-    found.add(mla_kernel, splits.count * splits.programs_each, *arguments, label=call.problem.label, **options)
+    rewrites = share_operands, *[evict_first] * (EVICT and splits.row_tiles == 1 and not is_gathered(call))
+    options = {"registers": 128, "spare_shared": SPARE_BYTES, "rewrites": rewrites, "pdl": True}
+    for walked in (own, items) if items and items.splits.sharing.searched else (own,):
+        arguments = tensors, walked, call.problem.batch, Constant(call.problem.fp8_cache)
+        found.add(mla_kernel, splits.count * splits.programs_each, *arguments, label=call.problem.label, **options)
     plan_combine(found, call, own.attention, splits, pdl=True)
     return found

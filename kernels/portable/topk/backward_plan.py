@@ -126,6 +126,7 @@ def _key_sweeps(problem: Problem, device: Device, strategy: str) -> list[Config]
 
 class Backward(Kernel):
     family, pass_ = "portable", "topk_backward"
+    interleaves_sums = False
 
     def configs(self, problem: Problem, device: Device) -> list[Config]:
         """Lengths decide their order, but not which there are, since the tuner checks each on a small problem."""
@@ -171,7 +172,7 @@ class Backward(Kernel):
         for name, view in sums.items():
             (batch, positions, heads, dim), target = view.shape, rows_argument(views[name])
             block = _ROUNDED // padded_dim(dim)
-            arguments = target, rows_argument(view), positions, heads, Constant(block)
+            arguments = target, rows_argument(view), positions, heads, Constant(block), Constant(self.interleaves_sums)
             plan.add(round_kernel, batch * ceil_div(positions * heads, block), *arguments)
         return plan
 

@@ -87,7 +87,15 @@ def delta_kernel(tensors: Delta, batch: Batch, ROWS: tl.constexpr, WIDTH: tl.con
 
 
 @triton.jit
-def round_kernel(target: Rows, sums: Rows, positions: tl.tensor, heads: tl.tensor, ROWS: tl.constexpr) -> None:
+def round_kernel(
+    target: Rows, sums: Rows, positions: tl.tensor, heads: tl.tensor, ROWS: tl.constexpr, INTERLEAVED: tl.constexpr
+) -> None:
+    """In `INTERLEAVED` sums, every 16 columns are in the order of an accumulator's lanes: 0, 1, 8, 9, 2, 3, 10, 11…"""
     place = own_place(positions, heads, ROWS)
     chunks = load_chunks(sums, address_of(sums, place), place.valid, 256)
+    if INTERLEAVED:
+        chunks = [
+            one.reshape([ROWS, one.shape[1] // 16, 4, 2, 2]).permute((0, 1, 3, 2, 4)).reshape(one.shape)
+            for one in chunks
+        ]
     store_chunks(target, address_of(target, place), place.valid, chunks, 256)
