@@ -93,8 +93,8 @@ class Decode(Kernel):
         if problem.is_wide:  # One block of K and one of V fill an SM, and are enough to keep memory busy.
             return [Config(64, 1, 1)]
         found = []
-        # Widening FP8 takes long enough that a second program has idle time to fill.
-        for keys, per_sm in product((128, 64), (2, 1) if problem.fp8_cache else (1, 2)):
+        # Widening FP8 takes long enough that a second program has idle time to fill. But two leave no SM to a prefill.
+        for keys, per_sm in product((128, 64), (2, 1) if problem.fp8_cache else (1,) if problem.varlen else (1, 2)):
             stages = min(_room(problem, keys, per_sm, device) // _stage_bytes(problem, keys), MOST_STAGES)
             if stages >= 2 and _fits_in_registers(problem, keys):
                 found += [Config(keys, n, per_sm) for n in sorted({stages, max(2, (stages + 1) // 2)})]

@@ -17,7 +17,6 @@ from . import tiles
 from .tiles import BLOCK_K, V_DIM
 
 CHUNK = gl.constexpr(128)  # columns of the latent's gradient that fit in registers beside dQ
-LINES = gl.constexpr(True)
 
 
 @gluon.jit
@@ -90,16 +89,16 @@ def _add(sums: Rows, tile: QueryTile, keys: gl.tensor, chunk: gl.tensor, FIRST_C
     """An addition takes its time by the line. So the sums are *interleaved*: see `round_kernel`."""
     COLUMNS: gl.constexpr = chunk.shape[1]
     interleaved = chunk.reshape([MMA_ROWS, COLUMNS // 16, 2, 4, 2]).permute((0, 1, 3, 2, 4)).reshape(chunk.shape)
-    chunk = gl.convert_layout(interleaved, _in_lines(COLUMNS, LINES))
+    chunk = gl.convert_layout(interleaved, _in_lines(COLUMNS))
     keys, columns = gl.convert_layout(keys, gl.SliceLayout(1, chunk.type.layout)), FIRST_COLUMN + indices(chunk)[1]
     at = address(sums, tile.span.batch, keys, tile.kv_head)[:, None] + columns[None, :]
     gl.atomic_add(at, chunk, (keys >= 0)[:, None], sem="relaxed")
 
 
 @gluon.constexpr_function
-def _in_lines(columns: int, whole: bool) -> gl.DistributedLinearLayout:
+def _in_lines(columns: int) -> gl.DistributedLinearLayout:
     """Each lane has four neighbouring columns, and eight lanes a whole line of 128 bytes. It takes one shuffle."""
     further = [[0, 2**bit] for bit in range(5, columns.bit_length() - 2)]
-    lanes, warps = [[0, 4], [0, 8], [1, 0], [2, 0], [0, 16] if whole else [4, 0]], [[16, 0], [32, 0], [0, columns // 2]]
-    registers = [[0, 1], [0, 2], [4, 0] if whole else [0, 16], [8, 0], *further]
+    lanes, warps = [[0, 4], [0, 8], [1, 0], [2, 0], [0, 16]], [[16, 0], [32, 0], [0, columns // 2]]
+    registers = [[0, 1], [0, 2], [4, 0], [8, 0], *further]
     return gl.DistributedLinearLayout(registers, lanes, warps, [], [MMA_ROWS.value, columns])

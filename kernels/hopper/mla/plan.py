@@ -18,7 +18,6 @@ from ..parts.tma import TmaTensor, tma_refusal
 from ..parts.wgmma import MMA_ROWS
 from .kernel import BLOCK_K, DIM, FIRST_COLUMNS, HALF, STAGES, mla_kernel
 
-EVICT = True
 _IDLE_SHARE = 0.05  # the share of SMs that may idle, since a split's partial results cost about as much
 
 
@@ -55,7 +54,7 @@ def plan(call: Call, device: Device, found: Plan) -> Plan:
     splits = plan_splits(found, call, MMA_ROWS.value, BLOCK_K.value, _programs(call.problem, device), MMA_ROWS.value)
     own, items = decode_arguments(found, call, kv_argument(call, device)._replace(k=None, v=None), splits)  # type: ignore[arg-type]
     tensors = tuple(_column_range(call, first) for first in FIRST_COLUMNS.value)
-    rewrites = share_operands, *[evict_first] * (EVICT and splits.row_tiles == 1 and not is_gathered(call))
+    rewrites = share_operands, *[evict_first] * (splits.row_tiles == 1 and not is_gathered(call))
     options = {"registers": 128, "spare_shared": SPARE_BYTES, "rewrites": rewrites, "pdl": True}
     for walked in (own, items) if items and items.splits.sharing.searched else (own,):
         arguments = tensors, walked, call.problem.batch, Constant(call.problem.fp8_cache)
