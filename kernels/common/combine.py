@@ -48,9 +48,11 @@ def plan_combine(plan: Plan, call: Call, attention: Attention, splits: SplitKV, 
 
 
 @triton.jit
-def _splits_of(splits: SplitKV, batch: Batch, place: tl.tensor) -> tuple[Sequence, tl.tensor, tl.tensor]:
+def _splits_of(
+    splits: SplitKV, batch: Batch, place: tl.tensor, shared: tl.tensor
+) -> tuple[Sequence, tl.tensor, tl.tensor]:
     """Returns a place's sequence, and its first and last split. They are equal if this place has nothing to combine."""
-    border = find_split(splits, batch, place + 1, tl.arange(0, SEQUENCES))
+    border = find_split(splits, batch, place + 1, tl.arange(0, SEQUENCES), shared)
     by_sequence, size = batch.count < splits.count, tl.maximum(border.begin // (place + 1), 1)
     number, before = tl.minimum(border.number, batch.count - 1), border.before
     if by_sequence:
@@ -104,7 +106,7 @@ def combine_kernel(
         program -= fillers
     shared = 0 if splits.sharing is None else shared_blocks(splits, batch.count, tl.arange(0, SEQUENCES))
     if splits.sharing is None or program < combiners:
-        _combine(out, statistics, attention, splits, program // each, program % each, each, ROWS, RESULTS, PDL)
+        _combine(out, statistics, attention, splits, shared, program // each, program % each, each, ROWS, RESULTS, PDL)
     if (program == 0) | (shared > 0):  # this kernel must not end before the decode kernel
         wait_for_earlier_kernels(PDL)
     if splits.sharing is not None and shared > 0:
@@ -117,6 +119,7 @@ def _combine(
     statistics: Statistics,
     attention: Attention,
     splits: SplitKV,
+    shared: tl.tensor,
     place: tl.tensor,
     program: tl.tensor,
     programs: tl.tensor,
@@ -127,7 +130,7 @@ def _combine(
     """For one of the place's `programs`."""
     batch = attention.batch
     if splits.fixed_splits is None:
-        sequence, first, last = _splits_of(splits, batch, place)
+        sequence, first, last = _splits_of(splits, batch, place, shared)
     else:
         sequence, first, last = _fixed_splits_of(splits, batch, place)
     queries = Span(sequence.q.batch, sequence.q.start, tl.minimum(sequence.q.length, splits.queries))

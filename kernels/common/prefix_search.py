@@ -147,7 +147,7 @@ def _compare(
                 loaded += ((pages, page_of(kv.block_table, rows, pages, None)),)  # type: ignore[assignment]
             tl.debug_barrier()  # Nothing can be compared before it, so ptxas has all those loads in flight at once.
             for n in tl.static_range(len(loaded)):
-                pages, theirs = loaded[n]
+                pages, theirs = loaded[n]  # type: ignore[var-annotated]
                 ours = page_of(kv.block_table, number, pages, None)
                 found = tl.minimum(found, tl.where(theirs != ours, 2 * pages + (theirs < ours).to(tl.int32), _NONE))
             first_found = tl.min(found, 1)

@@ -1,9 +1,9 @@
 """Shared prefixes: keys that several sequences of a paged batch hold in the same pages are read once for all of them.
 
 prefix_search.py sorts the batch's *tokens*, its queries, so that those which share a range of keys are neighbours. An
-*item* is such a range, with as many of those tokens as fill a tile. A decode kernel takes its split of the sequences'
-own keys, and then its split of the items, which it walks as a second batch. A token so has partial results on several
-*levels*: one for each item that it is in, and the last for its own keys.
+*item* is such a range, with as many of those tokens as fill a tile. A decode kernel walks the items as a second batch,
+besides its split of the sequences' own keys. A token so has partial results on several *levels*: one for each item that
+it is in, and the last for its own keys.
 """
 
 from typing import NamedTuple

@@ -207,12 +207,14 @@ def find_item_split(
     if splits.prefill_cost is not None:
         own = blocks_before(splits, batch, batch.count, numbers)
         idle = _part_of_items(_prefill_blocks(splits, batch, own + shared, numbers), own, shared)
-    return find_split(item_splits, items, own_split(splits), numbers, idle)
+    return find_split(item_splits, items, own_split(splits), numbers, 0, idle)
 
 
 @triton.jit
-def find_split(splits: SplitKV, batch: Batch, index: tl.tensor, numbers: tl.tensor, idle: tl.tensor = 0) -> Split:
-    """The splits also cover `idle` blocks past the batch's end."""
+def find_split(
+    splits: SplitKV, batch: Batch, index: tl.tensor, numbers: tl.tensor, shared: tl.tensor, idle: tl.tensor = 0
+) -> Split:
+    """The batch's items have `shared` blocks. The splits also cover `idle` blocks past the batch's end."""
     number, before = index * 0, index * 0
     if (splits.unsplit != 0) | (batch.count == 1):
         number = index * splits.unsplit
@@ -223,20 +225,20 @@ def find_split(splits: SplitKV, batch: Batch, index: tl.tensor, numbers: tl.tens
     else:
         total = blocks_before(splits, batch, batch.count, numbers)
         work = total + idle
-        if splits.prefill_cost is not None:
-            shared = 0 if splits.sharing is None else shared_blocks(splits, batch.count, numbers)
+        if splits.prefill_cost is not None and total > 0:
             prefill = _prefill_blocks(splits, batch, total + shared, numbers)
             work += prefill
-            if splits.sharing is not None:
+            if shared > 0:
                 work -= _part_of_items(prefill, total, shared)
         size = (work + splits.count - 1) // splits.count
         begin, passed = index * size, index * 0
-        for first in range(0, batch.count, SEQUENCES):
+        for first in range(0, tl.where(begin < total, batch.count, 0), SEQUENCES):
             counts = _block_counts(splits, batch, first + numbers, batch.count)
             done = passed + tl.associative_scan(counts, 0, _add) <= begin
             number += _total(done.to(tl.int32))
             before += _total(tl.where(done, counts, 0))
             passed += _total(counts)
+        number = tl.where(begin < total, number, batch.count)
     end = begin + size if splits.most_queries is None else tl.minimum(begin + size, total)
     return Split(begin, end, number, before)
 

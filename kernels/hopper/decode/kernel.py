@@ -81,7 +81,8 @@ def _prefetch(
     smem: DecodeSmem,
     tiling: DecodeTiling,
 ) -> None:
-    prefetch_split(own.kv, own.splits, early_batch, find_own_split(own.splits, early_batch))
+    split = find_own_split(own.splits, early_batch, 0)  # The search has not ended, so nothing of it is read.
+    prefetch_split(own.kv, own.splits, early_batch, split)
     if tiling.has_v_producer:
         _produce(tensors, own, items, smem, False, True)
 
@@ -99,7 +100,7 @@ def _produce(
     shared, k = shared_blocks(own, own.attention.batch.count), smem.k
     if items is not None and shared > 0:
         k = _load_split(tensors, items, find_item_split(own, items, shared), k, smem.v, K, V)
-    _load_split(tensors, own, find_own_split(own.splits, own.attention.batch), k, smem.v, K, V)
+    _load_split(tensors, own, find_own_split(own.splits, own.attention.batch, shared), k, smem.v, K, V)
 
 
 @gluon.jit
@@ -139,7 +140,7 @@ def _consume(
     shared, k = shared_blocks(own, own.attention.batch.count), smem.k
     if items is not None and shared > 0:
         k = _attend_to_split(items, find_item_split(own, items, shared), item_smem, k, item_tiling)
-    _attend_to_split(own, find_own_split(own.splits, own.attention.batch), smem, k, tiling)
+    _attend_to_split(own, find_own_split(own.splits, own.attention.batch, shared), smem, k, tiling)
 
 
 @gluon.jit

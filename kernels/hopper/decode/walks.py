@@ -19,8 +19,8 @@ def _numbers() -> gl.tensor:
 
 
 @gluon.jit
-def find_own_split(splits: SplitKV, batch: Batch) -> Split:
-    return split_kv.find_split(splits, batch, split_kv.own_split(splits), _numbers())
+def find_own_split(splits: SplitKV, batch: Batch, shared: gl.tensor) -> Split:
+    return split_kv.find_split(splits, batch, split_kv.own_split(splits), _numbers(), shared)
 
 
 @gluon.jit

@@ -74,7 +74,7 @@ def _with_products(totals: gl.tuple, d_scores: Smem, k: gl.tuple) -> gl.tuple:
     running = ()
     for n in gl.static_range(len(totals)):
         running += (warpgroup_mma(d_scores, k[n], totals[n], is_async=True),)  # type: ignore[assignment]
-    return [warpgroup_mma_wait(0, deps=[total]) for total in running]
+    return [warpgroup_mma_wait(0, deps=[total]) for total in running]  # type: ignore[var-annotated]
 
 
 @gluon.jit

@@ -103,12 +103,12 @@ def _first_split(arguments: DecodeArguments, sequences: gl.tensor) -> Split:
     splits, batch = arguments.splits, arguments.attention.batch
     if splits.of_items is None:
         wait_for_earlier_kernels()
-        split = find_own_split(splits, batch)
+        split = find_own_split(splits, batch, 0)
     else:
         start_beside_last_kernel()
         split = Split(sequences * 0, sequences * 0, sequences * 0, sequences * 0)
         if shared_blocks(arguments, sequences) > 0:
-            split = find_own_split(splits, batch)
+            split = find_own_split(splits, batch, 0)
     return split
 
 
