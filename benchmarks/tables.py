@@ -15,7 +15,7 @@ ROOT = Path(__file__).resolve().parents[1]
 RESULTS = ROOT / "benchmarks/results"
 PAGES = ROOT / "README.md", ROOT / "docs/performance.md"
 
-_PLAIN_SCRIPTS = "sustained_load first_call fp8_error host_time ring_compute planted trace_overhead"
+_PLAIN_SCRIPTS = "sustained_load fp8_error host_time ring_compute planted trace_overhead"
 # The command that prints each file of results/.
 RUNS = {
     "training": "flashtune bench --json --suite forward,backward,deterministic,dims "
@@ -26,6 +26,8 @@ RUNS = {
     "a100": "FLASHTUNE_EMULATE=a100 flashtune bench --json --suite older,features,decode,fp32 --peers fa2,efficient",
     "rtx4090": "FLASHTUNE_EMULATE=rtx4090 flashtune bench --json --suite older,decode --peers fa2",
     **{name: f"python benchmarks/{name}.py" for name in _PLAIN_SCRIPTS.split()},
+    "first_call": "python benchmarks/first_call.py --head-dims 64 --against CHECKOUT_OF_0.2.0",
+    "programs": "python benchmarks/programs.py --seconds 2.5",
     "model_benchmark": "python benchmarks/model_benchmark.py --rounds 3",
     "tuner_quality": "python benchmarks/tuner_quality.py",
     "tuner_quality_rtx4090": "FLASHTUNE_EMULATE=rtx4090 python benchmarks/tuner_quality.py 0 2",
@@ -169,6 +171,12 @@ def script(*runs: str) -> str:
     return f"{load(runs[0])['caption']}\n\n{markdown(row for run in runs for row in load(run)['rows'])}"
 
 
+def programs() -> str:
+    return markdown(
+        {"program": row["program"], "speed-up": multiple(row["speed-up"])} for row in load("programs")["rows"]
+    )
+
+
 def headlines() -> str:
     columns = {"geometric mean": "geometric_mean", "worst case": "worst"}
     return markdown(
@@ -190,7 +198,7 @@ def runs() -> str:
 
 
 KINDS: dict[str, Callable[..., str]] = {
-    kind.__name__: kind for kind in (peers, passes, speedups, bandwidths, peaks, script, headlines, runs)
+    kind.__name__: kind for kind in (peers, passes, speedups, bandwidths, peaks, script, programs, headlines, runs)
 }
 
 

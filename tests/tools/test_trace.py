@@ -242,9 +242,8 @@ def test_counts_stay_exact_once_the_dispatchers_hooks_have_come_down(tmp_path):
     done = trace("--json", "--", sys.executable, "long.py", cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     calls = {shape["case"]: shape["calls"] for shape in json.loads(done.stdout)["shapes"]}
-    assert (
-        calls.pop("forward bf16 1x9x2x32", 0) == torch.cuda.is_available()
-    )  # Only there does the fast path call SDPA.
+    # Only on a GPU does the fast path call SDPA.
+    assert calls.pop("forward bf16 1x9x2x32", 0) == torch.cuda.is_available()
     # Written-out attention that begins late is missed once.
     counts = {3: (2, 1), 4: (1, 1), 5: (70, 70), 6: (1, 1), 7: (1, 1), 8: (1, 1), 10: (39, 39)}
     passes = (
@@ -287,7 +286,7 @@ def test_written_workloads_read_back_the_same(tmp_path, name):
 
 MODEL = """
 import torch
-layer = torch.nn.TransformerEncoderLayer(64, 2, 8, 0.0, batch_first=True)
+layer = torch.nn.TransformerEncoderLayer(32, 2, 8, 0.0, batch_first=True)
 optimizers = [torch.optim.SGD([weight], 0.1) for weight in layer.linear1.parameters()]
 mask = torch.ones(8, 8).tril().log()
 for _ in range(3):
