@@ -7,6 +7,7 @@ from support import ROOT, python
 
 PORTABLE, HOPPER = ["portable.forward", "portable.backward"], ["hopper.forward", "hopper.backward"]
 AMPERE = ["ampere.forward", "ampere.backward"]
+LATENT = ["hopper.paged_topk", "hopper.latent_backward", "hopper.latent_forward"]
 TOPK = ["portable.topk_forward", "portable.topk_backward"]
 DECODE = ["portable.decode", "append"]
 CASES = [
@@ -39,7 +40,7 @@ CASES = [
     (
         "h100",
         "topk-wide",
-        ["hopper.latent_forward", "hopper.latent_backward", "hopper.topk_forward", "hopper.topk_backward", *TOPK],
+        [*LATENT, "hopper.topk_forward", "hopper.topk_backward", *TOPK],
     ),
     *((card, "derivatives", ["portable.jvp", "portable.double_backward"]) for card in ("h100", "rtx4090")),
     ("h100", "d512", [*["hopper.forward", "portable.backward"] * 2, "hopper.forward", "hopper.decode"]),
@@ -75,7 +76,7 @@ def test_compiles_from_an_empty_cache(card, group, kernels, tmp_path):
     assert done.returncode == 0, done.stderr[-3000:]
     assert done.stdout.split() == kernels
     hopper = [ptx for path in tmp_path.glob("cache/*/*.ptx") if "setmaxnreg" in (ptx := path.read_text())]
-    assert len(hopper) == sum(kernel.startswith("hopper") for kernel in kernels)
+    assert len(hopper) == sum(kernel.startswith("hopper") and "latent" not in kernel for kernel in kernels)
     for ptx in hopper:
         assert barrier_faults(ptx) == []
         assert masked_scores(ptx) >= (4 if ".entry flashtune_hopper_decode" in ptx else 32), (

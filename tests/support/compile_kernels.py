@@ -67,6 +67,7 @@ GROUPS = {
     ],
     "topk-wide": [
         problem(**MLA | {"queries": 4096}, topk=2048, k_is_v=True),
+        problem("forward", **MLA | {"queries": 4096, "heads": 8}, topk=2048, k_is_v=True),
         problem(**LONG | {"dim": 256, "batch": 1, "heads": 24}, kv_heads=2, topk=512, topk_block=4),
         problem(**LONG | {"dim": 64}, kv_heads=2, topk=64, dtype="float32"),
     ],

@@ -36,6 +36,16 @@ STEP = {"batch": 4, "step": ((1, 131, 197), (2, 1, 65), (1, 3, 150)), "varlen": 
 FP8 = {"fp8_cache": True, "fp8_queries": True}
 PREFILL = [STEP | {"page_size": 16}, STEP | {"page_size": 1, "window": (70, -1)}, FP8 | {"varlen": True}]
 PREFILL += [STEP | {"page_size": 16, "window": (70, -1), "dim": 128}, STEP | FP8 | {"page_size": 16}]
+SHARED = {
+    "batch": 31,
+    "queries": 2,
+    "keys": 700,
+    "step": ((30, 1, 700), (1, 2, 555)),
+    "shared": ((7, 512),),
+    "varlen": True,
+}
+PREFILL += [SHARED | {"page_size": 16, "causal": True}, SHARED | {"page_size": 1, "window": (500, -1), "causal": True}]
+PREFILL += [SHARED | {"page_size": 64, "dim": 576, "v_dim": 512}]
 TOPK = [{"topk": 37, "causal": True}, {"topk": 3, "topk_block": 50}, {"topk": 600, "queries": 1, "dim": 40}]
 TOPK += [{"topk": 70, "queries": 3, "dim": 576, "v_dim": 512, "k_is_v": True, "causal": True}]
 INDEXERS = [{}, {"topk_per_head": True, "topk_block": 50}, {"compress_ratio": 4, "causal": True}]
@@ -65,7 +75,8 @@ for features in TOPK[share]:  # under each strategy, with indices on both sides 
     inputs.tensors["indices"].mul_(3).sub_(4)
     for wanted in (inputs.problem.in_pass("forward"), inputs.problem):
         candidates = reversed(all_candidates(wanted, device_of(torch.device("cuda:0"))))
-        for candidate in {getattr(one.config, "strategy", None): one for one in candidates}.values():
+        kinds = {(one.choice.kernel, getattr(one.config, "strategy", None)): one for one in candidates}
+        for candidate in kinds.values():
             with using(Policy({wanted.operation: candidate.choice}, use_profiles=False)):
                 inputs.run().backward(inputs.d_out)
 for features in INDEXERS[share]:
