@@ -13,7 +13,16 @@ from .partials import add_partials, join_shared, no_partials
 from .pdl import launch_dependents, wait_for_earlier_kernels
 from .sequences import Batch, Sequence, boundary, find_sequence, lse_index, own_begin
 from .softmax import Statistics, finish_softmax, statistics_argument
-from .split_kv import SEQUENCES, SplitKV, blocks_before, blocks_of, find_split, fixed_split_size, shared_blocks
+from .split_kv import (
+    SEQUENCES,
+    SplitKV,
+    blocks_before,
+    blocks_of,
+    count_work,
+    find_split,
+    fixed_split_size,
+    shared_blocks,
+)
 from .tensors import Rows, Span, rows_argument, store_rows, zero_tile
 
 ELEMENTS = 8192  # elements of partial results that a program loads in one step
@@ -48,15 +57,14 @@ def plan_combine(plan: Plan, call: Call, attention: Attention, splits: SplitKV, 
 
 
 @triton.jit
-def _splits_of(
-    splits: SplitKV, batch: Batch, place: tl.tensor, shared: tl.tensor
-) -> tuple[Sequence, tl.tensor, tl.tensor]:
+def _splits_of(splits: SplitKV, batch: Batch, place: tl.tensor) -> tuple[Sequence, tl.tensor, tl.tensor]:
     """Returns a place's sequence, and its first and last split. They are equal if this place has nothing to combine."""
-    border = find_split(splits, batch, place + 1, tl.arange(0, SEQUENCES), shared)
+    numbers = tl.arange(0, SEQUENCES)
+    border = find_split(splits, batch, count_work(splits, batch, numbers), place + 1, numbers)
     by_sequence, size = batch.count < splits.count, tl.maximum(border.begin // (place + 1), 1)
     number, before = tl.minimum(border.number, batch.count - 1), border.before
     if by_sequence:
-        number, before = place, blocks_before(splits, batch, place, tl.arange(0, SEQUENCES))
+        number, before = place, blocks_before(splits, batch, place, numbers)
     sequence = find_sequence(batch, number)
     first, last = before // size, (before + blocks_of(splits, sequence) - 1) // size
     return sequence, first, tl.where(by_sequence | ((first == place) & (border.number < batch.count)), last, first)
@@ -106,7 +114,7 @@ def combine_kernel(
         program -= fillers
     shared = 0 if splits.sharing is None else shared_blocks(splits, batch.count, tl.arange(0, SEQUENCES))
     if splits.sharing is None or program < combiners:
-        _combine(out, statistics, attention, splits, shared, program // each, program % each, each, ROWS, RESULTS, PDL)
+        _combine(out, statistics, attention, splits, program // each, program % each, each, ROWS, RESULTS, PDL)
     if (program == 0) | (shared > 0):  # this kernel must not end before the decode kernel
         wait_for_earlier_kernels(PDL)
     if splits.sharing is not None and shared > 0:
@@ -119,7 +127,6 @@ def _combine(
     statistics: Statistics,
     attention: Attention,
     splits: SplitKV,
-    shared: tl.tensor,
     place: tl.tensor,
     program: tl.tensor,
     programs: tl.tensor,
@@ -130,7 +137,7 @@ def _combine(
     """For one of the place's `programs`."""
     batch = attention.batch
     if splits.fixed_splits is None:
-        sequence, first, last = _splits_of(splits, batch, place, shared)
+        sequence, first, last = _splits_of(splits, batch, place)
     else:
         sequence, first, last = _fixed_splits_of(splits, batch, place)
     queries = Span(sequence.q.batch, sequence.q.start, tl.minimum(sequence.q.length, splits.queries))

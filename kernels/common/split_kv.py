@@ -9,7 +9,7 @@ instead, and a program takes the fixed splits that begin in its share of the blo
 
 Every role of every decode kernel walks its split in the same way, one sequence's segment at a time:
 
-    split = find_split(...)
+    split = find_split(splits, batch, count_work(splits, batch, numbers), own_split(splits), numbers)
     while has_work(batch, split):
         segment, split = next_segment(splits, batch, split, numbers)
 
@@ -29,7 +29,7 @@ from .faults import check_pages
 from .kv_layout import KVLayout
 from .numerics import largest
 from .sequences import FAULTY, Batch, Sequence, find_sequence, own_begin
-from .sharing import Sharing, may_share, plan_sharing
+from .sharing import LEVELS, Sharing, may_share, plan_sharing
 from .tensors import Span
 
 SEQUENCES = tl.constexpr(128)  # lengths read in one step
@@ -58,6 +58,16 @@ class SplitKV(NamedTuple):
     prefill_cost: tl.tensor | None = None  # the time of one score of the forward pass, in decoded blocks
     sharing: Sharing = None  # type: ignore[assignment]
     of_items: tl.tensor | None = None  # set if the batch is that of the items
+
+
+class Work(NamedTuple):
+    """A batch's key blocks. Those *beside* stand for the forward pass's work, and lie past a walk's end."""
+
+    first_counts: tl.tensor  # of each of the first `SEQUENCES`
+    own: tl.tensor
+    beside_own: tl.tensor
+    shared: tl.tensor  # of the items
+    beside_items: tl.tensor
 
 
 class Split(NamedTuple):
@@ -167,20 +177,17 @@ def blocks_before(splits: SplitKV, batch: Batch, number: tl.tensor, numbers: tl.
 
 
 @triton.jit
-def _prefill_blocks(splits: SplitKV, batch: Batch, decoded: tl.tensor, numbers: tl.tensor) -> tl.tensor:
-    """Estimates the forward pass's work in blocks. An integer sum lets all roles and kernels find the same splits.
+def _prefill_blocks(splits: SplitKV, batch: Batch, sequence: Sequence, is_prefill: tl.tensor) -> tl.tensor:
+    """Estimates the forward pass's work in blocks. An integer sum lets all roles and kernels find the same splits."""
+    queries = tl.where(is_prefill, sequence.q.length, 0)
+    begin, end = visible_keys(batch, sequence, queries // 2)
+    cost = queries.to(tl.float32) * tl.maximum(end - begin, 0).to(tl.float32) * splits.prefill_cost
+    return _total(tl.minimum(cost, 2.0**23).to(tl.int32))
 
-    A small prefill has few tiles, which are part empty and may be long, and one that starts late ends the step late.
-    So it counts several times over, up to a quarter of the SMs, which decoding can spare.
-    """
-    blocks = batch.count * 0
-    for first in range(0, batch.count, SEQUENCES):
-        sequence = find_sequence(batch, tl.minimum(first + numbers, batch.count - 1))
-        queries = tl.where((first + numbers < batch.count) & (blocks_of(splits, sequence) == 0), sequence.q.length, 0)
-        begin, end = visible_keys(batch, sequence, queries // 2)
-        cost = queries.to(tl.float32) * tl.maximum(end - begin, 0).to(tl.float32) * splits.prefill_cost
-        blocks = tl.minimum(blocks + _total(tl.minimum(cost, 2.0**23).to(tl.int32)), 2**29)
-    return tl.maximum(blocks, 4 * tl.minimum(blocks, decoded // 12))
+
+@triton.jit
+def _led_blocks(splits: SplitKV, sequences: tl.tensor, numbers: tl.tensor) -> tl.tensor:
+    return tl.load(splits.sharing.led + numbers, numbers < sequences * splits.sharing.searched, 0)
 
 
 @triton.jit
@@ -188,59 +195,83 @@ def shared_blocks(splits: SplitKV, sequences: tl.tensor, numbers: tl.tensor) -> 
     """Counts the key blocks of all items."""
     blocks = sequences * 0
     for first in range(0, sequences * splits.sharing.searched, SEQUENCES):
-        blocks += _total(tl.load(splits.sharing.led + first + numbers, first + numbers < sequences, 0))
+        blocks += _total(_led_blocks(splits, sequences, first + numbers))
     return blocks
 
 
 @triton.jit
-def _part_of_items(prefill: tl.tensor, own: tl.tensor, shared: tl.tensor) -> tl.tensor:
-    """The forward pass's work is divided between the two walks, so that both leave it the same SMs."""
-    return (prefill.to(tl.float32) * (shared.to(tl.float32) / tl.maximum(own + shared, 1).to(tl.float32))).to(tl.int32)
+def _is_one_sequence_each(splits: SplitKV, batch: Batch) -> tl.tensor:
+    return (splits.unsplit != 0) | (batch.count == 1)
 
 
 @triton.jit
-def find_item_split(
-    splits: SplitKV, batch: Batch, item_splits: SplitKV, items: Batch, shared: tl.tensor, numbers: tl.tensor
-) -> Split:
-    """This program's split of the items, which have `shared` blocks."""
-    idle = shared * 0
+def count_work(splits: SplitKV, batch: Batch, numbers: tl.tensor) -> Work:
+    """No key is loaded before this ends, and its code is cold. So it reads each length once, with all loads together.
+
+    A small prefill has few tiles, which are part empty and may be long, and one that starts late ends the step late.
+    So it counts several times over, up to a quarter of the SMs, which decoding can spare. It is divided between the
+    two walks, so that both leave it the same SMs.
+    """
+    counts, own, shared, prefill = numbers * 0, batch.count * 0, batch.count * 0, batch.count * 0
+    steps = tl.where(_is_one_sequence_each(splits, batch), 0, (batch.count + SEQUENCES - 1) // SEQUENCES)
+    for step in range(steps):
+        some = (steps - 1 - step) * SEQUENCES + numbers
+        sequence = find_sequence(batch, tl.minimum(some, batch.count - 1))
+        led = None if batch.own_begins is None else _led_blocks(splits, batch.count, some)
+        counts = tl.where(some < batch.count, blocks_of(splits, sequence), 0)
+        own += _total(counts)
+        if led is not None:
+            shared += _total(led)
+        if splits.prefill_cost is not None:
+            prefill += _prefill_blocks(splits, batch, sequence, (some < batch.count) & (counts == 0))
+            prefill = tl.minimum(prefill, 2**29)
+    beside_items = shared * 0
     if splits.prefill_cost is not None:
-        own = blocks_before(splits, batch, batch.count, numbers)
-        idle = _part_of_items(_prefill_blocks(splits, batch, own + shared, numbers), own, shared)
-    return find_split(item_splits, items, own_split(splits), numbers, 0, idle)
+        prefill = tl.maximum(prefill, 4 * tl.minimum(prefill, (own + shared) // 12))
+        if shared > 0:
+            beside_items = (prefill.to(tl.float32) * (shared.to(tl.float32) / (own + shared))).to(tl.int32)
+    return Work(counts, own, prefill - beside_items, shared, beside_items)
 
 
 @triton.jit
-def find_split(
-    splits: SplitKV, batch: Batch, index: tl.tensor, numbers: tl.tensor, shared: tl.tensor, idle: tl.tensor = 0
-) -> Split:
-    """The batch's items have `shared` blocks. The splits also cover `idle` blocks past the batch's end."""
-    number, before = index * 0, index * 0
-    if (splits.unsplit != 0) | (batch.count == 1):
+def _passed(counts: tl.tensor, blocks: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """How many of these sequences end within so many blocks, and the blocks that those have."""
+    is_passed = tl.associative_scan(counts, 0, _add) <= blocks
+    return _total(is_passed.to(tl.int32)), _total(tl.where(is_passed, counts, 0))
+
+
+@triton.jit
+def find_split(splits: SplitKV, batch: Batch, work: Work, index: tl.tensor, numbers: tl.tensor) -> Split:
+    number, before, total = index * 0, index * 0, work.own
+    if _is_one_sequence_each(splits, batch):
         number = index * splits.unsplit
         total = blocks_of(splits, find_sequence(batch, number))
         size = total if splits.unsplit != 0 else (total + splits.count - 1) // splits.count
         begin = (index - number) * size
         number += (begin >= total).to(tl.int32)
     else:
-        total = blocks_before(splits, batch, batch.count, numbers)
-        work = total + idle
-        if splits.prefill_cost is not None and total > 0:
-            prefill = _prefill_blocks(splits, batch, total + shared, numbers)
-            work += prefill
-            if shared > 0:
-                work -= _part_of_items(prefill, total, shared)
-        size = (work + splits.count - 1) // splits.count
-        begin, passed = index * size, index * 0
-        for first in range(0, tl.where(begin < total, batch.count, 0), SEQUENCES):
-            counts = _block_counts(splits, batch, first + numbers, batch.count)
-            done = passed + tl.associative_scan(counts, 0, _add) <= begin
-            number += _total(done.to(tl.int32))
-            before += _total(tl.where(done, counts, 0))
-            passed += _total(counts)
-        number = tl.where(begin < total, number, batch.count)
+        size = (total + work.beside_own + splits.count - 1) // splits.count
+        begin = index * size
+        number, before = _passed(work.first_counts, begin)
+        passed = number + 0
+        while (passed == SEQUENCES) & (number < batch.count):
+            passed, blocks = _passed(_block_counts(splits, batch, number + numbers, batch.count), begin - before)
+            number, before = number + passed, before + blocks
     end = begin + size if splits.most_queries is None else tl.minimum(begin + size, total)
     return Split(begin, end, number, before)
+
+
+@triton.jit
+def find_item_split(splits: SplitKV, items: Batch, shared: tl.tensor, beside: tl.tensor, numbers: tl.tensor) -> Split:
+    """This program's split of the items, which have `shared` blocks. It first finds the sequence that leads there."""
+    size, sequences = (shared + beside + splits.count - 1) // splits.count, items.cache_size
+    begin = own_split(splits) * size
+    leader, before, passed = size * 0, size * 0, size * 0 + SEQUENCES
+    while (passed == SEQUENCES) & (leader < sequences):
+        passed, blocks = _passed(_led_blocks(splits, sequences, leader + numbers), begin - before)
+        leader, before = leader + passed, before + blocks
+    passed, blocks = _passed(_block_counts(splits, items, leader * LEVELS + numbers, items.count), begin - before)
+    return Split(begin, tl.minimum(begin + size, shared), leader * LEVELS + passed, before + blocks)
 
 
 @triton.jit

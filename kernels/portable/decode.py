@@ -50,11 +50,11 @@ def decode_kernel(
 ) -> None:
     batch, numbers = attention.batch, tl.arange(0, split_kv.SEQUENCES)
     wait_for_earlier_kernels(PDL)
-    shared = 0 if items is None else split_kv.shared_blocks(splits, batch.count, numbers)
-    split = split_kv.find_split(splits, batch, split_kv.own_split(splits), numbers, shared)
+    work = split_kv.count_work(splits, batch, numbers)
+    split = split_kv.find_split(splits, batch, work, split_kv.own_split(splits), numbers)
     _walk(tensors, kv, attention, splits, split, ROWS)
-    if items is not None and shared > 0:
-        split = split_kv.find_item_split(splits, batch, items.splits, items.attention.batch, shared, numbers)
+    if items is not None and work.shared > 0:
+        split = split_kv.find_item_split(items.splits, items.attention.batch, work.shared, work.beside_items, numbers)
         _walk(tensors, items.kv, items.attention, items.splits, split, ITEM_ROWS)
 
 

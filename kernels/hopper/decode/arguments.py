@@ -25,7 +25,6 @@ class DecodeTiling(Tiling):
     v_width: int
     fp8: bool
     swap_ab: bool
-    has_v_producer: bool  # the prefetching warp goes on to load V, since one warp is too slow for small pages
     producer_registers: int
 
 

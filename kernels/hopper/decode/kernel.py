@@ -2,7 +2,7 @@
 
 A WGMMA has 64 rows, and decoding mostly has only a few. So both WGMMAs swap their operands (swap-AB): the scores are K
 Qᵀ, [keys, rows], and the output is Vᵀ P, [dim, rows]. plain_layout.py is for more rows. The producer runs ahead across
-sequences, so memory stays busy while the consumer finishes one and starts the next. A third warp prefetches.
+sequences, so memory stays busy while the consumer finishes one and starts the next. Another warp prefetches.
 """
 
 from triton.experimental import gluon
@@ -30,7 +30,7 @@ from .arguments import DecodeArguments, DecodeSmem, DecodeTiling
 from .fp8 import fit_to_fp16, widen_pairs, widened_columns
 from .plain_layout import attend_plain_layout
 from .prefetch import prefetch_split
-from .walks import find_item_split, find_own_split, next_checked_segment, next_segment, shared_blocks
+from .walks import find_item_split, find_own_split, next_checked_segment, next_segment
 
 
 @gluon.jit
@@ -52,15 +52,27 @@ def decode_kernel(
     if own.kv.block_table is not None:
         k_free.clear_flag()
     fence_async_shared()
-    gl.warp_specialize(
-        [
-            (_consume, (own, items, smem, item_smem, tiling, item_tiling)),
-            (_produce, (tensors, own, items, smem, True, not tiling.has_v_producer)),
-            (_prefetch, (tensors, own, items, early_batch, smem, tiling)),
-        ],
-        [1, 1],
-        [tiling.producer_registers, tiling.producer_registers],
-    )
+    if own.kv.block_table is None:
+        gl.warp_specialize(
+            [
+                (_consume, (own, items, smem, item_smem, tiling, item_tiling)),
+                (_produce, (tensors, own, items, smem, True, True)),
+                (_prefetch, (own, early_batch)),
+            ],
+            [1, 1],
+            [tiling.producer_registers, tiling.producer_registers],
+        )
+    else:  # One warp is too slow for the small pages of both K and V.
+        gl.warp_specialize(
+            [
+                (_consume, (own, items, smem, item_smem, tiling, item_tiling)),
+                (_produce, (tensors, own, items, smem, True, False)),
+                (_produce, (tensors, own, items, smem, False, True)),
+                (_prefetch, (own, early_batch)),
+            ],
+            [1, 1, 1],
+            [tiling.producer_registers, tiling.producer_registers, tiling.producer_registers],
+        )
 
 
 @gluon.jit
@@ -73,18 +85,9 @@ def _with_queries(k: Pipeline, v: Pipeline, tiling: DecodeTiling) -> DecodeSmem:
 
 
 @gluon.jit
-def _prefetch(
-    tensors: gl.tuple,
-    own: DecodeArguments,
-    items: DecodeArguments | None,
-    early_batch: Batch,
-    smem: DecodeSmem,
-    tiling: DecodeTiling,
-) -> None:
-    split = find_own_split(own.splits, early_batch, 0)  # The search has not ended, so nothing of it is read.
-    prefetch_split(own.kv, own.splits, early_batch, split)
-    if tiling.has_v_producer:
-        _produce(tensors, own, items, smem, False, True)
+def _prefetch(own: DecodeArguments, early_batch: Batch) -> None:
+    if own.splits.prefill_cost is None:  # It would keep an idle program's SM from the forward pass.
+        prefetch_split(own.kv, own.splits, early_batch, find_own_split(own.splits, early_batch)[0])
 
 
 @gluon.jit
@@ -97,10 +100,11 @@ def _produce(
     V: gl.constexpr,
 ) -> None:
     wait_for_earlier_kernels()
-    shared, k = shared_blocks(own, own.attention.batch.count), smem.k
-    if items is not None and shared > 0:
-        k = _load_split(tensors, items, find_item_split(own, items, shared), k, smem.v, K, V)
-    _load_split(tensors, own, find_own_split(own.splits, own.attention.batch, shared), k, smem.v, K, V)
+    split, work = find_own_split(own.splits, own.attention.batch)
+    k = smem.k
+    if items is not None and work.shared > 0:
+        k = _load_split(tensors, items, find_item_split(items, work.shared, work.beside_items), k, smem.v, K, V)
+    _load_split(tensors, own, split, k, smem.v, K, V)
 
 
 @gluon.jit
@@ -137,10 +141,11 @@ def _consume(
     item_tiling: DecodeTiling,
 ) -> None:
     wait_for_earlier_kernels()
-    shared, k = shared_blocks(own, own.attention.batch.count), smem.k
-    if items is not None and shared > 0:
-        k = _attend_to_split(items, find_item_split(own, items, shared), item_smem, k, item_tiling)
-    _attend_to_split(own, find_own_split(own.splits, own.attention.batch, shared), smem, k, tiling)
+    split, work = find_own_split(own.splits, own.attention.batch)
+    k = smem.k
+    if items is not None and work.shared > 0:
+        k = _attend_to_split(items, find_item_split(items, work.shared, work.beside_items), item_smem, k, item_tiling)
+    _attend_to_split(own, split, smem, k, tiling)
 
 
 @gluon.jit

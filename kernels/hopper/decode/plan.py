@@ -125,7 +125,7 @@ class Decode(Kernel):
 
         def tiling(one: Problem) -> Constant:
             sizes = tile_shape(one)[0], config.block_k, config.stages, width, v_width
-            return DecodeTiling(*sizes, one.fp8_cache, not has_plain_layout(one), paged, registers[1]).argument()
+            return DecodeTiling(*sizes, one.fp8_cache, not has_plain_layout(one), registers[1]).argument()
 
         plan.add(
             decode_kernel,

@@ -8,7 +8,7 @@ from triton.experimental.gluon import language as gl
 
 from ...common import split_kv
 from ...common.sequences import Batch
-from ...common.split_kv import Segment, Split, SplitKV
+from ...common.split_kv import Segment, Split, SplitKV, Work
 from ..parts.warps import in_every_thread
 from .arguments import DecodeArguments
 
@@ -19,23 +19,19 @@ def _numbers() -> gl.tensor:
 
 
 @gluon.jit
-def find_own_split(splits: SplitKV, batch: Batch, shared: gl.tensor) -> Split:
-    return split_kv.find_split(splits, batch, split_kv.own_split(splits), _numbers(), shared)
+def find_own_split(splits: SplitKV, batch: Batch) -> tuple[Split, Work]:
+    work = split_kv.count_work(splits, batch, _numbers())
+    return split_kv.find_split(splits, batch, work, split_kv.own_split(splits), _numbers()), work
 
 
 @gluon.jit
-def shared_blocks(arguments: DecodeArguments, sequences: gl.tensor) -> gl.tensor:
-    if arguments.splits.sharing is None:
-        blocks = gl.to_tensor(0)
-    else:
-        blocks = split_kv.shared_blocks(arguments.splits, sequences, _numbers())
-    return blocks
+def shared_blocks(items: DecodeArguments) -> gl.tensor:
+    return split_kv.shared_blocks(items.splits, items.attention.batch.cache_size, _numbers())
 
 
 @gluon.jit
-def find_item_split(own: DecodeArguments, items: DecodeArguments, shared: gl.tensor) -> Split:
-    batch = items.attention.batch
-    return split_kv.find_item_split(own.splits, own.attention.batch, items.splits, batch, shared, _numbers())
+def find_item_split(items: DecodeArguments, shared: gl.tensor, beside: gl.tensor) -> Split:
+    return split_kv.find_item_split(items.splits, items.attention.batch, shared, beside, _numbers())
 
 
 @gluon.jit

@@ -24,7 +24,7 @@ from ...common.split_kv import Segment, Split
 from ...common.tensors import address_in
 from ..decode.arguments import DecodeArguments
 from ..decode.plain_layout import add_values, finish_rows, softmax_step, store_columns
-from ..decode.walks import find_own_split, next_checked_segment, next_segment, shared_blocks
+from ..decode.walks import find_item_split, find_own_split, next_checked_segment, next_segment, shared_blocks
 from ..parts.fp8_pages import widen_block
 from ..parts.kv_loader import load_kv_block
 from ..parts.mbarriers import allocate_barriers
@@ -42,7 +42,7 @@ _OPERAND = gl.constexpr(gl.NVMMASharedLayout(128, 16))
 
 
 @gluon.jit
-def mla_kernel(tensors: gl.tuple, arguments: DecodeArguments, sequences: gl.tensor, FP8: gl.constexpr) -> None:
+def mla_kernel(tensors: gl.tuple, arguments: DecodeArguments, FP8: gl.constexpr) -> None:
     """`tensors` has a `TmaTensor` for each column range.
 
     The items of shared prefixes get a launch of their own, since a second walk would make every role spill.
@@ -60,13 +60,13 @@ def mla_kernel(tensors: gl.tuple, arguments: DecodeArguments, sequences: gl.tens
     if FP8:
         gl.warp_specialize(
             [
-                (_score, (arguments, sequences, ranges[0], q, ranges, exchange)),
-                (_add_half, (arguments, sequences, ranges[1], exchange, 0)),
-                (_add_half, (arguments, sequences, ranges[2], exchange, HALF)),
-                (_produce, (arguments, sequences, ranges[0], tensors, landed, 0, 3, True)),
-                (_widen, (arguments, sequences, ranges[0], landed[0])),
-                (_widen, (arguments, sequences, ranges[1], landed[1])),
-                (_widen, (arguments, sequences, ranges[2], landed[2])),
+                (_score, (arguments, ranges[0], q, ranges, exchange)),
+                (_add_half, (arguments, ranges[1], exchange, 0)),
+                (_add_half, (arguments, ranges[2], exchange, HALF)),
+                (_produce, (arguments, ranges[0], tensors, landed, 0, 3, True)),
+                (_widen, (arguments, ranges[0], landed[0])),
+                (_widen, (arguments, ranges[1], landed[1])),
+                (_widen, (arguments, ranges[2], landed[2])),
             ],
             [4, 4, 1, 1, 1, 1],
             [176, 176, 56, 56, 56, 56],
@@ -74,12 +74,12 @@ def mla_kernel(tensors: gl.tuple, arguments: DecodeArguments, sequences: gl.tens
     elif tensors[0].rows is not None:  # one warp is too slow to gather all the columns
         gl.warp_specialize(
             [
-                (_score, (arguments, sequences, ranges[0], q, ranges, exchange)),
-                (_add_half, (arguments, sequences, ranges[1], exchange, 0)),
-                (_add_half, (arguments, sequences, ranges[2], exchange, HALF)),
-                (_produce, (arguments, sequences, ranges[0], tensors, ranges, 0, 1, False)),
-                (_produce, (arguments, sequences, ranges[0], tensors, ranges, 1, 2, False)),
-                (_produce, (arguments, sequences, ranges[0], tensors, ranges, 2, 3, False)),
+                (_score, (arguments, ranges[0], q, ranges, exchange)),
+                (_add_half, (arguments, ranges[1], exchange, 0)),
+                (_add_half, (arguments, ranges[2], exchange, HALF)),
+                (_produce, (arguments, ranges[0], tensors, ranges, 0, 1, False)),
+                (_produce, (arguments, ranges[0], tensors, ranges, 1, 2, False)),
+                (_produce, (arguments, ranges[0], tensors, ranges, 2, 3, False)),
             ],
             [4, 4, 1, 1, 1],
             [176, 176, 56, 56, 56],
@@ -87,10 +87,10 @@ def mla_kernel(tensors: gl.tuple, arguments: DecodeArguments, sequences: gl.tens
     else:
         gl.warp_specialize(
             [
-                (_score, (arguments, sequences, ranges[0], q, ranges, exchange)),
-                (_add_half, (arguments, sequences, ranges[1], exchange, 0)),
-                (_add_half, (arguments, sequences, ranges[2], exchange, HALF)),
-                (_produce, (arguments, sequences, ranges[0], tensors, ranges, 0, 3, False)),
+                (_score, (arguments, ranges[0], q, ranges, exchange)),
+                (_add_half, (arguments, ranges[1], exchange, 0)),
+                (_add_half, (arguments, ranges[2], exchange, HALF)),
+                (_produce, (arguments, ranges[0], tensors, ranges, 0, 3, False)),
             ],
             [4, 4, 1],
             [176, 176, 56],
@@ -98,24 +98,23 @@ def mla_kernel(tensors: gl.tuple, arguments: DecodeArguments, sequences: gl.tens
 
 
 @gluon.jit
-def _first_split(arguments: DecodeArguments, sequences: gl.tensor) -> Split:
+def _first_split(arguments: DecodeArguments) -> Split:
     """The items run beside the launch before them, which has waited for the search."""
-    splits, batch = arguments.splits, arguments.attention.batch
-    if splits.of_items is None:
+    if arguments.splits.of_items is None:
         wait_for_earlier_kernels()
-        split = find_own_split(splits, batch, 0)
+        split = find_own_split(arguments.splits, arguments.attention.batch)[0]
     else:
         start_beside_last_kernel()
-        split = Split(sequences * 0, sequences * 0, sequences * 0, sequences * 0)
-        if shared_blocks(arguments, sequences) > 0:
-            split = find_own_split(splits, batch, 0)
+        shared = shared_blocks(arguments)
+        split = Split(shared, shared, shared, shared)
+        if shared > 0:
+            split = find_item_split(arguments, shared, 0)
     return split
 
 
 @gluon.jit
 def _produce(
     arguments: DecodeArguments,
-    sequences: gl.tensor,
     k: Pipeline,
     tensors: gl.tuple,
     ranges: gl.tuple,
@@ -124,7 +123,7 @@ def _produce(
     FP8: gl.constexpr,
 ) -> None:
     """Loads the column ranges from `FIRST` to before `END`."""
-    split, kv_head = _first_split(arguments, sequences), split_kv.own_kv_head(arguments.splits)
+    split, kv_head = _first_split(arguments), split_kv.own_kv_head(arguments.splits)
     while split_kv.has_work(arguments.attention.batch, split):
         segment, split = next_segment(arguments, split)
         keys = readable_keys(segment.sequence)
@@ -139,8 +138,8 @@ def _produce(
 
 
 @gluon.jit
-def _widen(arguments: DecodeArguments, sequences: gl.tensor, wide: Pipeline, landed: Pipeline) -> None:
-    split = _first_split(arguments, sequences)
+def _widen(arguments: DecodeArguments, wide: Pipeline, landed: Pipeline) -> None:
+    split = _first_split(arguments)
     while split_kv.has_work(arguments.attention.batch, split):
         segment, split = next_segment(arguments, split)
         for _ in range(segment.first, segment.end):
@@ -150,13 +149,12 @@ def _widen(arguments: DecodeArguments, sequences: gl.tensor, wide: Pipeline, lan
 @gluon.jit
 def _score(
     arguments: DecodeArguments,
-    sequences: gl.tensor,
     k: Pipeline,
     q: gl.tuple,
     ranges: gl.tuple,
     exchange: Exchange,
 ) -> None:
-    split, sent = _first_split(arguments, sequences), 0
+    split, sent = _first_split(arguments), 0
     while split_kv.has_work(arguments.attention.batch, split):
         segment, split = next_checked_segment(arguments, split)
         _load_queries(arguments, q, segment)
@@ -177,10 +175,8 @@ def _score(
 
 
 @gluon.jit
-def _add_half(
-    arguments: DecodeArguments, sequences: gl.tensor, v: Pipeline, exchange: Exchange, FIRST: gl.constexpr
-) -> None:
-    split, received = _first_split(arguments, sequences), 0
+def _add_half(arguments: DecodeArguments, v: Pipeline, exchange: Exchange, FIRST: gl.constexpr) -> None:
+    split, received = _first_split(arguments), 0
     while split_kv.has_work(arguments.attention.batch, split):
         segment, split = next_segment(arguments, split)
         out = accumulator(CHUNK), accumulator(CHUNK)

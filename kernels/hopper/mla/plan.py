@@ -57,7 +57,7 @@ def plan(call: Call, device: Device, found: Plan) -> Plan:
     rewrites = share_operands, *[evict_first] * (splits.row_tiles == 1 and not is_gathered(call))
     options = {"registers": 128, "spare_shared": SPARE_BYTES, "rewrites": rewrites, "pdl": True}
     for walked in (own, items) if items and items.splits.sharing.searched else (own,):
-        arguments = tensors, walked, call.problem.batch, Constant(call.problem.fp8_cache)
+        arguments = tensors, walked, Constant(call.problem.fp8_cache)
         found.add(mla_kernel, splits.count * splits.programs_each, *arguments, label=call.problem.label, **options)
     plan_combine(found, call, own.attention, splits, pdl=True)
     return found
