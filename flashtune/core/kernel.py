@@ -30,6 +30,7 @@ class Kernel(ABC):
 
     family: str
     pass_: str  # a problem's `operation`
+    leads = False  # It suits a layout that no problem describes, so it comes before all profiles and families.
 
     @property
     def name(self) -> str:

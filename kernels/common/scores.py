@@ -50,7 +50,7 @@ def portable_scores(
 ) -> tuple[tl.tensor, tl.tensor]:
     """Returns the scores and their derivative with no branch, since Triton pipelines only a loop that has none.
 
-    `entry` is the block's entry in its list. `bias` stands in for the caller's mask, if the caller holds its tile.
+    `entry` is the block's entry in its list. `bias` stands in for the caller's mask and the edge, if it is given.
     `is_stored` says which keys have a page, and `DRAFT` whether the block may hold a draft's tokens.
     """
     scores, derivative = modify_scores(attention.variant, qk, block.at)
@@ -59,7 +59,7 @@ def portable_scores(
         scores = tl.where(is_stored[None, :], scores, -INF)
     if DRAFT and attention.variant.draft is not None:
         scores = read_draft(attention.variant.draft, attention.batch, scores, block.at)
-    if PARTIAL:
+    if PARTIAL and bias is None:
         if attention.variant.mask_mod is not None:
             visible, other = _run_mask_mod(attention, block.at)
             scores = tl.where(visible | ((entry & MASKED) == 0), scores, other)

@@ -15,7 +15,17 @@ def kernels() -> list[Kernel]:
     from .decode import Decode
     from .derivative_plans import DoubleBackward, Jvp
     from .forward_plan import Forward
+    from .shared_bias import plan as shared_bias
     from .topk import backward_plan, forward_plan, indexer_plan
 
     of_topk = forward_plan.Forward(), backward_plan.Backward(), indexer_plan.Indexer()
-    return [Forward(), Backward(), Decode(), Jvp(), DoubleBackward(), *of_topk]
+    return [
+        Forward(),
+        Backward(),
+        Decode(),
+        Jvp(),
+        DoubleBackward(),
+        *of_topk,
+        shared_bias.Forward(),
+        shared_bias.Backward(),
+    ]

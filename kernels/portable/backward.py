@@ -46,11 +46,27 @@ class PaddedStatistics(NamedTuple):
     schedule: Schedule  # the tiles of the first sweep
 
 
+def plan_padded_statistics(plan: Plan, schedule: Schedule, each: int) -> PaddedStatistics:
+    scratch = plan.scratch("float32", each, schedule.tiles * schedule.block.value)
+    return PaddedStatistics(Pointer(scratch, aligned=True), Stride(scratch.shape[1], 16), schedule)
+
+
 @triton.jit
 def first_row(
     copy: PaddedStatistics, batch: Batch, sequence: Sequence, number: tl.tensor, head: tl.tensor
 ) -> tl.tensor:
     return copy.base + first_slot(copy.schedule, batch, sequence, number, head).to(tl.int64) * copy.schedule.block
+
+
+@triton.jit
+def store_padded(copy: PaddedStatistics, at: tl.tensor, statistics: RowStatistics) -> None:
+    for n in tl.static_range(3):
+        tl.store(at + n * copy.stride, statistics[n])
+
+
+@triton.jit
+def load_padded(copy: PaddedStatistics, at: tl.tensor) -> RowStatistics:
+    return RowStatistics(tl.load(at), tl.load(at + copy.stride), tl.load(at + 2 * copy.stride))
 
 
 @triton.jit
@@ -69,9 +85,7 @@ def dq_kernel(d_q: Rows, saved: Saved, copy: PaddedStatistics, attention: Attent
     rows = work.start + tl.arange(0, BLOCK_Q)
     statistics = load_statistics(saved, batch, sequence, rows, work.head)
     queries = load_queries(saved, sequence, work.start, work.head, statistics)
-    at = first_row(copy, batch, sequence, work.number, work.head) + rows
-    for n in tl.static_range(3):
-        tl.store(at + n * copy.stride, statistics[n])
+    store_padded(copy, first_row(copy, batch, sequence, work.number, work.head) + rows, statistics)
 
     total, blocks = zero_tile(d_q, BLOCK_Q), key_blocks(batch, sequence, work.start, BLOCK_Q, BLOCK_K)
     blocks = listed(attention.lists, sequence, work.head, work.start, blocks)
@@ -114,8 +128,7 @@ def dk_dv_kernel(
             for block in range(count_of_kind(blocks, PARTIAL)):
                 first = nth_of_kind(blocks, block, BLOCK_Q, PARTIAL)
                 at = first_row(copy, batch, sequence, sequence.number, head) + first + tl.arange(0, BLOCK_Q)
-                statistics = RowStatistics(tl.load(at), tl.load(at + copy.stride), tl.load(at + 2 * copy.stride))
-                queries = load_queries(saved, sequence, first, head, statistics)
+                queries = load_queries(saved, sequence, first, head, load_padded(copy, at))
                 entry = nth_entry(blocks, block)
                 gradients = score_gradients(saved, attention, sequence, queries, keys, PARTIAL, True, entry)
                 if d_v is not None:
@@ -268,9 +281,8 @@ def plan_sweeps(plan: Plan, call: Call, device: Device, attention: Attention, co
     plan_delta(plan, call, device, attention, delta_argument(call))
 
     schedule = schedule_argument(call, device, "q", outer, problem.heads, problem.keys * row_bytes // problem.group)
-    scratch = plan.scratch("float32", sweeps.statistics, schedule.tiles * outer)
     sweep, schedule = plan_block_lists(plan, call, attention, schedule, config.block_inner, list_order(problem))
-    copy = PaddedStatistics(Pointer(scratch, aligned=True), Stride(scratch.shape[1], 16), schedule)
+    copy = plan_padded_statistics(plan, schedule, sweeps.statistics)
     plan.add(sweeps.dq, schedule.tiles, rows_argument(call.views["d_q"]), *saved, copy, sweep, inner, **options)
 
     splits = wanted_splits(problem, device, outer) if config.split_heads else 1

@@ -1,13 +1,11 @@
 """The gradients of the tensors that a `score_mod` reads. A kernel recomputes dS, and adds them atomically."""
 
-from math import prod
-
 import triton
 import triton.language as tl
 
 from flashtune.core.call import Call
 from flashtune.core.device import Device
-from flashtune.core.plan import Constant, Plan, Pointer, Stride, ceil_div
+from flashtune.core.plan import Constant, Plan, Pointer
 from flashtune.formulas.derivative import by_loads
 from flashtune.formulas.graph import MOST_TENSORS
 from flashtune.formulas.text import parse
@@ -15,6 +13,7 @@ from flashtune.formulas.text import parse
 from ..common.attention import Attention
 from ..common.block_lists import plan_block_lists
 from ..common.blocks import block_count, key_blocks, listed, nth_block, nth_entry
+from ..common.clearing import plan_clear
 from ..common.finite_keys import plan_finite_keys
 from ..common.numerics import INF
 from ..common.scheduler import Schedule, find_tile, schedule_argument
@@ -24,14 +23,12 @@ from ..common.user_functions import UserFunction, function_argument, run_functio
 from .budget import safe_block
 from .gradients import Saved, load_keys, load_queries, load_statistics, saved_argument, score_gradients
 
-CLEARED = tl.constexpr(4096)  # elements that one program clears
-
 
 def plan_captured_gradients(plan: Plan, call: Call, attention: Attention, device: Device) -> None:
     problem, names = call.problem, [f"d_score_mod_{number}" for number in range(MOST_TENSORS)]
     wanted = {number: call.views[name] for number, name in enumerate(names) if name in call.views}
     for view in wanted.values():
-        plan.add(clear_kernel, ceil_div(prod(view.shape), CLEARED.value), Pointer(view), Stride(prod(view.shape)))
+        plan_clear(plan, view, is_scratch=False)
     slopes = by_loads(parse(problem.score_mod), list(wanted)) if wanted else {}
     if not slopes:
         return
@@ -44,12 +41,6 @@ def plan_captured_gradients(plan: Plan, call: Call, attention: Attention, device
     d_lse = pointer_argument(call.views.get("d_lse"))
     arguments = sums, function, saved_argument(call), d_lse, attention, schedule, Constant(block)
     plan.add(captured_gradients_kernel, schedule.tiles, *arguments)
-
-
-@triton.jit
-def clear_kernel(sums: tl.tensor, size: tl.tensor) -> None:
-    at = tl.program_id(0).to(tl.int64) * CLEARED + tl.arange(0, CLEARED)
-    tl.store(sums + at, 0.0, at < size)
 
 
 @triton.jit

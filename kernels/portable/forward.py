@@ -60,12 +60,13 @@ def attend(
     BLOCK_K: tl.constexpr,
     PARTIAL: tl.constexpr,
     IRREGULAR: tl.constexpr,
+    bias: tl.tensor | None = None,
 ) -> State:
     """Folds one block of keys into the online softmax. operands.py explains `entry` and the kinds of block."""
     old, variant = state.softmax, attention.variant
     keys = find_keys(kv, q, first_key, BLOCK_K, PARTIAL, IRREGULAR)
     k = load_block(kv.k, keys, q.kv_head, q.tile.dtype, PARTIAL)
-    scores = block_scores(attention, kv, q, k, keys, entry, PARTIAL, IRREGULAR)  # S = mask(Q Kᵀ)
+    scores = block_scores(attention, kv, q, k, keys, entry, PARTIAL, IRREGULAR, bias)  # S = mask(Q Kᵀ)
 
     row_max = tl.maximum(old.row_max, tl.max(scores, 1))  # m = max(m_old, rowmax(S))
     rescale = exp_below(variant, old.row_max, row_max)  # exp(m_old - m)

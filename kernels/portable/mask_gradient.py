@@ -11,9 +11,9 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from flashtune.core.call import Call
+from flashtune.core.call import Call, View
 from flashtune.core.device import Device
-from flashtune.core.plan import Constant, Plan, Pointer, ceil_div
+from flashtune.core.plan import Constant, Plan, ceil_div
 from flashtune.core.problem import Problem
 
 from ..common.attention import Attention
@@ -91,8 +91,13 @@ def plan_mask_gradient(
     constants = map(Constant, (d_mask.shape[1] == 1, d_mask.shape[3] == 1, block_q, block_k, stages))
     plan.add(mask_gradient_kernel, tiles * splits, *arguments, *constants, warps=warps)
     if sums:
-        arguments = Pointer(sums), splits, mask_argument(d_mask), Extents(*d_mask.shape)  # type: ignore[assignment]
-        plan.add(sum_splits_kernel, ceil_div(prod(d_mask.shape), CHUNK.value), *arguments)
+        plan_sum_splits(plan, sums.select(0, 0), splits, d_mask)
+
+
+def plan_sum_splits(plan: Plan, first: View, splits: int, d_mask: View) -> None:
+    """The other splits' sums follow the `first`, whose rows may be longer than the mask's."""
+    arguments = mask_argument(first), splits, mask_argument(d_mask), Extents(*d_mask.shape)
+    plan.add(sum_splits_kernel, ceil_div(prod(d_mask.shape), CHUNK.value), *arguments)
 
 
 @triton.jit
@@ -103,9 +108,13 @@ def _unravel(n: tl.tensor, extents: Extents) -> Extents:
 
 
 @triton.jit
+def _address(mask: Rows, at: Extents) -> tl.tensor:
+    return mask.base + (at.batch * mask.batch + at.heads * mask.head + at.queries * mask.row + at.keys * mask.column)
+
+
+@triton.jit
 def _store(d_mask: Rows, at: Extents, values: tl.tensor, valid: tl.tensor) -> None:
-    place = at.batch * d_mask.batch + at.heads * d_mask.head + at.queries * d_mask.row + at.keys * d_mask.column
-    tl.store(d_mask.base + place, round_to(values, d_mask.base.dtype.element_ty), valid)
+    tl.store(_address(d_mask, at), round_to(values, d_mask.base.dtype.element_ty), valid)
 
 
 @triton.jit
@@ -182,9 +191,9 @@ def mask_gradient_kernel(
 
 
 @triton.jit
-def sum_splits_kernel(sums: tl.tensor, splits: tl.tensor, d_mask: Rows, shape: Extents) -> None:
+def sum_splits_kernel(sums: Rows, splits: tl.tensor, d_mask: Rows, shape: Extents) -> None:
     size, place = shape.batch * shape.queries * shape.heads * shape.keys, tl.program_id(0) * CHUNK + tl.arange(0, CHUNK)
-    total = tl.zeros([CHUNK], tl.float32)
+    total, at = tl.zeros([CHUNK], tl.float32), _unravel(place, shape)
     for split in range(splits):
-        total += tl.load(sums + split * size + place, place < size)
-    _store(d_mask, _unravel(place, shape), total, place < size)
+        total += tl.load(_address(sums, at) + split * size, place < size)
+    _store(d_mask, at, total, place < size)

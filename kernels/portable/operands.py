@@ -97,6 +97,7 @@ def block_scores(
     entry: tl.tensor | None,
     PARTIAL: tl.constexpr,
     IRREGULAR: tl.constexpr,
+    bias: tl.tensor | None = None,
 ) -> tl.tensor:
     if kv.k_tail is not None and k.dtype == tl.float32:
         qk = _dot_pairwise(q.tile, k)
@@ -107,7 +108,9 @@ def block_scores(
         qk = matmul(attention.mma, q.tail, tl.trans(k_tail), qk)
     qk = descale_scores(kv, q.sequence.number, q.kv_head, qk)
     is_stored = keys.exists if IRREGULAR and kv.block_table is not None else None
-    return portable_scores(attention, qk, keys.block, entry, PARTIAL, is_stored=is_stored, DRAFT=IRREGULAR)[0]
+    return portable_scores(attention, qk, keys.block, entry, PARTIAL, bias=bias, is_stored=is_stored, DRAFT=IRREGULAR)[
+        0
+    ]
 
 
 @triton.jit

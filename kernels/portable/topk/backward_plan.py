@@ -17,6 +17,7 @@ from flashtune.core.kernel import Footprint, Kernel
 from flashtune.core.plan import Constant, Plan, Pointer, ceil_div, padded_dim
 from flashtune.core.problem import Problem
 
+from ...common.clearing import cleared
 from ...common.delta import delta_argument
 from ...common.tensors import Rows, rows_argument
 from ..budget import fits, safe_block
@@ -26,7 +27,7 @@ from .by_queries import by_queries_kernel
 from .chunks import chunk_width, tile_columns
 from .forward_plan import buffers, query_tiles, smallest, sweep_footprint
 from .gradients import Saved, delta_kernel, round_kernel
-from .lists import cleared, plan_lists, span_for
+from .lists import plan_lists, span_for
 from .query_tiles import Operands, operands_argument, plan_tiling, tile_count
 from .work import ATOMIC_COST, gathering_us, listing_bytes, union_share, units_in_sight
 

@@ -13,13 +13,14 @@ from flashtune.core.call import Call
 from flashtune.core.plan import Constant, Plan, ceil_div
 from flashtune.core.problem import Problem
 
+from ...common.clearing import plan_clear
 from ...common.sequences import Batch
 from ...common.softmax import exp_below
 from ...common.tensors import address
 from .by_keys import KeyTiling
 from .chunks import accumulate, load_chunks, row_products, zero_chunks
 from .indices import Indices, load_units, position_of
-from .lists import COLUMNS, Lists, find_list, plan_clear, plan_lists, span_for
+from .lists import COLUMNS, Lists, find_list, plan_lists, span_for
 from .partials import Partials, plan_combine, plan_partials, store_partial
 from .query_tiles import Operands, load_keys_and_values, masked_scores, operands_argument
 from .work import union_share

@@ -5,15 +5,14 @@ bit, in ascending order, with a mask of those members. So a tile of queries gets
 transposed matrix, a tile of units gets the queries that name any of them.
 """
 
-from math import prod
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from flashtune.core.call import View
-from flashtune.core.plan import Constant, Plan, Pointer, Stride, ceil_div
+from flashtune.core.plan import Constant, Plan, Pointer, ceil_div
 
+from ...common.clearing import cleared
 from ...common.sequences import Batch
 from ...common.tensors import address
 from ..places import own_place
@@ -23,7 +22,6 @@ MOST_MEMBERS = 32
 ROWS_OF_A_LIST = 4096  # on average, where lists are cut into spans
 COLUMNS = tl.constexpr(512)  # of the bit matrix, in one step. A span is a multiple of this.
 _MARKED_ROWS, _MARKED_PLACES = tl.constexpr(8), tl.constexpr(128)
-_CLEARED = tl.constexpr(4096)
 
 
 class BitMatrix(NamedTuple):
@@ -40,20 +38,6 @@ class Lists(NamedTuple):
     members: tl.tensor
     spans: tl.tensor
     tiles: tl.tensor
-
-
-def cleared(plan: Plan, dtype: str, *shape: int) -> View:
-    """Scratch memory that holds zeros."""
-    view = plan.scratch(dtype, *shape)
-    plan_clear(plan, view)
-    return view
-
-
-def plan_clear(plan: Plan, view: View) -> None:
-    """For a whole tensor of scratch memory."""
-    words = ceil_div(prod(view.shape) * view.item_bytes, 16) * 4  # The plan rounds its sizes up further than this.
-    target = Pointer(view._replace(dtype="int32"), aligned=True)
-    plan.add(clear_kernel, ceil_div(words, _CLEARED.value), target, Stride(words, 4))
 
 
 def span_for(rows_of_a_query: float, limit: int) -> int:
@@ -90,12 +74,6 @@ def find_list(lists: Lists, matrix: tl.tensor, span: tl.tensor, tile: tl.tensor)
     """Where a list starts, and its length. `matrix` counts the sequences and their index heads."""
     at = lists.ranges + 2 * ((matrix.to(tl.int64) * lists.spans + span) * lists.tiles + tile)
     return tl.load(at), tl.load(at + 1).to(tl.int32)
-
-
-@triton.jit
-def clear_kernel(words: tl.tensor, count: tl.tensor) -> None:
-    places = tl.program_id(0).to(tl.int64) * _CLEARED + tl.arange(0, _CLEARED)
-    tl.store(words + places, 0, places < count)
 
 
 @triton.jit

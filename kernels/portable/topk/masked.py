@@ -12,13 +12,13 @@ from flashtune.core.kernel import Footprint, Kernel
 from flashtune.core.plan import Plan, ceil_div
 from flashtune.core.problem import Problem
 
+from ...common.clearing import cleared
 from ...common.finite_keys import plan_finite_copies
 from ...common.sequences import Batch, batch_argument
 from ...common.tensors import Rows, address, mask_argument
 from .backward_plan import Backward
 from .forward_plan import Forward
 from .indices import SLOTS, Indices, indices_argument, load_keys
-from .lists import cleared
 from .work import gathering_us
 
 _MOST_MASK_BYTES = 2**29
