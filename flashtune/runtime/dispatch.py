@@ -226,8 +226,8 @@ def _candidates(
         return {Choice.of(kernel, config): config for config in kernel.configs(problem, device)}
 
     defaults = in_default_order((kernel for kernel in kernels.values() if not kernel.leads), problem, device)
-    for kernel in () if forced else (kernel for kernel in kernels.values() if kernel.leads):
-        yield from ((kernel, config, None) for config in offered(kernel).values())
+    for leader in (kernel for kernel in kernels.values() if kernel.leads and not forced):
+        yield from ((leader, config, None) for config in offered(leader).values())
     fitting = fitting_matches(problem, device) if use_profiles and defaults else ()
     stored = (match for match in fitting if not predates(match.entry, defaults[0].family))
     for choice, match in [(forced, None)] if forced else ((match.entry.choice, match) for match in stored):

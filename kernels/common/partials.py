@@ -12,6 +12,7 @@ from .sharing import LEVELS
 from .softmax import Softmax, Statistics, exp_below, finish_softmax
 from .split_kv import Segment, SplitKV, blocks_of, fixed_split_size, own_kv_head, own_split
 from .tensors import Rows, Span, store_rows, zero_tile
+from .variant import Variant
 
 
 class TileRows(NamedTuple):
@@ -113,10 +114,17 @@ def add_partials(
 ) -> Softmax:
     """`slots` and `present` broadcast to [rows, results]. In that order, Triton gives each warp whole rows."""
     WIDTH: tl.constexpr = state.out.shape[1]
-    variant, index = attention.variant, slots.to(tl.int64) * attention.batch.heads + heads[:, None]
+    index = slots.to(tl.int64) * attention.batch.heads + heads[:, None]
     maxima = tl.load(splits.statistics + 2 * index, present, -INF)
     sums = tl.load(splits.statistics + 2 * index + 1, present, 0.0)
     outs = tl.load(splits.outs + index[:, :, None] * WIDTH + tl.arange(0, WIDTH), present[:, :, None], 0.0)
+    return joined(state, attention.variant, Softmax(maxima, sums, outs))
+
+
+@triton.jit
+def joined(state: Softmax, variant: Variant, results: Softmax) -> Softmax:
+    """`results` has an axis more than `state`, after that of the rows."""
+    maxima, sums, outs = results
     row_max = tl.maximum(state.row_max, tl.max(maxima, 1))
     rescale, factors = exp_below(variant, state.row_max, row_max), exp_below(variant, maxima, row_max[:, None])
     total = state.out * rescale[:, None] + tl.sum(outs * factors[:, :, None], 1)

@@ -18,7 +18,8 @@ from ..parts.tma import TmaTensor, tma_refusal
 from ..parts.wgmma import MMA_ROWS
 from .kernel import BLOCK_K, DIM, FIRST_COLUMNS, HALF, STAGES, mla_kernel
 
-_IDLE_SHARE = 0.05  # the share of SMs that may idle, since a split's partial results cost about as much
+# The share of SMs that may idle so that equal sequences are cut evenly, or not at all. Partial results cost as much.
+_IDLE_SHARE, _IDLE_SHARE_IF_UNCUT = 0.05, 0.1
 
 
 def refusal(call: Call) -> str | None:
@@ -38,7 +39,8 @@ def _programs(problem: Problem, device: Device) -> int:
     """Gives each sequence the same number of programs if few SMs then idle, so that equal sequences are cut least."""
     one_each = problem.batch * problem.kv_heads * ceil_div(problem.queries * problem.group, MMA_ROWS.value)
     even = device.sms // one_each * one_each
-    return even if even >= (1 - _IDLE_SHARE) * device.sms else device.sms
+    idle = _IDLE_SHARE_IF_UNCUT if even == one_each else _IDLE_SHARE
+    return even if even >= (1 - idle) * device.sms else device.sms
 
 
 def _column_range(call: Call, first: int) -> TmaTensor:
