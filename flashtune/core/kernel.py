@@ -44,6 +44,10 @@ class Kernel(ABC):
         """Why a later kernel should be faster. This one then runs only if a profile chooses it, or no other can."""
         return None
 
+    def lag(self, problem: Problem, device: Device) -> str | None:
+        """Why PyTorch's own kernel should be faster. The switch then passes the call on, unless it was measured."""
+        return None
+
     @abstractmethod
     def configs(self, problem: Problem, device: Device) -> list[Any]:
         """The configs that should fit the card, best guess first. No other config is ever launched."""

@@ -232,6 +232,15 @@ def test_unmeasured_it_takes_only_what_a_fast_kernel_runs(judge):
     assert "no fast kernels for the NVIDIA B200" in judge("b200", Options())
 
 
+def test_a_card_with_99_kib_trains_on_flash_attention_2_until_it_is_measured(judge):
+    assert "only four of its warps" in judge("rtx4090", Options(training=True))
+    assert judge("rtx4090", Options()) is None
+    timed = replace(entry(problem("backward", 4, 4096, heads=16, dim=128)), pytorch_us=1.2, triton=installed_triton())
+    files.update(CARDS["rtx4090"].device, [timed], print)
+    lookup.forget()
+    assert judge("rtx4090", Options(training=True)) is None
+
+
 def test_a_real_flash_attn_keeps_what_only_the_portable_kernels_take(judge):
     decoding = Options(cached=True)
     assert judge("h100", decoding, queries=1, against_pytorch=False) is None

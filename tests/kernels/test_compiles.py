@@ -7,6 +7,7 @@ from support import ROOT, python
 
 PORTABLE, HOPPER = ["portable.forward", "portable.backward"], ["hopper.forward", "hopper.backward"]
 AMPERE = ["ampere.forward", "ampere.backward"]
+SHARED_BIAS = ["portable.shared_bias_forward", "portable.shared_bias_backward"]
 LATENT = ["hopper.paged_topk", "hopper.latent_backward", "hopper.latent_forward"]
 TOPK = ["portable.topk_forward", "portable.topk_backward"]
 DECODE = ["portable.decode", "append"]
@@ -27,6 +28,7 @@ CASES = [
     ("h100", "caches", ["hopper.decode", "append", "hopper.forward", "hopper.decode"]),
     ("h100", "serving", ["hopper.forward", "hopper.decode", *["hopper.decode", "merge"] * 2]),
     ("a100", "serving", ["ampere.forward", "portable.decode", *["portable.decode", "merge"] * 2]),
+    *((card, "shared-bias", SHARED_BIAS) for card in ("h100", "rtx4090")),
     ("h100", "mla", ["hopper.decode", "append", "hopper.decode", "merge"]),
     ("h100", "fp8", [*["hopper.forward"] * 3, "hopper.decode"]),
     ("a100", "fp8", [*["portable.forward"] * 3, "portable.decode"]),

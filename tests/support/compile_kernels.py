@@ -78,6 +78,7 @@ GROUPS = {
         problem("forward", **LONG | {"dim": 320, "kv_heads": 2}, page_size=16, varlen=True, window=(300, -1)),
     ],
     "fp8-latent": [problem("decode", **MLA, page_size=size, fp8_cache=True) for size in (64, 1)],
+    "shared-bias": [problem(batch=1024, queries=144, dim=32, mask="dense", dropout=0.1)],
     "few-tiles": [problem("forward", **LONG | {"batch": 1, "queries": 256}, keys=32768, sinks=True)],
     "wide": [
         problem(**LONG | {"dim": 192}, v_dim=128),
@@ -126,7 +127,10 @@ def main(card, group):
         options = Options(training=training, wants_lse=training and wanted.sinks, mask_gradient=wanted.mask == "dense")
         options = options._replace(captured_gradients=int(training and bool(wanted.score_mod)))
         for one in [replace(wanted, pass_="forward"), wanted] if training else [wanted.as_dispatched()]:
-            call = call_of(one, None, options._replace(splits=3 * one.draft))
+            layouts = input_layouts(one)
+            if group == "shared-bias":
+                layouts["attn_mask"] = View.dense("attn_mask", one.dtype, (one.heads, one.queries, one.keys))
+            call = call_of(one, layouts, options._replace(splits=3 * one.draft))
             chosen = select(call, device, use_profiles=not group.endswith("defaults"))
             if group.endswith("defaults"):
                 assert chosen.choice == all_candidates(one, device)[0].choice, "it does not fit"

@@ -9,6 +9,7 @@ from support import inputs_for, randn
 
 from flashtune import flash_attn_with_kvcache
 from flashtune.core.errors import FlashtuneWarning
+from flashtune.measure.inputs import give_bias
 from flashtune.runtime.dispatch import device_of
 from flashtune.runtime.passes import Policy, using
 from flashtune.tune.space import all_candidates
@@ -60,6 +61,10 @@ with using(Policy(use_profiles=False)):
         if features.get("mask") == "dense":
             inputs.tensors["attn_mask"].requires_grad_()
         inputs.tensors.get("score_mod_0", inputs.tensors["q"]).requires_grad_()
+        inputs.run().backward(inputs.d_out)
+    for keys in (77, 130)[share]:
+        inputs = inputs_for("cuda", batch=141, queries=131, keys=keys, dim=24, mask="dense")
+        give_bias(inputs, "learned")
         inputs.run().backward(inputs.d_out)
     for features in PREFILL[share]:
         inputs_for("cuda", "forward", **{"queries": 131, "keys": 197, "kv_heads": 1} | features).run()

@@ -185,8 +185,9 @@ def _measured_speedup(call: Call, device: Device) -> tuple[float, str]:
 
 
 def _fast_refusal(call: Call, device: Device) -> str:
-    """With no measurement, PyTorch is taken to be faster than the portable kernels, and slower than the rest."""
-    reasons = {kernel.name: kernel.refusal(call, device) for kernel in _fast_kernels(device, call.problem.pass_)}
+    """With no measurement, PyTorch is taken to be faster than the portable kernels, and slower than most others."""
+    kernels = _fast_kernels(device, call.problem.pass_)
+    reasons = {kernel.name: kernel.refusal(call, device) or kernel.lag(call.problem, device) for kernel in kernels}
     if not reasons:
         return _NO_FAST_KERNELS.format(device.name)
     return "; ".join(f"not {name}: {reason}" for name, reason in reasons.items()) if all(reasons.values()) else ""

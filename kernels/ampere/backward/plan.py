@@ -79,6 +79,16 @@ class Backward(Kernel):
         few_keys = not problem.varlen and problem.keys <= 128 and max(problem.head_dim, problem.v_dim) <= 64
         return "with so few keys, the portable kernel needs no sums of dQ" if few_keys else None
 
+    def lag(self, problem: Problem, device: Device) -> str | None:
+        is_plain = not (problem.score_terms or problem.is_custom) and problem.window == (-1, -1)
+        first = next(iter(self.configs(problem, device)), None)
+        if is_plain and problem.head_dim > 96 and first and first.warps == 4 and self._is_alone(problem, first, device):
+            return "an SM holds only four of its warps, and eight of FlashAttention-2's"
+        return None
+
+    def _is_alone(self, problem: Problem, config: Config, device: Device) -> bool:
+        return 2 * (self.footprint(problem, config).shared_bytes + 1024) > device.shared_per_sm
+
     def configs(self, problem: Problem, device: Device) -> list[Config]:
         dim, v_dim = covered_dim(problem.head_dim), covered_dim(problem.v_dim)
 
@@ -87,12 +97,9 @@ class Backward(Kernel):
             shares_dq = squarest(config.block_q, chunk_width(dim, chunk_count(dim) - 1), config.warps)
             return bool(shares_dq) and self.footprint(problem, config).shared_bytes <= device.shared_per_block
 
-        def is_alone(config: Config) -> bool:
-            return 2 * (self.footprint(problem, config).shared_bytes + 1024) > device.shared_per_sm
-
         found = list(filter(feasible, next(configs for width, configs in CONFIGS.items() if width >= dim + v_dim)))
         fills_the_card = problem.batch * problem.heads * ceil_div(problem.keys, 128) >= device.sms
-        if found and is_alone(found[0]) and fills_the_card:
+        if found and self._is_alone(problem, found[0], device) and fills_the_card:
             # A borrowed buffer costs two more barriers, so there it is for the tuner to decide.
             found.sort(key=lambda config: config not in EIGHT_WARPS or tiling_of(problem, config).d_s_borrows)
         return [replace(config, split_heads=split) for split in split_options(problem, device) for config in found]

@@ -36,10 +36,6 @@ class Config:
     stages: int
 
 
-def _programs(problem: Problem, config: Config, length: int, heads: int) -> int:
-    return ceil_div(problem.batch, config.team) * heads * ceil_div(length, config.block_outer)
-
-
 def _padded(rows: int, columns: int, heads: int, config: Config) -> tuple[int, int, int, int]:
     """The shape of a mask of whole blocks."""
     outer, inner = config.block_outer, config.block_inner
@@ -54,18 +50,19 @@ def _plan_sweep(plan: Plan, call: Call, config: Config, attention: Attention, ke
     """With the launch that pads the bias for it."""
     problem, mask, by_keys = call.problem, call.views["mask"], kernel is dk_dv_kernel
     rows, columns = (problem.keys, problem.queries) if by_keys else (problem.queries, problem.keys)
+    heads = problem.kv_heads if by_keys else problem.heads
     tiling = Tiling(*map(Constant, (config.team, config.block_outer, config.block_inner, config.stages)))
     shape = _padded(rows, columns, problem.heads if mask.strides[2] else 1, config)
     bias = _blocks_argument(plan.scratch(problem.dtype if mask.dtype == "bool" else mask.dtype, *shape))
     blocks = prod(shape) // (config.block_outer * config.block_inner)
     plan.add(pad_kernel, blocks, bias, shape[2], attention, tiling, Constant(by_keys), warps=config.warps)
-    programs = _programs(problem, config, rows, problem.kv_heads if by_keys else problem.heads)
+    programs = ceil_div(problem.batch, config.team) * heads * ceil_div(rows, config.block_outer)
     plan.add(kernel, programs, *tensors, bias, attention, tiling, warps=config.warps, label=problem.label)
 
 
 class SharedBias(Kernel):
     family, leads = "portable", True
-    offered: tuple[Config, ...]
+    config = Config(2, 64, 32, 4, 3)
 
     def refusal(self, call: Call, device: Device) -> str | None:
         if not self.configs(call.problem, device) or call.views["mask"].strides[0] or call.invariant:
@@ -73,17 +70,12 @@ class SharedBias(Kernel):
         return None
 
     def configs(self, problem: Problem, device: Device) -> list[Config]:
-        is_plain = problem.mask == "dense" and problem.window_size == (-1, -1) and problem.item_bytes == 2
-        is_plain &= not (
-            problem.score_mod or problem.mask_mod or problem.varlen or problem.page_size or problem.fp8_cache
-        )
-        is_small = max(problem.head_dim, problem.v_dim) <= WIDEST and max(problem.queries, problem.keys) <= LONGEST
-        return [
-            config
-            for config in self.offered * (is_plain and is_small)
-            if _programs(problem, config, min(problem.queries, problem.keys), problem.kv_heads)
-            >= FEWEST_WAVES * device.sms
-        ]
+        config, (shorter, longer) = self.config, sorted((problem.queries, problem.keys))
+        is_plain = problem.window_size == (-1, -1) and not (problem.fingerprint or problem.varlen or problem.page_size)
+        is_small = max(problem.head_dim, problem.v_dim) <= WIDEST and longer <= LONGEST
+        programs = problem.batch // config.team * problem.kv_heads * ceil_div(shorter, config.block_outer)
+        suits = problem.mask == "dense" and problem.item_bytes == problem.kv_item_bytes == 2 and is_plain and is_small
+        return [config] if suits and programs >= FEWEST_WAVES * device.sms else []
 
     def footprint(self, problem: Problem, config: Config) -> Footprint:
         team, outer, inner, warps, stages = astuple(config)
@@ -93,7 +85,6 @@ class SharedBias(Kernel):
 
 class Forward(SharedBias):
     pass_, name = "forward", "portable.shared_bias_forward"
-    offered = (Config(2, 64, 32, 4, 3),)
 
     def plan(self, call: Call, config: Config, device: Device) -> Plan:
         plan, (q, out) = Plan(), rows_arguments(call, "q", "out")
@@ -104,7 +95,6 @@ class Forward(SharedBias):
 
 class Backward(SharedBias):
     pass_, name = "backward", "portable.shared_bias_backward"
-    offered = (Config(2, 64, 32, 4, 3),)
 
     def plan(self, call: Call, config: Config, device: Device) -> Plan:
         problem, plan, d_mask = call.problem, Plan(), call.views.get("d_mask")
