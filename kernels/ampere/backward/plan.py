@@ -82,7 +82,7 @@ class Backward(Kernel):
     def lag(self, problem: Problem, device: Device) -> str | None:
         is_plain = not (problem.score_terms or problem.is_custom) and problem.window == (-1, -1)
         first = next(iter(self.configs(problem, device)), None)
-        if is_plain and problem.head_dim > 96 and first and first.warps == 4 and self._is_alone(problem, first, device):
+        if is_plain and 96 < problem.head_dim <= 128 and first and self._is_alone(problem, first, device):
             return "an SM holds only four of its warps, and eight of FlashAttention-2's"
         return None
 
