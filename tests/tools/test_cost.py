@@ -64,5 +64,6 @@ def test_tune_tries_both_families_and_the_model_prefers_the_new_one(card, pass_,
     ids=str,
 )
 def test_a_b200_defaults_to_the_config_that_spills_less(wanted, settings):
-    on_b200, on_h200 = (kernels_for(A100, wanted.pass_)[1].configs(wanted, CARDS[n].device) for n in ("b200", "h200"))
+    kernel = kernels_for(CARDS["b200"].device, wanted.pass_)[0]
+    on_b200, on_h200 = (kernel.configs(wanted, CARDS[n].device) for n in ("b200", "h200"))
     assert vars(on_b200[0]).items() >= settings.items() and on_b200[0] != on_h200[0] and set(on_b200) == set(on_h200)
