@@ -1,5 +1,7 @@
 """Narrow heads under a bias that the batch shares have kernels of their own."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from support import assert_accurate, inputs_for, problem, recorded
@@ -37,6 +39,26 @@ def test_a_team_of_sequences_is_accurate(kernel_device, monkeypatch, features, s
     with recorded() as ran:
         assert_accurate(inputs)
     assert {entry.kernel for entry in ran} == {"portable.shared_bias_forward", "portable.shared_bias_backward"}
+
+
+@pytest.mark.parametrize("kernel_device", ["portable"], indirect=True)
+def test_a_huge_bias_is_accurate(kernel_device, monkeypatch):
+    monkeypatch.setattr(plan, "FEWEST_WAVES", 0)
+    inputs = inputs_for(kernel_device, batch=3, queries=70, dim=32, mask="dense", spread=8.0)
+    bias = torch.zeros(2, 70, 70, dtype=torch.bfloat16, device=kernel_device)
+    bias[0, :, 40:], bias[1, :, 66] = torch.finfo(bias.dtype).min, 300.0
+    inputs.tensors["attn_mask"] = bias.requires_grad_()
+    assert_accurate(inputs)
+
+
+def test_a_deterministic_gradient_of_the_bias_is_summed_in_order():
+    def launches(deterministic):
+        layouts = input_layouts(SWIN) | {"attn_mask": View.dense("attn_mask", "bfloat16", (6, 144, 144))}
+        call = call_of(replace(SWIN, deterministic=deterministic), layouts, Options(mask_gradient=True))
+        planned = plan.Backward().plan(call, plan.Backward.config, CARDS["h100"].device)
+        return {launch.function.__name__ for launch in planned.launches}
+
+    assert "mask_gradient_kernel" in launches(True) - launches(False)
 
 
 @pytest.mark.parametrize("card", ["h100", "a100"])
