@@ -83,7 +83,7 @@ def dq_kernel(d_q: Rows, saved: Saved, copy: PaddedStatistics, attention: Attent
     if work.start >= sequence.q.length:
         return
     rows = work.start + tl.arange(0, BLOCK_Q)
-    statistics = load_statistics(saved, batch, sequence, rows, work.head)
+    statistics = load_statistics(saved, batch, sequence.q, rows, work.head)
     queries = load_queries(saved, sequence, work.start, work.head, statistics)
     store_padded(copy, first_row(copy, batch, sequence, work.number, work.head) + rows, statistics)
 

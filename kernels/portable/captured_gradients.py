@@ -75,7 +75,7 @@ def captured_gradients_kernel(
     batch = attention.batch
     work, sequence = find_tile(schedule, batch, tl.program_id(0))
     rows, head = work.start + tl.arange(0, BLOCK), work.head
-    queries = load_queries(saved, sequence, work.start, head, load_statistics(saved, batch, sequence, rows, head))
+    queries = load_queries(saved, sequence, work.start, head, load_statistics(saved, batch, sequence.q, rows, head))
     blocks = listed(attention.lists, sequence, head, work.start, key_blocks(batch, sequence, work.start, BLOCK, BLOCK))
     excess = tl.zeros([BLOCK], tl.float32)
     if d_lse is not None:

@@ -34,7 +34,7 @@ def dq_tangent_kernel(
     if work.start >= sequence.q.length:
         return
     rows, head = work.start + tl.arange(0, BLOCK_Q), work.head
-    queries = load_queries(saved, sequence, work.start, head, load_statistics(saved, batch, sequence, rows, head))
+    queries = load_queries(saved, sequence, work.start, head, load_statistics(saved, batch, sequence.q, rows, head))
     t_statistics = load_row_tangents(tangents, batch, sequence, rows, head)
     t_queries = load_query_tangents(tangents, sequence, queries, t_statistics)
     at = first_row(copy, batch, sequence, work.number, head) + rows

@@ -64,7 +64,7 @@ def one_sweep_kernel(
     for step in range(work.head % splits, batch.group * blocks, splits):
         head, first = kv_head * batch.group + step // blocks, step % blocks * BLOCK_Q
         rows = first + tl.arange(0, BLOCK_Q)
-        known = load_statistics(saved, batch, sequence, rows, head)
+        known = load_statistics(saved, batch, sequence.q, rows, head)
         statistics = RowStatistics(known.row_max, known.log_sum, store_delta(delta, batch, sequence.q, rows, head))
         queries = load_queries(saved, sequence, first, head, statistics)
         gradients = score_gradients(saved, attention, sequence, queries, keys, True, False)

@@ -14,7 +14,7 @@ from ..common.matmul import MmaMode, matmul
 from ..common.numerics import INF, dot
 from ..common.scores import ScoreBlock, portable_scores
 from ..common.sequences import Batch, Sequence, key_exists, lse_index
-from ..common.tensors import Rows, address_in, load_columns, load_tile, rows_arguments
+from ..common.tensors import Rows, Span, address_in, load_columns, load_tile, rows_arguments
 from ..common.variant import ScoreIndex, visible_derivative
 
 # Four tiles of wider fp32 rows do not fit 99 KiB of shared memory, so those are multiplied a chunk at a time.
@@ -79,8 +79,9 @@ def saved_argument(call: Call) -> Saved:
 
 
 @triton.jit
-def load_statistics(saved: Saved, batch: Batch, sequence: Sequence, rows: tl.tensor, head: tl.tensor) -> RowStatistics:
-    index, valid = lse_index(batch, sequence.q, rows, head), rows < sequence.q.length
+def load_statistics(saved: tl.tuple, batch: Batch, queries: Span, rows: tl.tensor, head: tl.tensor) -> RowStatistics:
+    """`saved` is this file's `Saved`, or that of top-k attention."""
+    index, valid = lse_index(batch, queries, rows, head), rows < queries.length
     row_max, delta = tl.load(saved.row_max + index, valid, 0.0), tl.load(saved.delta + index, valid, 0.0)
     return RowStatistics(row_max, tl.load(saved.log_sum + index, valid, INF), delta)
 

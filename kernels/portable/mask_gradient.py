@@ -138,7 +138,7 @@ def _add_steps(
     number, head = first // heads, first % heads
     for _ in tl.range(first, end, num_stages=STAGES):
         sequence = find_sequence(batch, at.batch + number)
-        statistics = load_statistics(saved, batch, sequence, rows, at.heads + head)
+        statistics = load_statistics(saved, batch, sequence.q, rows, at.heads + head)
         queries = load_queries(saved, sequence, at.queries, at.heads + head, statistics)
         keys = load_keys(saved, sequence, at.keys, (at.heads + head) // batch.group, total.shape[1], True)
         block = score_gradients(saved, attention, sequence, queries, keys, False, False, None, bias)

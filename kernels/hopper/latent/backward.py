@@ -10,7 +10,8 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warp
 
 from ...common.gluon_base import Smem, indices, sync_warps
 from ...common.tensors import Rows, address
-from ...portable.topk.gradients import Saved, gradients_of_scores, load_statistics
+from ...portable.gradients import load_statistics
+from ...portable.topk.gradients import Saved, gradients_of_scores
 from ...portable.topk.query_tiles import Operands, QueryTile, Tiling, named_keys, visible_pairs
 from ..parts.wgmma import MMA_ROWS
 from . import tiles
@@ -31,7 +32,7 @@ def backward_kernel(
     tile, scale = tiles.own_tile(operands, tiling, tiles.shared_layout(BLOCK_K)), operands.attention.variant.scale
     k_stages = tiles.allocate(operands.k, 1)
     tiles.start_keys(operands, tile, tiles.keys_to_copy(operands, tiling, tile, 0), tiles.stage_of(k_stages, 0))
-    statistics = load_statistics(operands, saved, tile.span, tile.query, tile.head)
+    statistics = load_statistics(saved, operands.attention.batch, tile.span, tile.query, tile.head)
     p_buffer, ds_buffer = tiles.allocate_scores(k_stages[0]), tiles.allocate_scores(k_stages[0])
     totals = [tiles.zeros(chunk.shape[2]) for chunk in q_stages]
     rows, columns = indices(tiles.zeros(BLOCK_K))

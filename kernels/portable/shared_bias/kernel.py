@@ -142,7 +142,7 @@ def dq_kernel(
     rows = tile.start + tl.arange(0, tiling.outer)
     for n in tl.static_range(tiling.team):
         sequence = _member(batch, tile, tiling, n)
-        known = load_statistics(saved, batch, sequence, rows, tile.head)
+        known = load_statistics(saved, batch, sequence.q, rows, tile.head)
         statistics = RowStatistics(known.row_max, known.log_sum, store_delta(delta, batch, sequence.q, rows, tile.head))
         store_padded(copy, first_row(copy, batch, sequence, sequence.number, tile.head) + rows, statistics)
         held += (load_queries(saved, sequence, tile.start, tile.head, statistics),)

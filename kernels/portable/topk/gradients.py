@@ -6,10 +6,9 @@ import triton
 import triton.language as tl
 
 from ...common.delta import Delta
-from ...common.numerics import INF
 from ...common.sequences import Batch, lse_index
 from ...common.tensors import Rows, Span, address
-from ..gradients import RowStatistics
+from ..gradients import RowStatistics, load_statistics
 from ..places import address_of, own_place
 from .chunks import load_chunks, row_products, store_chunks
 from .query_tiles import Operands, masked_scores
@@ -29,18 +28,11 @@ class QueryBlock(NamedTuple):
 
 
 @triton.jit
-def load_statistics(operands: Operands, saved: Saved, span: Span, query: tl.tensor, head: tl.tensor) -> RowStatistics:
-    valid, index = query < span.length, lse_index(operands.attention.batch, span, query, head)
-    row_max, delta = tl.load(saved.row_max + index, valid, 0.0), tl.load(saved.delta + index, valid, 0.0)
-    return RowStatistics(row_max, tl.load(saved.log_sum + index, valid, INF), delta)
-
-
-@triton.jit
 def load_query_block(operands: Operands, saved: Saved, span: Span, query: tl.tensor, head: tl.tensor) -> QueryBlock:
     valid = query < span.length
     q = load_chunks(operands.q, address(operands.q, span.batch, query, head), valid, operands.width)
     d_out = load_chunks(saved.d_out, address(saved.d_out, span.batch, query, head), valid, operands.width)
-    return QueryBlock(q, d_out, load_statistics(operands, saved, span, query, head))
+    return QueryBlock(q, d_out, load_statistics(saved, operands.attention.batch, span, query, head))
 
 
 @triton.jit
