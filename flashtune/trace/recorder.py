@@ -32,8 +32,8 @@ from .sites import Site, call_site
 from .steps import sampled_step
 from .summary import SPIN_US
 
-_ALWAYS_TIMED = 24
-_THEN_EVERY, _MASKS_EVERY = 17, 131  # primes, so that every layer has its turn
+_ALWAYS_TIMED, _OFTEN_TIMED = 24, 256
+_OFTEN, _SELDOM = 17, 131  # one call in so many. They are primes, so that every layer has its turn.
 _SPIN_CYCLES = 2000 * SPIN_US
 
 Parameters = ParamSpec("Parameters")
@@ -85,7 +85,7 @@ class Shape:
     def is_sampled(self) -> bool:
         """Whether the next call is looked at more closely: its line of the program, its time or its mask."""
         turn = self.turns[0]
-        return turn <= _ALWAYS_TIMED or turn % _THEN_EVERY == 0 or turn % _MASKS_EVERY == 0
+        return turn % _SELDOM == 0 or (turn <= _OFTEN_TIMED and (turn <= _ALWAYS_TIMED or turn % _OFTEN == 0))
 
 
 class _Sample(NamedTuple):
@@ -223,16 +223,15 @@ class Recorder:
     def start_sample(self, shape: Shape, readers: Callable[[], Readers]) -> _Sample | None:
         """The first call of a shape is not timed, since it may compile; nor that of a group."""
         turn, where, on_gpu = shape.turns[0], shape.where, shape.where.type == "cuda"
-        is_turn, reads_mask = turn <= _ALWAYS_TIMED or turn % _THEN_EVERY == 0, turn < 3 or turn % _MASKS_EVERY == 0
         if on_gpu and torch.cuda.is_current_stream_capturing():
             return None
-        is_timed = on_gpu and is_turn and turn > 0 and shape.via != WRITTEN
-        is_steady = on_gpu and is_turn and turn > _ALWAYS_TIMED  # before that, the last call's spin is still running
+        is_timed = on_gpu and turn > 0 and shape.via != WRITTEN
+        is_steady = on_gpu and turn > _ALWAYS_TIMED  # before that, the last call's spin is still running
         was_idle = torch.cuda.current_stream(where).query() if is_steady else None
         wanted = {
             "lengths": is_timed or shape.problem.page_size > 0,
             "density": True,
-            "mask": reads_mask,
+            "mask": turn < 3 or turn % _SELDOM == 0,
             "sharing": True,
         }
         wanted["mask"] |= shape.via == WRITTEN  # Only a few of its calls have a reader.

@@ -30,6 +30,7 @@ class BackwardTiling(Tiling):
     defers_store: bool = False  # a staged subtile of dQ is committed only once the next WGMMAs have started
     first_slots: int = 1  # staging buffers of the first warp group, and of the second
     second_slots: int = 1
+    one_d_out: bool = False  # dO has a single stage, which `low_registers` frees in the middle of a step
 
 
 class BackwardTensors(NamedTuple):

@@ -1,4 +1,4 @@
-"""The backward kernel for head dims up to 192 and 128: a program owns 128 keys, and sweeps the queries that see them.
+"""The backward kernel for head dims of up to 320 in sum: a program owns 128 keys, and sweeps the queries that see them.
 
 Each of two consumer warp groups keeps dK and dV of 64 keys in registers. dQ needs all the keys, so the groups exchange
 dS through shared memory, and each computes every other subtile of dQ. With `tiling.defers_dq` they do that a step late,
@@ -52,7 +52,8 @@ def narrow_kernel(
     tensors: BackwardTensors, attention: Attention, schedule: Schedule, counter: gl.tensor, tiling: BackwardTiling
 ) -> None:
     HELD: gl.constexpr = 2 if tiling.defers_dq else 1  # buffers of K, and of dS
-    LOADS: gl.constexpr = (WORK_SLOTS, 10), (HELD, 8), (1, 8), (tiling.stages, 8), (tiling.stages, 8)
+    D_OUTS: gl.constexpr = 1 if tiling.one_d_out else tiling.stages
+    LOADS: gl.constexpr = (WORK_SLOTS, 10), (HELD, 8), (1, 8), (tiling.stages, 8), (D_OUTS, 8)
     EXCHANGE: gl.constexpr = (HELD, 8), (HELD, 8)
     FIRST: gl.constexpr = (tiling.first_slots, 4), (tiling.first_slots, 1)
     SECOND: gl.constexpr = (tiling.second_slots, 4), (tiling.second_slots, 1)
@@ -153,7 +154,9 @@ def _score_gradients(
         packed = pack(slope, DTYPE)
         SAME: gl.constexpr = attention.dropout is None and attention.variant.nonlinear is None
         p = unpack(packed, DTYPE) if SAME else softmax.kept_p(tile, p)
-        d_out = d_outs.wait_for_chunks(tiling.v_dim)
+        d_outs.wait()
+        slot = softmax.slot_in_loop(d_outs, q) if tiling.one_d_out else d_outs.slot()
+        d_out = tiles.chunks_of(d_outs.buffers, slot, tiling.v_dim)
         d_p = tiles.start_mma_nt(values, d_out)
         running = tiles.start_accumulate(d_v, p, d_out)
         d_p, d_v = warpgroup_mma_wait(0, deps=[d_p]), tiles.wait_accumulate(0, running)

@@ -50,8 +50,8 @@ LONGEST_COUNTED = 8192
 
 
 def is_wide(problem: Problem) -> bool:
-    widths = tile_width(problem.head_dim), tile_width(problem.v_dim)
-    return sum(widths) > 320 or max(widths) > 192
+    dims = covered_dim(problem.head_dim), covered_dim(problem.v_dim)
+    return sum(dims) > 320 or max(dims) > 192
 
 
 def _mask_bytes(call: Call) -> int:
@@ -71,7 +71,7 @@ def tiling_of(problem: Problem, config: Config, mask_bytes: int = 0) -> Backward
     width = tile_width(dim) + tile_width(v_dim)
     # Triton hands the roles their arguments through shared memory, of which the widest tiles leave a few bytes.
     few_arguments = not (problem.score_terms or problem.is_custom or problem.dropout)
-    spare_slots = 2 + (256 - width) // 32 - mask_bytes if width <= 256 else int(few_arguments)
+    spare_slots = 2 + (256 - width) // 32 - mask_bytes if width <= 256 else int(few_arguments and width <= 320)
     return replace(
         BackwardTiling(dim, v_dim, 128, *steps, counted),
         low_registers=dim + v_dim > 256,
@@ -79,6 +79,7 @@ def tiling_of(problem: Problem, config: Config, mask_bytes: int = 0) -> Backward
         defers_store=dim + v_dim != 256,
         first_slots=1 + (spare_slots > 0),
         second_slots=1 + (spare_slots > 1),
+        one_d_out=width > 320,
     )
 
 
@@ -112,6 +113,7 @@ class Backward(Kernel):
         tiling = tiling_of(problem, config)
         width = tile_width(tiling.dim) + tile_width(tiling.v_dim)
         shared = 2 * width * (tiling.block_k + config.stages * config.block_q) + 512 * config.block_q
+        shared -= tiling.one_d_out * 2 * tile_width(tiling.v_dim) * config.block_q
         share = 0.6 if is_wide(problem) else 0.75
         return Footprint(tiling.block_k, config.block_q, 8, config.stages + 1, shared, share)
 

@@ -51,7 +51,7 @@ def describe_tile(arguments: BackwardArguments, work: Work, FIRST: gl.constexpr,
 
 @gluon.jit
 def slot_in_loop(pipeline: Pipeline, q: Pipeline) -> gl.tensor:
-    """Returns K's or V's slot, disguised as varying, or the compiler would hoist and spill forty WGMMA descriptors."""
+    """Returns a slot that stays the same, disguised as varying, or the compiler would hoist and spill descriptors."""
     return pipeline.slot() + (q.count >> 31).to(gl.int32)
 
 

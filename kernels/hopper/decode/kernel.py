@@ -1,8 +1,7 @@
 """The Hopper decode kernel: a producer warp streams a split of the cache, and one consumer warp group attends.
 
-A WGMMA has 64 rows, and decoding mostly has only a few. So both WGMMAs swap their operands (swap-AB): the scores are K
-Qᵀ, [keys, rows], and the output is Vᵀ P, [dim, rows]. plain_layout.py is for more rows. The producer runs ahead across
-sequences, so memory stays busy while the consumer finishes one and starts the next. Another warp prefetches.
+The producer runs ahead across sequences, so memory stays busy while the consumer finishes one and starts the next.
+Another warp prefetches. The consumer's tiles lie as in swap_ab.py, or with many rows as in plain_layout.py.
 """
 
 from triton.experimental import gluon
@@ -10,22 +9,19 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
 
 from ...common import split_kv
-from ...common.gluon_base import Smem, indices, sync_warps
-from ...common.kv_layout import descale, descale_scores
-from ...common.numerics import INF
-from ...common.partials import rows_of, store_partial_statistics
+from ...common.gluon_base import Smem, sync_warps
+from ...common.kv_layout import descale_scores
+from ...common.partials import rows_of
 from ...common.pdl import wait_for_earlier_kernels
-from ...common.scores import ScoreBlock, decode_scores
-from ...common.sequences import Batch, Sequence, readable_keys
-from ...common.softmax import Softmax, exp_below, finish_softmax, initial_sums
+from ...common.sequences import Batch, readable_keys
 from ...common.split_kv import Segment, Split
-from ...common.tensors import address_in, padded
-from ...common.variant import ScoreIndex
-from ..parts.kv_loader import absent_pages, load_kv_block
+from ...common.tensors import address_in
+from ..parts.kv_loader import load_kv_block
 from ..parts.mbarriers import allocate_barriers
 from ..parts.pipeline import Pipeline, tma_pipeline
 from ..parts.tiles import matrix
 from ..parts.wgmma import mma_layout
+from . import swap_ab
 from .arguments import DecodeArguments, DecodeSmem, DecodeTiling
 from .fp8 import fit_to_fp16, widen_pairs, widened_columns
 from .plain_layout import attend_plain_layout
@@ -156,16 +152,7 @@ def _attend_to_split(
         segment, split = next_checked_segment(arguments, split)
         if tiling.swap_ab:
             factor = _load_queries(arguments, smem.q, segment, tiling)
-            own = rows_of(arguments.splits, arguments.attention.batch, segment, _places(tiling))
-            state = _empty_softmax(segment.sequence, tiling.rows, tiling.block_k, tiling.v_width)
-            for n in range(segment.first, segment.end):
-                first_key, places = segment.sequence.key_begin + n * tiling.block_k, indices(state.row_sum)[0]
-                at = ScoreIndex(
-                    segment.sequence, own.heads[None, :], own.positions[None, :], first_key + places[:, None]
-                )
-                block = ScoreBlock(at, 0, own.positions, first_key, places)
-                state, k = _attend(arguments, smem, state, k, block, factor, tiling), k.advance()
-            _store_results(arguments, segment, Softmax(state.row_max, gl.sum(state.row_sum, 0), state.out), tiling)
+            k = _attend_under_swap_ab(arguments, smem, k, segment, factor, tiling)
         else:
             sync_warps()  # all warps must be done with the last segment's Q
             _load_queries(arguments, smem.q, segment, tiling)
@@ -174,33 +161,13 @@ def _attend_to_split(
 
 
 @gluon.jit
-def _places(tiling: DecodeTiling) -> gl.tensor:
-    """Numbers the tile's rows, which under swap-AB are an accumulator's columns."""
-    return gl.arange(0, tiling.rows, gl.SliceLayout(0, mma_layout(tiling.rows)))
-
-
-@gluon.jit
-def _empty_softmax(sequence: Sequence, ROWS: gl.constexpr, BLOCK_K: gl.constexpr, WIDTH: gl.constexpr) -> Softmax:
-    """Its `row_sum` is [keys, rows] and is reduced only at the end, which saves each step a reduction across warps."""
-    LAYOUT: gl.constexpr = mma_layout(ROWS)
-    row_max = gl.full([ROWS], -INF, gl.float32, gl.SliceLayout(0, LAYOUT))
-    row_sum = initial_sums(sequence, gl.zeros([BLOCK_K, ROWS], gl.float32, LAYOUT))
-    return Softmax(row_max, row_sum, gl.zeros([WIDTH, ROWS], gl.float32, LAYOUT))
-
-
-@gluon.jit
-def _columns(tiling: DecodeTiling, WIDTH: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
-    places = gl.arange(0, WIDTH, LAYOUT)
-    return widened_columns(places) if tiling.fp8 else places
-
-
-@gluon.jit
 def _load_queries(arguments: DecodeArguments, buffer: Smem, segment: Segment, tiling: DecodeTiling) -> gl.tensor:
     """Put Q into shared memory. Returns what each row of K Qᵀ must be multiplied by, if the cache is FP8."""
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, 4], [2, 16], [4, 1], [1, 0])
     ROWS: gl.constexpr = gl.SliceLayout(0, mma_layout(tiling.rows))
     q, splits = arguments.q, arguments.splits
-    columns = _columns(tiling, tiling.width, gl.SliceLayout(0, LAYOUT))[None, :]
+    columns = gl.arange(0, tiling.width, gl.SliceLayout(0, LAYOUT))
+    columns = (widened_columns(columns) if tiling.fp8 else columns)[None, :]
     places = gl.arange(0, tiling.rows, gl.SliceLayout(1, LAYOUT))
     own = rows_of(splits, arguments.attention.batch, segment, places)
     at = address_in(q, own.queries, own.rows, own.heads)[:, None] + columns.to(gl.int64) * q.column
@@ -231,43 +198,17 @@ def _multiply(pipeline: Pipeline, b: Smem, total: gl.tensor, IS_V: gl.constexpr,
 
 
 @gluon.jit
-def _attend(
-    arguments: DecodeArguments,
-    smem: DecodeSmem,
-    state: Softmax,
-    k: Pipeline,
-    block: ScoreBlock,
-    factor: gl.tensor,
-    tiling: DecodeTiling,
-) -> Softmax:
-    """Does one step of the online softmax under swap-AB."""
-    attention = arguments.attention
-    variant, kq = attention.variant, _multiply(k, smem.q, gl.zeros_like(state.row_sum), False, tiling)
-    if tiling.fp8:  # an FMA, so that it is not fused with the subtraction of the maximum
-        kq = gl.fma(kq, factor[None, :], gl.zeros_like(kq))
-    scores = decode_scores(attention, arguments.kv, kq, block, absent_pages(arguments.kv, k), SWAP_AB=True)
-    row_max = gl.maximum(state.row_max, gl.max(scores, 0))
-    rescale, p = exp_below(variant, state.row_max, row_max)[None, :], exp_below(variant, scores, row_max[None, :])
-    smem.p.permute((1, 0)).store(p.to(smem.p.dtype))
-    fence_async_shared()
-    sync_warps()
-    out = _multiply(smem.v.in_step_with(k), smem.p, state.out * rescale, True, tiling)
-    return Softmax(row_max, state.row_sum * rescale + p, out)
-
-
-@gluon.jit
-def _store_results(arguments: DecodeArguments, segment: Segment, state: Softmax, tiling: DecodeTiling) -> None:
-    """Stores the output if the segment is a whole sequence, and else a partial result for the combine kernel."""
-    WIDTH: gl.constexpr = padded(arguments.out.dim)
-    splits, attention = arguments.splits, arguments.attention
-    own = rows_of(splits, attention.batch, segment, _places(tiling))
-    valid = (own.rows < own.queries.length)[None, :]
-    out = descale(arguments.kv.v_descale, segment.sequence.number, split_kv.own_kv_head(splits), state.out)
-    columns = _columns(tiling, tiling.v_width, gl.SliceLayout(1, out.type.layout))[:, None]
-    if arguments.splits.of_items is None and segment.whole:
-        factor = finish_softmax(arguments.statistics, attention, state, own.queries, own.rows, own.heads)
-        at = address_in(arguments.out, own.queries, own.rows, own.heads)[None, :] + columns
-        gl.store(at, (out * factor[None, :]).to(at.dtype.element_ty), valid & (columns < arguments.out.dim))
-    else:
-        index = store_partial_statistics(splits, attention.batch, segment, state, _places(tiling))
-        gl.store(splits.outs + index[None, :] * WIDTH + columns, out, valid & (columns < WIDTH))
+def _attend_under_swap_ab(
+    arguments: DecodeArguments, smem: DecodeSmem, k: Pipeline, segment: Segment, factor: gl.tensor, tiling: DecodeTiling
+) -> Pipeline:
+    """Attends to a whole segment, whose Q is in shared memory. Returns `k`, advanced past the segment's blocks."""
+    own, out = swap_ab.own_rows(arguments, segment, tiling.rows), swap_ab.zeros(tiling.v_width, tiling.rows)
+    state = swap_ab.empty_softmax(segment.sequence, tiling.block_k, tiling.rows)
+    for n in range(segment.first, segment.end):
+        kq = _multiply(k, smem.q, gl.zeros_like(state.row_sum), False, tiling)
+        if tiling.fp8:  # an FMA, so that it is not fused with the subtraction of the maximum
+            kq = gl.fma(kq, factor[None, :], gl.zeros_like(kq))
+        state, rescale = swap_ab.softmax_step(arguments, segment, own, state, kq, n, k, smem.p)
+        out, k = _multiply(smem.v.in_step_with(k), smem.p, out * rescale, True, tiling), k.advance()
+    swap_ab.store_results(arguments, segment, state, (out,), tiling.fp8)
+    return k

@@ -18,12 +18,12 @@ from ..parts.kv_loader import is_gathered, tma_kv_argument
 from ..parts.mbarriers import SPARE_BYTES
 from ..parts.tma import tma_refusal
 from ..parts.wgmma import MMA_ROWS
+from . import swap_ab
 from .arguments import DecodeTiling, decode_arguments
 from .kernel import decode_kernel
 from .prefetch import early_batch
 
 MOST_STAGES = 8
-MOST_SWAP_AB_ROWS = 32  # with more rows, the plain layout is faster
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Config:
 
 def has_plain_layout(problem: Problem) -> bool:
     """An FP8 cache always needs swap-AB: it is widened in registers, and only a WGMMA's A operand can be there."""
-    return problem.queries * problem.group > MOST_SWAP_AB_ROWS and not (problem.fp8_cache or problem.is_wide)
+    return problem.queries * problem.group > swap_ab.MOST_ROWS and not (problem.fp8_cache or problem.is_wide)
 
 
 def _query_bytes(problem: Problem, keys: int) -> int:

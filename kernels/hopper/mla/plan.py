@@ -1,25 +1,31 @@
-"""The host side of the MLA decode kernel. Shared memory leaves its tiles no choice."""
+"""The host side of the MLA decode kernels. Shared memory leaves their tiles no choice."""
+
+from functools import partial
 
 from flashtune.compiler.ptx import evict_first, share_operands
 from flashtune.core.call import Call
 from flashtune.core.device import Device
 from flashtune.core.kernel import Footprint
-from flashtune.core.plan import Constant, Plan, ceil_div
+from flashtune.core.plan import Constant, Plan, ceil_div, padded_dim
 from flashtune.core.problem import Problem
 
 from ...common.combine import plan_combine
 from ...common.gluon_base import common_refusal
 from ...common.kv_layout import kv_argument
 from ...common.split_kv import plan_splits
+from ..decode import swap_ab
 from ..decode.arguments import decode_arguments
 from ..parts.kv_loader import as_16_bits, block_tma_argument, is_gathered
 from ..parts.mbarriers import SPARE_BYTES
 from ..parts.tma import TmaTensor, tma_refusal
 from ..parts.wgmma import MMA_ROWS
-from .kernel import BLOCK_K, DIM, FIRST_COLUMNS, HALF, STAGES, mla_kernel
+from .few_rows import REGISTERS, few_rows_kernel
+from .kernel import STAGES, mla_kernel
+from .loads import BLOCK_K, DIM, FIRST_COLUMNS, HALF
 
 # The share of SMs that may idle so that equal sequences are cut evenly, or not at all. Partial results cost as much.
 _IDLE_SHARE, _IDLE_SHARE_IF_UNCUT = 0.05, 0.1
+DEEP = 3
 
 
 def refusal(call: Call) -> str | None:
@@ -43,6 +49,13 @@ def _programs(problem: Problem, device: Device) -> int:
     return even if even >= (1 - idle) * device.sms else device.sms
 
 
+def _has_few_rows(call: Call) -> bool:
+    """In a batch-invariant call, the longest of the packed sequences must not choose the kernel."""
+    problem = call.problem
+    is_free = not (problem.fp8_cache or (call.invariant and problem.varlen))
+    return is_free and problem.queries * problem.group <= swap_ab.MOST_ROWS
+
+
 def _column_range(call: Call, first: int) -> TmaTensor:
     """Where K is no wider than V, its own range cannot be empty. So that holds its last columns, which meet zeros."""
     dim, width = call.problem.head_dim, min(HALF.value, DIM.value - first)
@@ -53,13 +66,19 @@ def _column_range(call: Call, first: int) -> TmaTensor:
 
 def plan(call: Call, device: Device, found: Plan) -> Plan:
     """Adds its launches to `found`."""
-    splits = plan_splits(found, call, MMA_ROWS.value, BLOCK_K.value, _programs(call.problem, device), MMA_ROWS.value)
+    problem = call.problem
+    splits = plan_splits(found, call, MMA_ROWS.value, BLOCK_K.value, _programs(problem, device), MMA_ROWS.value)
     own, items = decode_arguments(found, call, kv_argument(call, device)._replace(k=None, v=None), splits)  # type: ignore[arg-type]
     tensors = tuple(_column_range(call, first) for first in FIRST_COLUMNS.value)
-    rewrites = share_operands, *[evict_first] * (splits.row_tiles == 1 and not is_gathered(call))
-    options = {"registers": 128, "spare_shared": SPARE_BYTES, "rewrites": rewrites, "pdl": True}
+    rewrites = (evict_first,) * (splits.row_tiles == 1 and not is_gathered(call))
+    programs, rows = splits.count * splits.programs_each, padded_dim(max(problem.queries * problem.group, 1), least=8)
+    add = partial(found.add, label=problem.label, spare_shared=SPARE_BYTES, pdl=True)
     for walked in (own, items) if items and items.splits.sharing.searched else (own,):
-        arguments = tensors, walked, Constant(call.problem.fp8_cache)
-        found.add(mla_kernel, splits.count * splits.programs_each, *arguments, label=call.problem.label, **options)
+        if walked is own and _has_few_rows(call):
+            sizes, registers = (Constant(rows), Constant(DEEP if rows == 8 else 2)), sum(REGISTERS.value) // 2
+            add(few_rows_kernel, programs, tensors, own, *sizes, registers=registers, rewrites=rewrites)
+        else:
+            fp8 = Constant(problem.fp8_cache)
+            add(mla_kernel, programs, tensors, walked, fp8, registers=128, rewrites=(share_operands, *rewrites))
     plan_combine(found, call, own.attention, splits, pdl=True)
     return found
