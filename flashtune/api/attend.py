@@ -18,7 +18,7 @@ from .subclasses import CAUSAL_BIAS, DISTRIBUTED, kind_of, without_causal_bias
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Pass = Callable[[Tensors, Options], Tensors]
-_SEED = (3,)  # the shape of a dropout seed
+_SEED, _SEED_RANGE = (3,), (-(2**31), 2**31 - 1)  # the shape of a dropout seed, and its values
 _is_alias_of = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 
@@ -82,8 +82,9 @@ def route_of(tensors: Tensors, options: Options) -> routes.Route:
     if casts:
         return by_name(lambda given, options: attend(_cast_and_seeded(given, options, casts), options))
     if options.dropout > 0 and "seed" not in tensors:
-        seeded = route_of(tensors | {"seed": tensors["q"].new_empty(_SEED, dtype=torch.int32)}, options)
-        return lambda *inputs: seeded(*inputs, draw_seed(inputs[0]))
+        blank = partial(passes.allocate, [(_SEED, (1,), torch.int32)], tensors["q"].device)
+        seeded = route_of(tensors | {"seed": blank()[0]}, options)
+        return lambda *inputs: seeded(*inputs, blank()[0].random_(*_SEED_RANGE))  # `draw_seed`'s values, but sooner
     if torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors.values()):
         if has_gradient(tensors, options):
             return autograd.recording(tensors, options)
@@ -155,7 +156,7 @@ def _cast_and_seeded(tensors: Tensors, options: Options, casts: dict[str, torch.
 
 
 def draw_seed(q: Tensor) -> Tensor:
-    return torch.randint(-(2**31), 2**31 - 1, _SEED, dtype=torch.int32, device=q.device)
+    return torch.randint(*_SEED_RANGE, _SEED, dtype=torch.int32, device=q.device)
 
 
 def autocast(tensors: Tensors, options: Options) -> None:

@@ -129,7 +129,8 @@ class Operator:
         unwanted = [name for name in self.results if name not in bound.results]
         pick, blanks = itemgetter(*map([*bound.results, *unwanted].index, self.results)), [((0,), (1,), q.dtype)]
         blanks *= len(unwanted)
-        return routes.remember(key, inputs, lambda *given: pick(bound.run(*given) + bound.allocate(blanks)))(*inputs)
+        unused = partial(passes.allocate, blanks, bound.device)
+        return routes.remember(key, inputs, lambda *given: pick(bound.run(*given) + unused()))(*inputs)
 
     def _kernel(self, *arguments: Any) -> Any:
         tensors, options = self.unflatten(arguments)

@@ -97,7 +97,7 @@ class Bound:
         self._how = pass_, tensors["q"].dtype is torch.float32 and routes.matmul_precision() == "tf32", active
         recipe, self._allocations, numbers = self._shaped.derive(_prepare, active.classes, *self._how)
         self.kernel, self.choice, self.passed_over, self.results, launcher = recipe
-        self._launch, self._gpu = launcher(*numbers), self.device.index
+        self._launch = launcher(*numbers)
         self._counts &= self.kernel is not None
 
     @cached_property
@@ -107,7 +107,7 @@ class Bound:
 
     def run(self, *inputs: Tensor) -> list[Tensor]:
         """Takes the tensors that `inputs` names, and gives those that `results` names."""
-        made = self.allocate(self._allocations)
+        made = allocate(self._allocations, self.device)
         buffers = [*(self._copy([*inputs]) if self._copied else inputs), *made]
         if watchers or self._poisons:
             self._launch_watched(buffers)
@@ -116,13 +116,6 @@ class Bound:
         if self._counts:
             counts[OURS] += 1
         return made[: len(self.results)]  # without the scratch memory
-
-    def allocate(self, layouts: Sequence[tuple[Any, Any, torch.dtype]]) -> list[Tensor]:
-        if self._gpu is not None and self._gpu == torch._C._cuda_getDevice():
-            return [*starmap(_empty_on_current_gpu, layouts)]
-        return [
-            torch.empty_strided(shape, strides, dtype=dtype, device=self.device) for shape, strides, dtype in layouts
-        ]
 
     def _copy(self, inputs: list[Tensor]) -> list[Tensor]:
         for place in self._copied:
@@ -136,6 +129,13 @@ class Bound:
         for watcher in watchers if self.kernel else ():
             launch = partial(_inside, watcher(self, tensors), launch)
         launch(buffers)
+
+
+def allocate(layouts: Sequence[tuple[Any, Any, torch.dtype]], where: torch.device) -> list[Tensor]:
+    """Each layout is a shape, strides and a dtype."""
+    if (gpu := where.index) is not None and gpu == torch._C._cuda_getDevice():
+        return [*starmap(_empty_on_current_gpu, layouts)]
+    return [torch.empty_strided(shape, strides, dtype=dtype, device=where) for shape, strides, dtype in layouts]
 
 
 def _inside(context: AbstractContextManager[Any], launch: Callable[[Any], None], buffers: list[Tensor]) -> None:

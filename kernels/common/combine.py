@@ -48,7 +48,8 @@ def plan_combine(plan: Plan, call: Call, attention: Attention, splits: SplitKV, 
     heads = ROWS_TOGETHER if width <= 128 else ROWS_TOGETHER // 2
     tiling = map(Constant, (block, min(32, ELEMENTS // (block * width)), heads, ELEMENTS // (heads * width), pdl))
     joiners = min(problem.batch * ceil_div(problem.heads, heads), MOST_JOINERS) if is_searched else 0
-    each = max(min(ceil_div(rows, block), MOST_COMBINERS // (places or 1)), ceil_div(problem.heads, block))
+    most = MOST_COMBINERS * (2 if problem.is_wide else 1)  # wide rows take longer to load than to find
+    each = max(min(ceil_div(rows, block), most // (places or 1)), ceil_div(problem.heads, block))
     combiners, all_rows = places * each, attention.batch.queries * problem.heads
     fillers = min(ceil_div(all_rows, FILLED_ROWS.value), MOST_FILLERS) if problem.varlen else 0
     results = rows_argument(call.views["out"]), statistics_argument(call)

@@ -23,6 +23,7 @@ import triton.language as tl
 
 from flashtune.core.call import Call
 from flashtune.core.plan import Constant, Plan, Pointer, ceil_div, padded_dim
+from flashtune.core.problem import Problem
 
 from .blocks import visible_keys
 from .faults import check_pages
@@ -114,6 +115,16 @@ def plan_splits(plan: Plan, call: Call, rows: int, block: int, programs: int, it
     most_queries = problem.queries if problem.varlen else None
     results = Pointer(statistics), Pointer(outs, aligned=True)
     return SplitKV(count, int(unsplit), *tiling, *results, most_queries, fixed_splits, least_blocks, sharing=sharing)  # type: ignore[arg-type]
+
+
+def even_programs(problem: Problem, rows: int, most: int, idle: float, idle_if_uncut: float) -> int:
+    """Gives each sequence as many of the `most` programs, if no more than the given share then idles.
+
+    Equal sequences are then cut least, or not at all. Unequal ones are balanced as ever.
+    """
+    one_each = problem.batch * problem.kv_heads * ceil_div(problem.queries * problem.group, rows)
+    even = most // one_each * one_each
+    return even if even >= (1 - (idle_if_uncut if even == one_each else idle)) * most else most
 
 
 def leaving_sms_to_prefill(splits: SplitKV, call: Call, fills_sms: bool) -> SplitKV:

@@ -5,7 +5,7 @@ from dataclasses import astuple, dataclass
 from flashtune.core.call import Call
 from flashtune.core.device import Device
 from flashtune.core.kernel import Footprint, Kernel
-from flashtune.core.plan import Constant, Plan
+from flashtune.core.plan import Constant, Plan, ceil_div
 from flashtune.core.problem import Problem
 
 from ..common.block_lists import list_order, plan_block_lists
@@ -60,8 +60,15 @@ FP32_CONFIGS = {
     },
 }
 SHORT = Config(64, 64, 4, 1)  # a sequence is one block, so there is nothing to stage
+LIGHT = Config(64, 64, 4, 3)
 SMALLEST = Config(16, 16, 8, 1)
 MOST_CONFIGS = 8
+
+
+def is_small(problem: Problem, device: Device) -> bool:
+    """Whether the call takes so few microseconds that many light programs beat few with a deep pipeline."""
+    tiles = problem.batch * problem.heads * ceil_div(problem.queries, LIGHT.block_q)
+    return problem.keys <= 1024 and 2 * tiles <= 3 * device.sms
 
 
 class Forward(Kernel):
@@ -77,6 +84,7 @@ class Forward(Kernel):
             tall = fp32_configs(problem, device, FP32_CONFIGS, self.footprint)
         else:
             tall = list(filter(feasible, CONFIGS))[:MOST_CONFIGS]
+            tall.sort(key=lambda config: not (config == LIGHT and is_small(problem, device)))
         return [*filter(feasible, short), *tall, SMALLEST]
 
     def footprint(self, problem: Problem, config: Config) -> Footprint:

@@ -39,7 +39,7 @@ def compile_plan(plan, device):
 dispatch.compile_plan = compile_plan
 with warnings.catch_warnings(record=True) as caught:
     warnings.simplefilter("always")
-    chosen = [choose(CARDS["h100"].device, dim=dim) for dim in (64, 128)]
+    chosen = [choose(CARDS["h100"].device, queries=4096, dim=dim) for dim in (64, 128)]
 print(sum("portable" in str(warning.message) for warning in caught), *(one.choice.kernel for one in chosen))
 print(chosen[0].passed_over["hopper.forward"])
 """

@@ -1,10 +1,12 @@
 """Decoding against MLA's latent cache, whose first 512 columns are also the values."""
 
+from itertools import pairwise
+
 import pytest
 import torch
 from support import NAN, assert_accurate, inputs_for, randn, recorded
 
-from flashtune import flash_attn_func, flash_attn_with_kvcache
+from flashtune import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
 from flashtune.measure.accuracy import Checker
 
 ON_GPU = torch.cuda.is_available()
@@ -24,6 +26,8 @@ def latent_inputs(device, queries=1, heads=8, lengths=(KEYS, 0, 33), **features)
         {"page_size": 1, "window": (40, -1), "sinks": True, "softcap": 5.0},
         {"queries": 4, "heads": 2, "page_size": 24, "draft": True, "causal": False},
         {"queries": 2, "heads": 4, "page_size": 16, "varlen": True},
+        {"queries": 2, "heads": 15, "page_size": 32},
+        {"queries": 3, "heads": 13, "page_size": 16, "window": (40, -1), "alibi": True},
         {"fp8_cache": True, "heads": 4},
         {"fp8_cache": True, "queries": 2, "page_size": 32, "dtype": "float16"},
         {"fp8_cache": True, "page_size": 3, "sinks": True},
@@ -40,6 +44,19 @@ def test_features(device, features):
     with recorded() as ran:
         assert_accurate(latent_inputs(device, **features))
     assert [(one.call.problem.pass_, one.call.has_values_in_keys) for one in ran] == [("decode", True)]
+
+
+def test_a_packed_sequence_has_the_same_bits_beside_one_with_more_queries(device):
+    q, cache = randn(device, 7, 8, 576), randn(device, 4, 64, 1, 576)
+    table, lengths = (torch.tensor(x, dtype=torch.int32, device=device) for x in ([[0, 1], [2, 3]], [100, 90]))
+
+    def first_row(*offsets):
+        count, cu_queries = len(offsets) - 1, torch.tensor(offsets, dtype=torch.int32, device=device)
+        cached = {"block_table": table[:count], "seqused_k": lengths[:count], "causal": True, "deterministic": True}
+        sizes = max(b - a for a, b in pairwise(offsets)), 128
+        return flash_attn_varlen_func(q[: offsets[-1]], cache, cache[..., :512], cu_queries, None, *sizes, **cached)[0]
+
+    assert torch.equal(first_row(0, 1), first_row(0, 1, 7))
 
 
 @pytest.mark.parametrize("splits", [0, 3])

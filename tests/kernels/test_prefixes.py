@@ -70,9 +70,9 @@ def test_nested_prefixes(device, queries, features):
 def test_each_shared_key_is_read_once_for_a_tile_of_tokens(kernel_device, monkeypatch):
     inputs, plans, buffers = paged_inputs(kernel_device, [(1, 700)] * 6, heads=2), [], []
     copy_prefixes(inputs, {1: (4, 256), 3: (4, 640), 5: (1, 512)})
-    add, allocate = Plan.add, passes.Bound.allocate
+    add, allocate = Plan.add, passes.allocate
     monkeypatch.setattr(Plan, "add", lambda plan, *more, **named: plans.append(plan) or add(plan, *more, **named))
-    monkeypatch.setattr(passes.Bound, "allocate", lambda *both: buffers.extend(allocate(*both)) or buffers)
+    monkeypatch.setattr(passes, "allocate", lambda *both: buffers.extend(allocate(*both)) or buffers)
     inputs.run()
     _, _, splits, own_begins, *_ = plans[-1].launches[0].arguments
 

@@ -37,6 +37,9 @@ def test_one_sweep_is_offered_only_if_the_keys_surely_fit(shape):
     [
         (problem("forward", batch=4096, queries=49, dim=32), "portable"),
         (problem("forward", batch=4096, queries=65, dim=32), "hopper"),
+        (problem("forward", batch=1, heads=12, kv_heads=12, queries=512), "portable"),
+        (problem("forward", batch=8, heads=12, kv_heads=12, queries=512), "hopper"),
+        (problem("forward", batch=1, heads=1, kv_heads=1, queries=2048), "hopper"),
         (problem(batch=4096, queries=49, dim=32), "portable"),
         (problem(batch=4096, queries=49, dim=32, varlen=True), "hopper"),
         (problem(batch=2, queries=4096, keys=77), "portable"),

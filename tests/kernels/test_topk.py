@@ -22,6 +22,9 @@ WHERE = "cuda" if torch.cuda.is_available() else "cpu"
 VARIANTS = int(os.environ.get("FLASHTUNE_TEST_VARIANTS", 8))
 PAIRS = [("gather", "gather"), ("union", "union"), ("by_keys", "by_keys"), ("union", "two_sweeps")]
 
+LATENT = {"pass_": "forward", "kv_heads": 1, "dim": 576, "v_dim": 512, "k_is_v": True, "topk": 2048}
+FOURS = {"heads": 24, "kv_heads": 2, "dim": 256, "queries": 2**17, "topk": 512, "topk_block": 4}
+
 
 @pytest.fixture
 def card(monkeypatch):
@@ -225,6 +228,23 @@ def test_the_hopper_latent_kernels_are_accurate(features, holds_v, hopper_device
     with passes.using(passes.Policy(forced=forced, poison=True)), recorded() as ran:
         assert_accurate_with_nan(inputs, torch.randn(wanted.batch, wanted.heads, wanted.queries, device=WHERE))
     assert ("d_v" in ran[-1].results) == (holds_v and wanted.head_dim == 576)
+
+
+@pytest.mark.parametrize(
+    ("shape", "kernel", "strategy"),
+    [
+        (LATENT | {"heads": 8, "queries": 8192}, "hopper.latent_forward", "union"),
+        (LATENT | {"heads": 8, "queries": 4096, "keys": 65536}, "hopper.paged_topk", None),
+        (FOURS | {"pass_": "forward"}, "portable.topk_forward", "gather"),
+        (FOURS | {"pass_": "backward"}, "portable.topk_backward", "two_sweeps"),
+    ],
+    ids=str,
+)
+def test_the_default_strategy_follows_the_share_of_keys_that_are_named(shape, kernel, strategy):
+    wanted, card = problem(batch=1, causal=True, **shape), CARDS["h100"].device
+    kernels = dispatch.in_default_order(kernels_for(card, wanted.operation), wanted, card)
+    chosen, config = next((one, config) for one in kernels for config in one.configs(wanted, card))
+    assert (chosen.name, getattr(config, "strategy", None)) == (kernel, strategy)
 
 
 def test_a_deterministic_backward_pass_has_no_atomic_addition(card):

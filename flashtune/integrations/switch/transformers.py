@@ -67,16 +67,23 @@ def _is_for_a_model() -> bool:
 def _deferred_mask(**given: Any) -> Tensor | None:
     batch, queries, keys = given["batch_size"], given["q_length"], given["kv_length"]
     padding, q_offset, kv_offset = given["attention_mask"], given["q_offset"], given["kv_offset"]
-    like, size = torch.empty(0, dtype=given["dtype"], device=given["device"]), given.get("local_size")
+    size = given.get("local_size")
+
+    def is_skipped(padding: Tensor | None) -> bool:
+        if given["allow_is_causal_skip"]:
+            if masking_utils._ignore_causal_mask_sdpa(padding, queries, keys, q_offset, kv_offset, size):
+                return True
+        may_skip = given.get("allow_is_bidirectional_skip", False)
+        return may_skip and masking_utils._ignore_bidirectional_mask_sdpa(padding, keys, size)
+
+    if padding is None and is_skipped(None):
+        return None
+    like = torch.empty(0, dtype=given["dtype"], device=given["device"])
     is_regular = padding is None or (type(padding) is Tensor and padding.ndim == 2 and len(padding) == batch)
     if not (is_regular and type(kv_offset) is int and can_defer(like) and _is_for_a_model()):
         return sdpa_mask(**given)
-
     padding = masking_utils.prepare_padding_mask(padding, keys, kv_offset)
-    if given["allow_is_causal_skip"]:
-        if masking_utils._ignore_causal_mask_sdpa(padding, queries, keys, q_offset, kv_offset, size):
-            return None
-    if given.get("allow_is_bidirectional_skip") and masking_utils._ignore_bidirectional_mask_sdpa(padding, keys, size):
+    if padding is not None and is_skipped(padding):
         return None
     pattern = Pattern(torch.Size((batch, 1, queries, keys)), torch.bool, like.device)
     if compact(pattern, given["mask_function"], padding, q_offset, kv_offset, given):

@@ -12,7 +12,7 @@ from flashtune.core.problem import Problem
 
 from ...common.combine import plan_combine
 from ...common.gluon_base import common_refusal
-from ...common.split_kv import leaving_sms_to_prefill, plan_splits
+from ...common.split_kv import even_programs, leaving_sms_to_prefill, plan_splits
 from ..mla import plan as mla
 from ..parts.kv_loader import is_gathered, tma_kv_argument
 from ..parts.mbarriers import SPARE_BYTES
@@ -24,6 +24,7 @@ from .kernel import decode_kernel
 from .prefetch import early_batch
 
 MOST_STAGES = 8
+_IDLE_IF_UNCUT = 0.3  # a share of the programs. The others keep memory busy.
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,14 @@ def _items_problem(problem: Problem, config: Config, device: Device) -> Problem:
     return replace(problem, queries=1, heads=problem.kv_heads)
 
 
+def _programs(problem: Problem, programs_per_sm: int, device: Device) -> int:
+    """Every SM is needed where pages are looked up, FP8 is widened or many rows are multiplied."""
+    most = programs_per_sm * device.sms
+    if problem.page_size or problem.fp8_cache or problem.varlen or has_plain_layout(problem):
+        return most
+    return even_programs(problem, tile_shape(problem)[0], most, 0.0, _IDLE_IF_UNCUT)
+
+
 class Decode(Kernel):
     family, pass_ = "hopper", "decode"
 
@@ -111,7 +120,7 @@ class Decode(Kernel):
         if call.has_values_in_keys:
             return mla.plan(call, device, Plan())
         problem, plan, (rows, width, v_width) = call.problem, Plan(), tile_shape(call.problem)
-        of_items, programs = _items_problem(problem, config, device), config.programs_per_sm * device.sms
+        of_items, programs = _items_problem(problem, config, device), _programs(problem, config.programs_per_sm, device)
         splits = plan_splits(plan, call, rows, config.block_k, programs, tile_shape(of_items)[0])
         splits = leaving_sms_to_prefill(splits, call, config.programs_per_sm == 1)
         kv = tma_kv_argument(call, device, config.block_k, (width, v_width), pointers=True)

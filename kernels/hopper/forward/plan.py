@@ -14,6 +14,7 @@ from ...common.fixed_max import first_is_partial, fixed_max_options
 from ...common.gluon_base import common_refusal
 from ...common.key_splits import plan_join, with_key_splits
 from ...common.softmax import statistics_argument
+from ...portable.forward_plan import is_small
 from ...portable.widening import plan_widening, widening_refusal
 from ..parts.kv_loader import as_16_bits, tma_kv_argument, tma_moves_pages
 from ..parts.mask_loader import staged_bytes, tma_mask_argument
@@ -115,8 +116,12 @@ class Forward(Kernel):
         return widening_refusal(call) or common_refusal(call.problem) or tma_refusal(call, "q", "k", "v", "out")
 
     def drawback(self, problem: Problem, device: Device) -> str | None:
-        short = max(problem.queries, problem.keys) <= 64 and max(problem.head_dim, problem.v_dim) <= 128
-        return "its tiles of 128 queries would be half empty" if short else None
+        if max(problem.head_dim, problem.v_dim) > 128:
+            return None
+        if max(problem.queries, problem.keys) <= 64:
+            return "its tiles of 128 queries would be half empty"
+        is_plain = not (problem.page_size or problem.fp8_cache or problem.is_custom or problem.mask == "dense")
+        return "the call would end before its pipeline filled" if is_plain and is_small(problem, device) else None
 
     def configs(self, problem: Problem, device: Device) -> list[Config]:
         if problem.is_wide:

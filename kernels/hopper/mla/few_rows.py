@@ -15,13 +15,13 @@ from ..decode.walks import next_checked_segment
 from ..parts.mbarriers import allocate_barriers
 from ..parts.pipeline import Pipeline
 from ..parts.tiles import matrix
-from .loads import BLOCK_K, HALF, OPERAND, allocate_queries, allocate_ranges, first_split, load_queries, produce
+from .loads import BLOCK_K, HALF, OPERAND, STAGES, allocate_queries, allocate_ranges, first_split, load_queries, produce
 
 REGISTERS = gl.constexpr((232, 72))  # of a consumer's thread, and of a producer's
 
 
 @gluon.jit
-def few_rows_kernel(tensors: gl.tuple, arguments: DecodeArguments, ROWS: gl.constexpr, STAGES: gl.constexpr) -> None:
+def few_rows_kernel(tensors: gl.tuple, arguments: DecodeArguments, ROWS: gl.constexpr) -> None:
     DTYPE: gl.constexpr = tensors[0].descriptor.dtype
     ranges = allocate_ranges(tensors, arguments, allocate_barriers(((STAGES, 4), (STAGES, 4), (STAGES, 4))))
     q, p = allocate_queries(DTYPE, ROWS), gl.allocate_shared_memory(DTYPE, [ROWS, BLOCK_K], OPERAND)

@@ -19,9 +19,8 @@ from ..parts.online_softmax import Exchange, allocate_exchange, empty_rows, load
 from ..parts.pipeline import Pipeline, open_pipeline
 from ..parts.tiles import matrix
 from ..parts.wgmma import MMA_ROWS, accumulator, start_mma
-from .loads import BLOCK_K, HALF, allocate_queries, allocate_ranges, first_split, load_queries, produce
+from .loads import BLOCK_K, HALF, STAGES, allocate_queries, allocate_ranges, first_split, load_queries, produce
 
-STAGES = gl.constexpr(2)  # With Q, they fill shared memory.
 CHUNK = gl.constexpr(HALF.value // 2)  # ptxas takes no wider WGMMA where threads start with 128 registers
 
 

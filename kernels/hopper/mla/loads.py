@@ -1,7 +1,7 @@
 """What both MLA kernels load: blocks of the latent, and Q.
 
-Shared memory holds few blocks. So that no slot lies idle, a block moves as three *column ranges*: the 64 that only K
-has, and V's halves. Q Kᵀ starts on the first to arrive, and each is freed by its last reader.
+Shared memory holds Q and two blocks. So that no slot lies idle, a block moves as three *column ranges*: the 64 that
+only K has, and V's halves. Q Kᵀ starts on the first to arrive, and each is freed by its last reader.
 """
 
 from triton.experimental import gluon
@@ -25,7 +25,8 @@ from ..parts.pipeline import Pipeline, tma_pipeline
 from ..parts.tiles import ATOM
 
 DIM, V_DIM = (gl.constexpr(dim) for dim in LATENT_DIMS)
-BLOCK_K, HALF = gl.constexpr(64), gl.constexpr(V_DIM.value // 2)
+BLOCK_K, STAGES = gl.constexpr(64), gl.constexpr(2)
+HALF = gl.constexpr(V_DIM.value // 2)
 FIRST_COLUMNS = gl.constexpr((V_DIM.value, 0, HALF.value))  # where the three column ranges begin
 OPERAND = gl.constexpr(gl.NVMMASharedLayout(128, 16))
 

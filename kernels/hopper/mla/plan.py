@@ -6,13 +6,12 @@ from flashtune.compiler.ptx import evict_first, share_operands
 from flashtune.core.call import Call
 from flashtune.core.device import Device
 from flashtune.core.kernel import Footprint
-from flashtune.core.plan import Constant, Plan, ceil_div, padded_dim
-from flashtune.core.problem import Problem
+from flashtune.core.plan import Constant, Plan, padded_dim
 
 from ...common.combine import plan_combine
 from ...common.gluon_base import common_refusal
 from ...common.kv_layout import kv_argument
-from ...common.split_kv import plan_splits
+from ...common.split_kv import even_programs, plan_splits
 from ..decode import swap_ab
 from ..decode.arguments import decode_arguments
 from ..parts.kv_loader import as_16_bits, block_tma_argument, is_gathered
@@ -20,12 +19,10 @@ from ..parts.mbarriers import SPARE_BYTES
 from ..parts.tma import TmaTensor, tma_refusal
 from ..parts.wgmma import MMA_ROWS
 from .few_rows import REGISTERS, few_rows_kernel
-from .kernel import STAGES, mla_kernel
-from .loads import BLOCK_K, DIM, FIRST_COLUMNS, HALF
+from .kernel import mla_kernel
+from .loads import BLOCK_K, DIM, FIRST_COLUMNS, HALF, STAGES
 
-# The share of SMs that may idle so that equal sequences are cut evenly, or not at all. Partial results cost as much.
-_IDLE_SHARE, _IDLE_SHARE_IF_UNCUT = 0.05, 0.1
-DEEP = 3
+_IDLE, _IDLE_IF_UNCUT = 0.05, 0.1  # shares of the SMs. Partial results cost as much.
 
 
 def refusal(call: Call) -> str | None:
@@ -39,14 +36,6 @@ def refusal(call: Call) -> str | None:
 def footprint() -> Footprint:
     shared = 2 * (STAGES.value * BLOCK_K.value * DIM.value + MMA_ROWS.value * (DIM.value + BLOCK_K.value))
     return Footprint(MMA_ROWS.value, BLOCK_K.value, 12, STAGES.value, shared, 1.0)
-
-
-def _programs(problem: Problem, device: Device) -> int:
-    """Gives each sequence the same number of programs if few SMs then idle, so that equal sequences are cut least."""
-    one_each = problem.batch * problem.kv_heads * ceil_div(problem.queries * problem.group, MMA_ROWS.value)
-    even = device.sms // one_each * one_each
-    idle = _IDLE_SHARE_IF_UNCUT if even == one_each else _IDLE_SHARE
-    return even if even >= (1 - idle) * device.sms else device.sms
 
 
 def _has_few_rows(call: Call) -> bool:
@@ -66,8 +55,8 @@ def _column_range(call: Call, first: int) -> TmaTensor:
 
 def plan(call: Call, device: Device, found: Plan) -> Plan:
     """Adds its launches to `found`."""
-    problem = call.problem
-    splits = plan_splits(found, call, MMA_ROWS.value, BLOCK_K.value, _programs(problem, device), MMA_ROWS.value)
+    problem, most = call.problem, even_programs(call.problem, MMA_ROWS.value, device.sms, _IDLE, _IDLE_IF_UNCUT)
+    splits = plan_splits(found, call, MMA_ROWS.value, BLOCK_K.value, most, MMA_ROWS.value)
     own, items = decode_arguments(found, call, kv_argument(call, device)._replace(k=None, v=None), splits)  # type: ignore[arg-type]
     tensors = tuple(_column_range(call, first) for first in FIRST_COLUMNS.value)
     rewrites = (evict_first,) * (splits.row_tiles == 1 and not is_gathered(call))
@@ -75,8 +64,8 @@ def plan(call: Call, device: Device, found: Plan) -> Plan:
     add = partial(found.add, label=problem.label, spare_shared=SPARE_BYTES, pdl=True)
     for walked in (own, items) if items and items.splits.sharing.searched else (own,):
         if walked is own and _has_few_rows(call):
-            sizes, registers = (Constant(rows), Constant(DEEP if rows == 8 else 2)), sum(REGISTERS.value) // 2
-            add(few_rows_kernel, programs, tensors, own, *sizes, registers=registers, rewrites=rewrites)
+            registers = sum(REGISTERS.value) // 2
+            add(few_rows_kernel, programs, tensors, own, Constant(rows), registers=registers, rewrites=rewrites)
         else:
             fp8 = Constant(problem.fp8_cache)
             add(mla_kernel, programs, tensors, walked, fp8, registers=128, rewrites=(share_operands, *rewrites))

@@ -9,17 +9,20 @@ import triton.language as tl
 from flashtune.core.call import Call
 from flashtune.core.device import Device
 from flashtune.core.kernel import Footprint, Kernel
-from flashtune.core.plan import Plan, Pointer, ceil_div
+from flashtune.core.plan import Plan, Pointer, ceil_div, padded_dim
 from flashtune.core.problem import LATENT_DIMS, Problem
 
 from ...common.sequences import Batch, batch_argument
 from ...portable.topk.indices import SLOTS, Indices, indices_argument, load_keys, position_of
+from ...portable.topk.work import union_share
 from ..decode.plan import Decode
 from ..latent.plan import has_latent
 from ..parts.wgmma import MMA_ROWS
 from . import plan as mla
 
 WHOLE_QUERIES = 4  # for each SM. With so many, a program takes one query, and none is split.
+# On random indices, a union must be under half as long as its members' own keys to pay. Real ones overlap more.
+UNION_PAYS = 0.7
 
 
 def _suits(problem: Problem) -> bool:
@@ -55,15 +58,19 @@ class PagedTopK(Kernel):
         return mla.refusal(_paged_call(call, Plan(), device))
 
     def drawback(self, problem: Problem, device: Device) -> str | None:
-        has_neighbours = problem.queries > MMA_ROWS.value and 2 * problem.group <= MMA_ROWS.value
-        return "one query's heads would leave its tiles half empty" if has_neighbours else None
+        members = MMA_ROWS.value // problem.group
+        if problem.queries <= MMA_ROWS.value or members < 2:
+            return None
+        is_shared = union_share(problem, members) < UNION_PAYS * members * union_share(problem, 1)
+        return "neighbouring queries name many of the same keys" if is_shared else None
 
     def configs(self, problem: Problem, device: Device) -> list[Any]:
         return Decode().configs(_paged(problem), device) if _suits(problem) else []
 
     def footprint(self, problem: Problem, config: Any) -> Footprint:
         keys = problem.batch * problem.kv_heads * problem.visible_pairs * ceil_div(problem.group, MMA_ROWS.value)
-        flops, moved = 2 * keys * MMA_ROWS.value * sum(LATENT_DIMS), 2 * keys * problem.head_dim
+        rows = min(padded_dim(problem.group), MMA_ROWS.value)
+        flops, moved = 2 * keys * rows * sum(LATENT_DIMS), 2 * keys * problem.head_dim
         return mla.footprint()._replace(peak_share=0.7, flops=flops, l2_bytes=moved)
 
     def plan(self, call: Call, config: Any, device: Device) -> Plan:

@@ -25,7 +25,7 @@ from . import forward_plan
 from .by_keys import KeyTiling, by_keys_kernel, key_tile_shape
 from .by_queries import by_queries_kernel
 from .chunks import chunk_width, tile_columns
-from .forward_plan import buffers, query_tiles, smallest, sweep_footprint
+from .forward_plan import buffers, query_tiles, smallest, sweep_footprint, two_on_an_sm
 from .gradients import Saved, delta_kernel, round_kernel
 from .lists import plan_lists, span_for
 from .query_tiles import Operands, operands_argument, plan_tiling, tile_count
@@ -33,6 +33,7 @@ from .work import ATOMIC_COST, gathering_us, listing_bytes, union_share, units_i
 
 # Rows or keys in a step, and stages. The first that fits is taken.
 _STEPS = [(64, 5), (32, 5), (64, 3), (32, 3), (32, 1), (16, 3), (16, 1)]
+_SUMS_IN_L2 = 2**25  # bytes of one head's dK and dV. Past that, an addition goes to memory and back.
 _ROUNDED = 4096  # elements that a program rounds
 
 QuerySweep = forward_plan.Config
@@ -74,7 +75,8 @@ def _by_queries_footprint(problem: Problem, sweep: QuerySweep, adds: bool) -> Fo
     if not adds:
         return footprint
     shared = footprint.shared_bytes + sweep.block_k * (4 * min(chunk_width(problem), 128) + 2 * sweep.block_q)
-    added = footprint.l2_bytes / problem.item_bytes * 4 * ATOMIC_COST
+    outgrows_l2 = 4 * problem.keys * (dim + v_dim * (not problem.k_is_v)) > _SUMS_IN_L2
+    added = footprint.l2_bytes / problem.item_bytes * 4 * ATOMIC_COST * (2 if outgrows_l2 else 1)
     return footprint._replace(shared_bytes=shared, l2_bytes=footprint.l2_bytes + added)
 
 
@@ -105,7 +107,8 @@ def _query_sweeps(problem: Problem, device: Device, adds: bool) -> list[QuerySwe
 
     found: list[QuerySweep] = []
     for strategy, rows, warps in query_tiles(problem, device):
-        sweeps = (QuerySweep(strategy, rows, keys, warps, stages) for keys, stages in _STEPS)
+        sweeps = [QuerySweep(strategy, rows, keys, warps, stages) for keys, stages in _STEPS]
+        sweeps.sort(key=lambda sweep: not two_on_an_sm(_by_queries_footprint(problem, sweep, adds), device))
         found += islice(filter(feasible, sweeps), 2 if adds else 1)
     return found
 
@@ -121,7 +124,9 @@ def _key_sweeps(problem: Problem, device: Device, strategy: str) -> list[Config]
     for keys in (128, 64, 32, 16):
         if key_tile_shape(problem, keys)[0] * problem.topk_block > keys // 2:
             warps = 8 if keys * sum(tile_columns(problem)) > 64 * 256 else 4
-            found += islice(filter(feasible, (Config(strategy, rows, keys, warps, n) for rows, n in _STEPS)), 1)
+            sweeps = [Config(strategy, rows, keys, warps, stages) for rows, stages in _STEPS]
+            sweeps.sort(key=lambda config: not two_on_an_sm(_by_keys_footprint(problem, config), device))
+            found += islice(filter(feasible, sweeps), 1)
     return found
 
 

@@ -16,6 +16,8 @@ from .indices import position_of
 from .lists import MOST_MEMBERS, Lists, find_list
 from .query_tiles import Operands, load_keys_and_values
 
+_NO_KEY = tl.constexpr(2**31 - 1)
+
 
 class KeyTiling(NamedTuple):
     """A list belongs to some whole units. If those are more than `block_k` keys, several programs sweep it."""
@@ -31,6 +33,31 @@ class KeyTiling(NamedTuple):
 def key_tile_shape(problem: Problem, block_k: int) -> tuple[int, int]:
     """The units that share a list, and the programs that do."""
     return min(max(block_k // problem.topk_block, 1), MOST_MEMBERS), ceil_div(problem.topk_block, block_k)
+
+
+@triton.jit
+def _for_each_row(runs: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
+    return runs[:, None].broadcast_to(runs.shape[0], ROWS // runs.shape[0]).reshape(ROWS)
+
+
+@triton.jit
+def listed_rows(
+    tiling: KeyTiling, start: tl.tensor, length: tl.tensor, first_row: tl.tensor, queries: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Returns each row's query, its head within the group, and its members. Past the list, the query is `queries`.
+
+    The list is read once for each run of rows that must share a query. The compiler then works out their addresses
+    once too, which would otherwise take more instructions than all else in a step.
+    """
+    RUN: tl.constexpr = min(tiling.group & -tiling.group, tiling.block_q)
+    runs = first_row // RUN + tl.arange(0, tiling.block_q // RUN)
+    places, first_heads = runs // (tiling.group // RUN), runs % (tiling.group // RUN) * RUN
+    query = tl.load(tiling.lists.columns + start + places, places < length, queries)
+    members = tl.load(tiling.lists.members + start + places, places < length, 0)
+    in_group = tl.arange(0, tiling.block_q) % RUN
+    if tiling.group > RUN:
+        in_group += _for_each_row(first_heads, tiling.block_q)
+    return _for_each_row(query, tiling.block_q), in_group, _for_each_row(members, tiling.block_q)
 
 
 @triton.jit
@@ -86,20 +113,19 @@ def by_keys_kernel(
     if dq_sums is not None:  # A key that no one names may hold NaN, and in dS K, 0 × NaN is NaN.
         exists &= _are_finite(load_keys_and_values(operands, sequence, keys, kv_head, exists)[0])
     k, v = load_keys_and_values(operands, sequence, keys, kv_head, exists)
-    own_bit = tl.where(exists, 1 << tl.minimum(offsets // UNIT, 31), 0)
+    own_bit = 1 << tl.minimum(offsets // UNIT, 31)
     k_total = zero_chunks(operands.k, tiling.block_k, operands.width)
     v_total = zero_chunks(saved.d_out, tiling.block_k, operands.width)
 
     queries = Span(sequence, sequence * 0, batch.queries)
     for first_row in range(0, length * tiling.group, tiling.block_q):
-        places = (first_row + tl.arange(0, tiling.block_q)) // tiling.group
-        head = kv_head * tiling.group + (first_row + tl.arange(0, tiling.block_q)) % tiling.group
-        query = tl.load(lists.columns + start + places, places < length, batch.queries)
-        visible = exists[:, None] & (places < length)[None, :]
-        if tiling.units > 1:
-            visible = tl.load(lists.members + start + places, places < length, 0)[None, :] & own_bit[:, None] != 0
+        query, in_group, members = listed_rows(tiling, start, length, first_row, batch.queries)
+        head, last_keys = kv_head * tiling.group + in_group, tl.full(query.shape, _NO_KEY - 1, tl.int32)
         if batch.window_right is not None and UNIT > 1:
-            visible &= keys[:, None] <= position_of(batch, query)[None, :]
+            last_keys = position_of(batch, query)
+        visible = tl.where(exists, keys, _NO_KEY)[:, None] <= tl.where(query < batch.queries, last_keys, -1)[None, :]
+        if tiling.units > 1:
+            visible &= members[None, :] & own_bit[:, None] != 0
         rows = load_query_block(operands, saved, queries, query, head)
         p, d_scores = score_gradients(operands, rows, k, v, visible, True)
         v_total = accumulate(mma, p, rows.d_out, v_total, False)
@@ -108,7 +134,7 @@ def by_keys_kernel(
             d_scores, starts = tl.trans(round_to(d_scores, k[0].dtype)), address(dq_sums, sequence, query, head)
             for n in tl.static_range(len(k)):
                 d_q = product(mma, d_scores, k[n], None, SWAP) * attention.variant.scale
-                add_chunk(dq_sums, starts, places < length, d_q, operands.width, n)
+                add_chunk(dq_sums, starts, query < batch.queries, d_q, operands.width, n)
 
     k_total, span = scaled(k_total, attention.variant.scale), Span(sequence, sequence * 0, batch.keys)
     if d_v is None:

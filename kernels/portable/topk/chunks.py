@@ -15,12 +15,13 @@ from ...common.tensors import Rows, elements, load_columns, padded, store_column
 
 
 def chunk_width(problem: Problem) -> int:
+    """A row's chunks share its address. The narrower they are, the fewer rows' addresses a thread has to work out."""
     widest = max(problem.head_dim, problem.v_dim)
     if problem.dtype == "float32":  # one chain of 512 FMAs would round too much
         return padded_dim(widest) if uses_limbs(problem) else 64
-    if problem.is_wide and problem.pass_ == "backward":  # a chunk of dK must fit the registers that dQ leaves
-        return 128
-    return max(128, 1 << (widest.bit_length() - 1))
+    if problem.pass_ == "backward" and (problem.is_wide or problem.topk_block >= 64):
+        return 128  # Two warp groups share each chunk of a gradient, which must fit the registers that are left.
+    return 1 << (widest.bit_length() - 1) if problem.is_wide else 64
 
 
 def tile_columns(problem: Problem) -> tuple[int, int]:

@@ -17,7 +17,7 @@ from ...common.clearing import plan_clear
 from ...common.sequences import Batch
 from ...common.softmax import exp_below
 from ...common.tensors import address
-from .by_keys import KeyTiling
+from .by_keys import KeyTiling, listed_rows
 from .chunks import accumulate, load_chunks, row_products, zero_chunks
 from .indices import Indices, load_units, position_of
 from .lists import COLUMNS, Lists, find_list, plan_lists, span_for
@@ -90,23 +90,23 @@ def forward_by_keys_kernel(operands: Operands, tiling: KeyTiling, partials: Part
         return
 
     offsets = part * tiling.block_k + tl.arange(0, tiling.block_k)
-    keys, exists = unit * UNIT + offsets, offsets < tl.minimum(batch.keys - unit * UNIT, UNIT)
+    keys, last_key = unit * UNIT + offsets, unit * UNIT + tl.minimum(batch.keys - unit * UNIT, UNIT) - 1
     if batch.window_right is not None:  # A key that even the last query does not see may hold NaN.
-        exists &= keys <= position_of(batch, tl.load(lists.columns + start + length - 1))
+        last_key = tl.minimum(last_key, position_of(batch, tl.load(lists.columns + start + length - 1)))
+    exists = keys <= last_key
     k, v = load_keys_and_values(operands, sequence, keys, kv_head, exists)
 
     for first_row in range(0, length * tiling.group, tiling.block_q):
-        rows = first_row + tl.arange(0, tiling.block_q)
-        places, head = rows // tiling.group, kv_head * tiling.group + rows % tiling.group
-        query, valid = tl.load(lists.columns + start + places, places < length, 0), places < length
+        query, in_group, place = listed_rows(tiling, start, length, first_row, batch.queries)
+        head, valid = kv_head * tiling.group + in_group, query < batch.queries
         q = load_chunks(operands.q, address(operands.q, sequence, query, head), valid, operands.width)
         visible = exists[None, :]
         if batch.window_right is not None:
-            visible &= keys[None, :] <= position_of(batch, query)[:, None]
+            visible = keys[None, :] <= tl.minimum(position_of(batch, query), last_key)[:, None]
         scores = masked_scores(operands, row_products(attention.mma, q, k, len(q), False), visible)
         row_max = tl.max(scores, 1)
         p = exp_below(attention.variant, scores, row_max[:, None])
         total = accumulate(attention.mma, p, v, zero_chunks(partials.out, tiling.block_q, operands.width), False)
-        entry = in_band * partials.count + tl.load(lists.members + start + places, valid, 0) * tiling.programs + part
+        entry = in_band * partials.count + place * tiling.programs + part
         row = query - span * partials.span
         store_partial(partials, batch.heads, entry, row, head, valid, row_max, tl.sum(p, 1), total, operands.width)

@@ -50,6 +50,12 @@ def buffers(stages: int, mma_rows: int) -> int:
     return max((stages - 1) // 2 + (mma_rows >= 64), 1)
 
 
+def two_on_an_sm(footprint: Footprint, device: Device) -> bool:
+    """A tile that is too short for a WGMMA hides its gathers best behind another program, and not behind stages."""
+    is_flat = footprint.block_outer < 64 and footprint.block_inner >= 32
+    return is_flat and 2 * (footprint.shared_bytes + 2048) <= device.shared_per_sm
+
+
 def query_tiles(problem: Problem, device: Device) -> Iterator[tuple[str, int, int]]:
     """The strategy, rows and warps of each tile of queries that is worth a try, in either pass."""
     dim, v_dim = tile_columns(problem)
@@ -122,9 +128,9 @@ class Forward(Kernel):
         for strategy, rows, warps in query_tiles(problem, device):
             steps = _FP32_STEPS if problem.dtype == "float32" else _STEPS
             plain = [Config(strategy, rows, keys, warps, stages) for keys, stages in steps]
-            if device.capability // 10 == 9 and rows < 64 and problem.dtype != "float32":
-                found += filter(feasible, [replace(plain[0], swap_ab=True)])
-            found += islice(filter(feasible, plain), 3)
+            swaps = device.capability // 10 == 9 and rows < 64 and problem.dtype != "float32"
+            fitting = list(filter(feasible, [replace(plain[0], swap_ab=True)] * swaps + plain))
+            found += sorted(fitting, key=lambda c: not two_on_an_sm(self.footprint(problem, c), device))[: 3 + swaps]
         found += islice(filter(feasible, _by_keys_configs(problem)), 3)
         firsts = {(config.strategy, config.block_q): config for config in reversed(found)}
         times = {tile: gathering_us(problem, self.footprint(problem, one), device) for tile, one in firsts.items()}

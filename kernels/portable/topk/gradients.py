@@ -6,12 +6,14 @@ import triton
 import triton.language as tl
 
 from ...common.delta import Delta
+from ...common.numerics import INF
 from ...common.sequences import Batch, lse_index
 from ...common.tensors import Rows, Span, address
-from ..gradients import RowStatistics, load_statistics
+from ...common.variant import modify_scores
+from ..gradients import RowStatistics
 from ..places import address_of, own_place
 from .chunks import load_chunks, row_products, store_chunks
-from .query_tiles import Operands, masked_scores
+from .query_tiles import Operands
 
 
 class Saved(NamedTuple):
@@ -32,7 +34,18 @@ def load_query_block(operands: Operands, saved: Saved, span: Span, query: tl.ten
     valid = query < span.length
     q = load_chunks(operands.q, address(operands.q, span.batch, query, head), valid, operands.width)
     d_out = load_chunks(saved.d_out, address(saved.d_out, span.batch, query, head), valid, operands.width)
-    return QueryBlock(q, d_out, load_statistics(saved, operands.attention.batch, span, query, head))
+    return QueryBlock(q, d_out, _load_statistics(saved, operands.attention.batch, span, query, head))
+
+
+@triton.jit
+def _load_statistics(saved: Saved, batch: Batch, span: Span, query: tl.tensor, head: tl.tensor) -> RowStatistics:
+    """Loads all three as one tile. A vector would be loaded by every thread that has one of its row's scores."""
+    columns, valid = tl.arange(0, 4)[None, :], query < span.length
+    starts = tl.where(columns == 0, saved.row_max, tl.where(columns == 1, saved.log_sum, saved.delta))
+    tile = tl.load(starts + lse_index(batch, span, query, head)[:, None], valid[:, None] & (columns < 3), 0.0)
+    even, odd = tile.reshape(query.shape[0], 2, 2).split()
+    row_max, delta = even.split()
+    return RowStatistics(row_max, odd.split()[0], delta)
 
 
 @triton.jit
@@ -57,11 +70,12 @@ def gradients_of_scores(
     visible: tl.tensor,
     KEY_AXIS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    below = masked_scores(operands, qk, visible) - tl.expand_dims(statistics.row_max, KEY_AXIS)
-    logits = below * operands.attention.variant.to_log2 - tl.expand_dims(statistics.log_sum, KEY_AXIS)
-    p = tl.exp2(tl.minimum(logits, 0.0))  # at most 1, even if a huge score is rounded otherwise than before
-    d_scores = p * (d_p - tl.expand_dims(statistics.delta, KEY_AXIS))
-    return tl.where(visible, p, 0.0), tl.where(visible, d_scores, 0.0)
+    variant = operands.attention.variant
+    below = modify_scores(variant, qk, None)[0] - tl.expand_dims(statistics.row_max, KEY_AXIS)
+    logits = below * variant.to_log2 - tl.expand_dims(statistics.log_sum, KEY_AXIS)
+    # P is at most 1, even if a huge score is rounded otherwise than before.
+    p = tl.exp2(tl.where(visible, tl.minimum(logits, 0.0), -INF))
+    return p, p * tl.where(visible, d_p - tl.expand_dims(statistics.delta, KEY_AXIS), 0.0)
 
 
 @triton.jit
