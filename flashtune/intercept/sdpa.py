@@ -101,7 +101,7 @@ def _hooked(pytorch: Callable[..., Tensor]) -> Callable[..., Tensor]:
         allowed = _C._get_flash_sdp_enabled(), _C._get_mem_efficient_sdp_enabled(), _C._get_cudnn_sdp_enabled()
         key = id(pytorch), _clients, settings, allowed, _C._get_math_sdp_enabled(), *_C._get_sdp_priority_order()
         if (route := routes.recall(key, tensors)) is None:
-            route = _route(attention, pytorch, arguments := Arguments(tensors, settings))
+            route = _route(pytorch, arguments := Arguments(tensors, settings))
             if arguments.is_plain and routes.is_constant(settings):
                 routes.remember(key, tensors, route)
         return route(*tensors)[0]
@@ -109,7 +109,7 @@ def _hooked(pytorch: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return attention
 
 
-def _route(hooked: Callable[..., Tensor], pytorch: Callable[..., Tensor], arguments: Arguments) -> Route:
+def _route(pytorch: Callable[..., Tensor], arguments: Arguments) -> Route:
     tensors, settings = arguments.tensors, arguments.settings
 
     def route(*given: Tensor) -> tuple[Tensor]:
@@ -118,9 +118,22 @@ def _route(hooked: Callable[..., Tensor], pytorch: Callable[..., Tensor], argume
     if not (arguments.is_plain or all(isinstance(tensor, Tensor) and not tensor.is_nested for tensor in tensors)):
         return route
     if _C._is_any_autocast_enabled() and any(casts := _autocast_dtypes(tensors)):
-        return lambda *given: (hooked(*_cast(given, casts), **settings),)
+        return _casting_first(pytorch, casts, (len(tensors) == 3, *settings.values()))
     for client in _clients:
         route = client(arguments, route)  # type: ignore[assignment]
+    return route
+
+
+def _casting_first(pytorch: Callable[..., Tensor], casts: list[torch.dtype | None], settings: tuple[Any, ...]) -> Route:
+    """The copies have the same layouts at every call, so they need no guard of their own."""
+    then: Route | None = None
+
+    def route(*given: Tensor) -> Any:
+        nonlocal then
+        cast = _cast(given, casts)
+        then = then or _route(pytorch, Arguments(cast, settings))
+        return then(*cast)
+
     return route
 
 

@@ -180,8 +180,8 @@ def launcher(selection: Selection, device: Device, where: torch.device) -> Calla
 def fitting_matches(problem: Problem, device: Device) -> Iterator[Match]:
     """The stored entries that apply to a problem, best first.
 
-    An entry applies only if both problems have the same default kernel, and its kernel the same default config.
-    Where those differ, as when only one problem has enough tiles to fill the card, the best configs differ too.
+    An entry applies only if both problems have the same default kernel, and the same default configs of that and of
+    its own kernel. Where those differ, as when only one has enough tiles to fill the card, the best configs differ too.
     Nor does a backward pass that can do without splitting its heads speak for one that cannot.
     """
     named = {kernel.name: kernel for kernel in kernels_for(device, problem.operation)}
@@ -207,8 +207,11 @@ def _rounded(problem: Problem, device: Device) -> Problem:
 
 
 def _default(kernel: Kernel, problem: Problem, device: Device) -> list[Any]:
-    drawbacks = [other.drawback(problem, device) for other in kernels_for(device, problem.operation)]
-    return [*drawbacks, *kernel.configs(problem, device)[:1], is_starved(problem, device)]
+    kernels = kernels_for(device, problem.operation)
+    drawbacks = [other.drawback(problem, device) for other in kernels]
+    is_beaten = kernel is not kernels[0] and not drawbacks[0] and problem.item_bytes == 2
+    configs = [one.configs(problem, device)[:1] for one in (kernel, *kernels[:is_beaten])]
+    return [*drawbacks, *configs, is_starved(problem, device)]
 
 
 _stored_default = functools.lru_cache(512)(_default)

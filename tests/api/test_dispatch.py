@@ -59,6 +59,17 @@ print(chosen.choice.kernel, chosen.choice != large.choice, chosen.binaries[0].sh
     assert run(script) == ["portable.forward True True"]
 
 
+def test_a_win_over_one_default_config_does_not_count_against_another():
+    script = """
+card, shape = CARDS["h100"].device, {"queries": 1, "keys": 2048, "heads": 32, "kv_heads": 8, "dim": 128}
+config = {"block_k": 128, "programs_per_sm": 1, "stages": 3, "warps": 4}
+files.update(card, [entry(problem("decode", 20, **shape), config)])
+for batch in (20, 18, 30):
+    print(dispatch.first_candidate(all_candidates(problem("decode", batch, **shape), card)[0].call, card)[0].family)
+"""
+    assert run(script) == ["portable", "portable", "hopper"]
+
+
 def test_a_fault_of_the_machine_marks_no_kernel_as_broken(tmp_path):
     script = f"""
 import os, tempfile

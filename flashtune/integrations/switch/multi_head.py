@@ -71,7 +71,7 @@ def seeing_padding(choose: Callable[[Arguments, Route], Route], arguments: Argum
 
     def route(*given: Tensor) -> Any:
         if is_padding := _is_called_by_torch_nn():
-            given = *given[:3], given[3][:, :1]
+            given = *given[:3], given[3].narrow(1, 0, 1)
         if is_padding not in chosen:
             chosen[is_padding] = choose(arguments_of(*given, **settings), theirs)
         return chosen[is_padding](*given)

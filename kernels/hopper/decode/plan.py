@@ -80,12 +80,14 @@ def _items_problem(problem: Problem, config: Config, device: Device) -> Problem:
     return replace(problem, queries=1, heads=problem.kv_heads)
 
 
+def _keeps_whole(problem: Problem) -> bool:
+    """Whether some SMs may idle for that. All are needed to look pages up, to widen FP8 or to multiply many rows."""
+    return not (problem.page_size or problem.fp8_cache or problem.varlen or has_plain_layout(problem))
+
+
 def _programs(problem: Problem, programs_per_sm: int, device: Device) -> int:
-    """Every SM is needed where pages are looked up, FP8 is widened or many rows are multiplied."""
     most = programs_per_sm * device.sms
-    if problem.page_size or problem.fp8_cache or problem.varlen or has_plain_layout(problem):
-        return most
-    return even_programs(problem, tile_shape(problem)[0], most, 0.0, _IDLE_IF_UNCUT)
+    return even_programs(problem, tile_shape(problem)[0], most, 0.0, _IDLE_IF_UNCUT) if _keeps_whole(problem) else most
 
 
 class Decode(Kernel):
@@ -105,8 +107,11 @@ class Decode(Kernel):
         # Widening FP8 takes long enough that a second program has idle time to fill. But two leave no SM to a prefill.
         for keys, per_sm in product((128, 64), (2, 1) if problem.fp8_cache else (1,) if problem.varlen else (1, 2)):
             stages = min(_room(problem, keys, per_sm, device) // _stage_bytes(problem, keys), MOST_STAGES)
-            if stages >= 2 and _fits_in_registers(problem, keys):
-                found += [Config(keys, n, per_sm) for n in sorted({stages, max(2, (stages + 1) // 2)})]
+            fewest = 1 if (keys, per_sm) == (128, 2) and _keeps_whole(problem) else 2  # each fills the other's gaps
+            if stages >= fewest and _fits_in_registers(problem, keys):
+                found += [Config(keys, n, per_sm) for n in sorted({stages, min(stages, max(2, (stages + 1) // 2))})]
+        if _keeps_whole(problem) and problem.batch * problem.kv_heads == _programs(problem, 2, device):
+            found.sort(key=lambda config: config.programs_per_sm < 2)
         return found
 
     def footprint(self, problem: Problem, config: Config) -> Footprint:
