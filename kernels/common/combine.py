@@ -27,7 +27,7 @@ from .tensors import Rows, Span, rows_argument, store_rows, zero_tile
 
 ELEMENTS = 8192  # elements of partial results that a program loads in one step
 REGISTERS = 208  # for each thread. With no more, a program fits on an SM beside one of the Hopper decode kernel.
-MANY_ROWS, ROWS_TOGETHER = 512, 8
+ROWS_TOGETHER, ROWS_OF_A_STEP = 8, 128  # One more step in each program takes as long as so many programs of one row.
 MOST_COMBINERS = 256  # With more, they would not all have found their work by the time that the decode kernel ends.
 MOST_JOINERS = 512  # programs for the sequences that share a prefix
 FILLED_ROWS, MOST_FILLERS = tl.constexpr(8), 128  # rows that a filler writes in a step, and the most fillers
@@ -43,7 +43,8 @@ def plan_combine(plan: Plan, call: Call, attention: Attention, splits: SplitKV, 
     places = 0 if splits.unsplit else problem.batch if splits.fixed_splits else min(problem.batch, splits.count - 1)
     rows, is_searched = problem.queries * problem.heads, splits.sharing and splits.sharing.searched
     results_together = ELEMENTS // (ROWS_TOGETHER * width)
-    has_many_rows = places * rows > MANY_ROWS * ceil_div(splits.count, (places or 1) * results_together)
+    steps = ceil_div(splits.count, (places or 1) * results_together)
+    has_many_rows = places * rows > ROWS_OF_A_STEP * (2 + steps)
     block = ROWS_TOGETHER if splits.fixed_splits or call.beside_prefill or has_many_rows else 1
     heads = ROWS_TOGETHER if width <= 128 else ROWS_TOGETHER // 2
     tiling = map(Constant, (block, min(32, ELEMENTS // (block * width)), heads, ELEMENTS // (heads * width), pdl))

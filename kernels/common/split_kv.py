@@ -35,7 +35,7 @@ from .tensors import Span
 
 SEQUENCES = tl.constexpr(128)  # lengths read in one step
 SHORT = 512  # keys. Up to here, splitting saves less than the launch of the combine kernel costs.
-SEARCHED = 32  # A batch with room for fewer keys than so many times `SHORT` is not searched for shared prefixes.
+SEARCHED = 2**26  # bytes. A batch with room for fewer is not searched for shared prefixes, which L2 would hold anyway.
 INVARIANT_SPLITS = 8  # fixed splits of a long sequence, unless the caller gives a number
 # Prefill of this many queries takes an SM as long as decoding the same keys. It is safer to guess too high, since
 # prefill takes over the SMs once decoding ends, but not the other way round.
@@ -106,7 +106,9 @@ def plan_splits(plan: Plan, call: Call, rows: int, block: int, programs: int, it
         count = max(1, min(programs // programs_each, problem.batch * (fixed_splits or blocks)))
     slots = (problem.batch * fixed_splits if fixed_splits else 2 * count) * problem.queries
     if may_share(call, item_rows):
-        searched = not unsplit and problem.batch > 1 and problem.batch * problem.keys >= SEARCHED * SHORT
+        key_bytes = problem.kv_heads * (problem.head_dim + problem.v_dim * (not call.has_values_in_keys))
+        is_large = problem.batch * problem.keys * key_bytes * problem.kv_item_bytes >= SEARCHED
+        searched = not unsplit and problem.batch > 1 and is_large
         sharing, slots = plan_sharing(plan, call, item_rows, count, slots, searched)
     statistics = outs = call.views["out"]._replace(dtype="float32")  # never touched
     if not unsplit:

@@ -68,7 +68,8 @@ MOST_CONFIGS = 8
 def is_small(problem: Problem, device: Device) -> bool:
     """Whether the call takes so few microseconds that many light programs beat few with a deep pipeline."""
     tiles = problem.batch * problem.heads * ceil_div(problem.queries, LIGHT.block_q)
-    return problem.keys <= 1024 and 2 * tiles <= 3 * device.sms
+    width = max(problem.head_dim, problem.v_dim, 32 if problem.keys <= 512 else 128)
+    return problem.keys <= 1024 and tiles * width <= 192 * device.sms
 
 
 class Forward(Kernel):

@@ -120,7 +120,7 @@ class Forward(Kernel):
             return None
         if max(problem.queries, problem.keys) <= 64:
             return "its tiles of 128 queries would be half empty"
-        is_plain = not (problem.page_size or problem.fp8_cache or problem.is_custom or problem.mask == "dense")
+        is_plain = problem.mask == "none" and not (problem.page_size or problem.fp8_cache or problem.is_custom)
         return "the call would end before its pipeline filled" if is_plain and is_small(problem, device) else None
 
     def configs(self, problem: Problem, device: Device) -> list[Config]:

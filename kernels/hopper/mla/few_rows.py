@@ -17,6 +17,7 @@ from ..parts.pipeline import Pipeline
 from ..parts.tiles import matrix
 from .loads import BLOCK_K, HALF, OPERAND, STAGES, allocate_queries, allocate_ranges, first_split, load_queries, produce
 
+MOST_ROWS = 16  # with more, the one group is the slower
 REGISTERS = gl.constexpr((232, 72))  # of a consumer's thread, and of a producer's
 
 

@@ -6,23 +6,23 @@ from flashtune.compiler.ptx import evict_first, share_operands
 from flashtune.core.call import Call
 from flashtune.core.device import Device
 from flashtune.core.kernel import Footprint
-from flashtune.core.plan import Constant, Plan, padded_dim
+from flashtune.core.plan import Constant, Plan, ceil_div, padded_dim
 
 from ...common.combine import plan_combine
 from ...common.gluon_base import common_refusal
 from ...common.kv_layout import kv_argument
 from ...common.split_kv import even_programs, plan_splits
-from ..decode import swap_ab
 from ..decode.arguments import decode_arguments
 from ..parts.kv_loader import as_16_bits, block_tma_argument, is_gathered
 from ..parts.mbarriers import SPARE_BYTES
 from ..parts.tma import TmaTensor, tma_refusal
 from ..parts.wgmma import MMA_ROWS
-from .few_rows import REGISTERS, few_rows_kernel
+from .few_rows import MOST_ROWS, REGISTERS, few_rows_kernel
 from .kernel import mla_kernel
 from .loads import BLOCK_K, DIM, FIRST_COLUMNS, HALF, STAGES
 
 _IDLE, _IDLE_IF_UNCUT = 0.05, 0.1  # shares of the SMs. Partial results cost as much.
+_FEWEST_BLOCKS = 2  # of a split with a whole tile of rows, whose partial result is twice as large as a block
 
 
 def refusal(call: Call) -> str | None:
@@ -42,7 +42,7 @@ def _has_few_rows(call: Call) -> bool:
     """In a batch-invariant call, the longest of the packed sequences must not choose the kernel."""
     problem = call.problem
     is_free = not (problem.fp8_cache or (call.invariant and problem.varlen))
-    return is_free and problem.queries * problem.group <= swap_ab.MOST_ROWS
+    return is_free and problem.queries * problem.group <= MOST_ROWS
 
 
 def _column_range(call: Call, first: int) -> TmaTensor:
@@ -56,6 +56,9 @@ def _column_range(call: Call, first: int) -> TmaTensor:
 def plan(call: Call, device: Device, found: Plan) -> Plan:
     """Adds its launches to `found`."""
     problem, most = call.problem, even_programs(call.problem, MMA_ROWS.value, device.sms, _IDLE, _IDLE_IF_UNCUT)
+    if (row_tiles := problem.queries * problem.group // MMA_ROWS.value) and not call.invariant:
+        blocks = problem.batch * problem.kv_heads * ceil_div(problem.keys, _FEWEST_BLOCKS * BLOCK_K.value)
+        most = min(most, row_tiles * blocks)
     splits = plan_splits(found, call, MMA_ROWS.value, BLOCK_K.value, most, MMA_ROWS.value)
     own, items = decode_arguments(found, call, kv_argument(call, device)._replace(k=None, v=None), splits)  # type: ignore[arg-type]
     tensors = tuple(_column_range(call, first) for first in FIRST_COLUMNS.value)
