@@ -15,7 +15,7 @@ ROOT = Path(__file__).resolve().parents[1]
 RESULTS = ROOT / "benchmarks/results"
 PAGES = ROOT / "README.md", ROOT / "docs/performance.md"
 
-_PLAIN_SCRIPTS = "sustained_load fp8_error host_time ring_compute planted trace_overhead"
+_PLAIN_SCRIPTS = "sustained_load fp8_error host_time ring_compute planted trace_overhead long_topk"
 # The command that prints each file of results/.
 RUNS = {
     "training": "flashtune bench --json --suite forward,backward,deterministic,dims "

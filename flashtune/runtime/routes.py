@@ -118,16 +118,17 @@ def recall(key: Hashable, tensors: Sequence[Any]) -> Any:
 
 def remember(key: Hashable, tensors: Sequence[Tensor], route: Kept) -> Kept:
     """The key must settle how many tensors there are, and hold nothing that can change."""
-    misaligned, has_latent = 0, False
+    misaligned, latents = 0, []
     for tensor in tensors:
         misaligned += misaligned + (tensor.data_ptr() & 15 != 0)
-        has_latent = has_latent or tensor.shape[-1:] == LATENT_DIMS[1:]
+        if tensor.ndim and tensor.shape[-1] in LATENT_DIMS:
+            latents.append(tensor.dtype)
     # One guard refuses a tensor that it is given twice.
     fits = _guard(*tensors).check if len({*map(id, tensors)}) == len(tensors) else _each_fits(tensors)
     if tensors[0].dtype is torch.float32:
         fits = _and_unchanged(fits, lambda _: matmul_precision(), tensors)
-    if has_latent:
-        fits = _and_unchanged(fits, _first_at_each_address, tensors)  # MLA's V may be a view of its K
+    if len(latents) > len({*latents}):  # MLA's V may be a view of its K
+        fits = _and_unchanged(fits, _first_at_each_address, tensors)
     known.keep(_full_key(key, tensors), (fits, misaligned, route))
     return route
 
