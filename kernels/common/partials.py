@@ -123,12 +123,15 @@ def add_partials(
 
 @triton.jit
 def joined(state: Softmax, variant: Variant, results: Softmax) -> Softmax:
-    """`results` has an axis more than `state`, after that of the rows."""
+    """`results` has an axis more than `state`, after that of the rows.
+
+    The products are FMAs, so that none is fused into a sum across lanes. Each lane would then have a total of its own.
+    """
     maxima, sums, outs = results
     row_max = tl.maximum(state.row_max, tl.max(maxima, 1))
     rescale, factors = exp_below(variant, state.row_max, row_max), exp_below(variant, maxima, row_max[:, None])
-    total = state.out * rescale[:, None] + tl.sum(outs * factors[:, :, None], 1)
-    return Softmax(row_max, state.row_sum * rescale + tl.sum(sums * factors, 1), total)
+    total = state.out * rescale[:, None] + tl.sum(tl.fma(outs, factors[:, :, None], 0.0), 1)
+    return Softmax(row_max, state.row_sum * rescale + tl.sum(tl.fma(sums, factors, 0.0), 1), total)
 
 
 @triton.jit
