@@ -17,7 +17,7 @@ from flashtune.hardware.cards import CARDS
 from flashtune.runtime.describe import call_of
 from flashtune.runtime.dispatch import select
 
-print(select(call_of(problem("forward", queries=1024)), CARDS["h100"].device).choice.kernel)
+print(select(call_of(problem("forward", queries=4096)), CARDS["h100"].device).choice.kernel)
 """
 
 
@@ -151,7 +151,7 @@ def test_operands_are_in_use_until_their_wait(left_in_flight, write, is_fault):
 
 
 def test_a_commit_of_its_own_ends_a_group_and_needs_no_descriptor():
-    """The backward pass at head dim 160 has them."""
+    """The backward pass at head dim 192 has them."""
     commit, begun = "HGMMA.64x8x16.F16 RZ, gdesc[URZ], RZ, !UPT, gsb0", [*DESCRIPTOR, MMA.format("R4")]
     assert fault_of(*begun, commit, WAIT.format(1), "MOV R4, RZ") is None
     assert "overwrites" in fault_of(*begun, commit, WAIT.format(2), "MOV R4, RZ")

@@ -52,7 +52,8 @@ GROUPS = {
         problem("forward", **LONG | {"dim": 64, "batch": 16}),
         problem(**LONG | {"dim": 80, "queries": 16384}),
         problem(**LONG | {"dim": 256}, deterministic=True),
-        problem(**LONG | {"dim": 160}),  # ptxas gives it commits of their own
+        problem(**LONG | {"dim": 160}),
+        problem(**LONG | {"dim": 192}),  # ptxas gives it commits of their own
     ],
     "uneven": [
         problem(**LONG | {"dim": 192}, v_dim=128, varlen=True, window=(100, -1)),  # it leaves the least shared memory
