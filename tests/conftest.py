@@ -108,6 +108,16 @@ def _as_card(card, monkeypatch):
         ampere_interpreter.install(monkeypatch)
 
 
+def _prefer_own_kernels(monkeypatch):
+    """The card's own kernels also take the small problems that they would leave to the portable ones."""
+    monkeypatch.setattr("flashtune.runtime.dispatch.in_default_order", lambda kernels, *_: list(kernels))
+
+
+@pytest.fixture
+def own_kernels(monkeypatch):
+    _prefer_own_kernels(monkeypatch)
+
+
 def _backend(name, monkeypatch):
     from flashtune.runtime import passes
 
@@ -122,8 +132,8 @@ def _backend(name, monkeypatch):
     if name == "cpu":
         monkeypatch.setattr(passes, "uses_kernels", lambda q: False)
     monkeypatch.setattr("flashtune.kernels.common.split_kv.SHORT", 64)  # so that small caches are split too
-    if name not in ("cpu", "portable"):  # also on the small problems that it would leave to the portable kernels
-        monkeypatch.setattr("flashtune.runtime.dispatch.in_default_order", lambda kernels, *_: list(kernels))
+    if name not in ("cpu", "portable"):
+        _prefer_own_kernels(monkeypatch)
     if name == "portable":
         monkeypatch.setenv("FLASHTUNE_KERNELS", name)
     with passes.using(passes.Policy(use_profiles=False, poison=True)):

@@ -16,7 +16,6 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 import flashtune
 from flashtune.core.counts import counts
-from flashtune.runtime.dispatch import able_kernels, device_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
 
@@ -43,15 +42,13 @@ def without_the_switch(function):
 
 
 def fast_passes(ran):
-    """A small call may prefer a portable kernel, but the card's own must be able to take it."""
-    for bound in ran if ON_A_GPU else ():
-        assert able_kernels(bound.call, device_of(bound.device))[0].family != "portable"
+    assert not ON_A_GPU or not any(bound.kernel.startswith("portable") for bound in ran)
     return [bound.call.problem.pass_ for bound in ran]
 
 
 @pytest.mark.parametrize("deterministic", [False, True])
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_a_checkpoint_draws_the_same_dropout_mask_again(switched, reentrant, deterministic):
+def test_a_checkpoint_draws_the_same_dropout_mask_again(switched, own_kernels, reentrant, deterministic):
     """The loss is linear in v, so it equals ⟨dv, v⟩ only if both runs dropped the same probabilities."""
     q, k, v = draw(switched)
     mask, weights = torch.rand(LENGTH, LENGTH, device=q.device) < 0.8, torch.randn_like(v)
@@ -69,7 +66,7 @@ def test_a_checkpoint_draws_the_same_dropout_mask_again(switched, reentrant, det
 
 @pytest.mark.parametrize("saves", [False, True])
 @pytest.mark.parametrize("compiled", [False, True])
-def test_selective_checkpointing_saves_what_its_policy_lists(switched, saves, compiled):
+def test_selective_checkpointing_saves_what_its_policy_lists(switched, own_kernels, saves, compiled):
     stems = "flash_attention", "efficient_attention", "cudnn_attention", "flash_attention_for_cpu"
     listed = [getattr(torch.ops.aten, f"_scaled_dot_product_{stem}").default for stem in stems * saves]
     contexts = partial(create_selective_checkpoint_contexts, listed)
@@ -87,7 +84,7 @@ def test_selective_checkpointing_saves_what_its_policy_lists(switched, saves, co
     close(found, without_the_switch(lambda: gradients(layer)))
 
 
-def test_selective_checkpointing_saves_flex_attention(switched, monkeypatch):
+def test_selective_checkpointing_saves_flex_attention(switched, own_kernels, monkeypatch):
     monkeypatch.setattr("torch.nn.attention.flex_attention._validate_device", lambda *_: None)  # it bars CPU training
     contexts = partial(
         create_selective_checkpoint_contexts, lambda _, op, *a, **k: op is torch.ops.higher_order.flex_attention
@@ -167,7 +164,7 @@ def test_a_program_that_knows_nothing_of_cudnn_gets_its_second_derivative(switch
         close(penalty_gradient(x), without_the_switch(lambda: penalty_gradient(x)))
 
 
-def test_where_pytorch_would_run_math_all_that_math_allows_still_works(switched):
+def test_where_pytorch_would_run_math_all_that_math_allows_still_works(switched, own_kernels):
     """Five axes make it do so."""
     (x,) = draw(switched, 1, (2, 1, 2, LENGTH, DIM))
 
