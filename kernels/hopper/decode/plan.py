@@ -81,7 +81,7 @@ def _items_problem(problem: Problem, config: Config, device: Device) -> Problem:
 
 
 def _keeps_whole(problem: Problem) -> bool:
-    """Whether some SMs may idle for that. All are needed to look pages up, to widen FP8 or to multiply many rows."""
+    """Whether SMs may idle so that no sequence's keys are split. Page lookups, FP8 and many rows need every SM."""
     return not (problem.page_size or problem.fp8_cache or problem.varlen or has_plain_layout(problem))
 
 

@@ -21,7 +21,8 @@ from ..parts.wgmma import MMA_ROWS
 from . import plan as mla
 
 WHOLE_QUERIES = 4  # for each SM. With so many, a program takes one query, and none is split.
-# On random indices, a union must be under half as long as its members' own keys to pay. Real ones overlap more.
+# A union pays below about half of its members' own keys. The bound is higher, since `union_share` assumes random
+# indices and real ones overlap more.
 UNION_PAYS = 0.7
 
 
