@@ -108,9 +108,10 @@ def block_scores(
         qk = matmul(attention.mma, q.tail, tl.trans(k_tail), qk)
     qk = descale_scores(kv, q.sequence.number, q.kv_head, qk)
     is_stored = keys.exists if IRREGULAR and kv.block_table is not None else None
-    return portable_scores(attention, qk, keys.block, entry, PARTIAL, bias=bias, is_stored=is_stored, DRAFT=IRREGULAR)[
-        0
-    ]
+    scores, _ = portable_scores(
+        attention, qk, keys.block, entry, PARTIAL, bias=bias, is_stored=is_stored, DRAFT=IRREGULAR
+    )
+    return scores
 
 
 @triton.jit
