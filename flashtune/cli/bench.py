@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 _ROUNDS = 3
 _SUITES = (
-    "forward, backward, deterministic, dims, older, fp32, features, custom, bias, models, gaps, derivatives, "
+    "forward, backward, deterministic, dims, wide, older, fp32, features, custom, bias, models, gaps, derivatives, "
     "peaks, decode, caches, serving, prefix, mla, fp8, topk, topk-overlap, indexer and sweep"
 )
 _SWEEP, _SEED, _COUNT = "sweep", 0, 100

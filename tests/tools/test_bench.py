@@ -14,7 +14,7 @@ from flashtune.bench.plot import check_plottable, draw
 from flashtune.bench.report import bench_json
 from flashtune.bench.run import OWN, CaseReport, Result, run_case
 from flashtune.bench.suites import SUITES, Case
-from flashtune.cli.bench import _show
+from flashtune.cli.bench import _SUITES, _show
 from flashtune.core.errors import FlashtuneError
 from flashtune.hardware.cards import CARDS
 from flashtune.measure.ceilings import Ceilings
@@ -35,6 +35,10 @@ def report(time_us=100.0, noise=0.001):
     }
     cases = [CaseReport(case, 1e12, 1e9, "compute", results) for case in SUITES["forward"]]
     return bench_json(replace(CARDS["h100"].device, name="$x^{ [red]"), CEILINGS, {"[b]suite": cases}, [])
+
+
+def test_the_help_names_every_suite():
+    assert _SUITES.replace(" and", ",").split(", ") == [*SUITES, "sweep"]
 
 
 def test_flops_follow_the_custom():
