@@ -1,4 +1,4 @@
-"""Profiles as JSON, format 2 (docs/profiles.md). Format 1 has fewer fields. Reading checks each, and runs no code.
+"""Profiles as JSON, format 3 (docs/profiles.md). Older ones have fewer fields. Reading checks each, and runs no code.
 
 The schema is written for pydantic's core, since pydantic itself would add 0.1 s to a process's first call.
 """
@@ -20,7 +20,7 @@ from ..core.problem import Problem, Step
 from ..core.profile import Entry, Profile
 from .migration import migrate_config
 
-FORMAT = 2
+FORMAT = 3
 
 _JSON_NAMES = {"pass_": "pass", "measured": "source"}
 _INT, _BOOL, _STR = schema.int_schema(strict=True), schema.bool_schema(strict=True), schema.str_schema()

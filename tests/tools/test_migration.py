@@ -1,21 +1,24 @@
-"""Profiles of format 1. Those in data/format-1 were stored by flashtune 0.1.0: never change them.
+"""Profiles that releases have stored: data/format-N is from flashtune 0.N.0. Never change those files.
 
-every-config.json has an entry for each config that its kernels offered, with made-up times.
+All but bundled-h100.json have made-up times. Between them they hold each field, and the configs that were offered.
 """
 
 import json
 import shutil
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 
 import pytest
 from support import ROOT, entry, problem, python
 
 from flashtune.core.kernel import Choice
+from flashtune.core.problem import Problem
 from flashtune.kernels.registry import kernels_for
 from flashtune.store import codec, files, migration
 
-STORED = ROOT / "tests/data/format-1"
+DATA = ROOT / "tests/data"
+STORED = DATA / "format-1"
+SAMPLES = sorted(path.relative_to(DATA).as_posix() for path in DATA.glob("format-*/*.json"))
 
 
 def install(name):
@@ -26,21 +29,33 @@ def install(name):
     return device
 
 
-@pytest.mark.parametrize("name", ["every-field.json", "every-config.json", "bundled-h100.json"])
+@pytest.mark.parametrize("name", SAMPLES)
 def test_it_opens_whole(name):
-    before, after = json.loads((STORED / name).read_text()), json.loads(codec.dumps(files.read(STORED / name)))
-    for stored in before["entries"]:
+    before, after = json.loads((DATA / name).read_text()), json.loads(codec.dumps(files.read(DATA / name)))
+    for stored in before["entries"] if before["format"] == 1 else ():
         stored["config"] = migration.migrate_config(stored["kernel"], stored["config"])
-    assert after == before | {"format": 2}
+    assert after == before | {"format": 3}
 
 
-@pytest.mark.parametrize("name", ["every-config.json", "bundled-h100.json"])
+@pytest.mark.parametrize("name", [name for name in SAMPLES if "every-field" not in name])
 def test_every_config_is_still_offered(name):
-    """If this fails, a knob was renamed or dropped with no line in RENAMED_KNOBS."""
-    profile = files.read(STORED / name)
+    """If this fails, a knob was renamed or dropped with no line in RENAMED_KNOBS.
+
+    One config was withdrawn: in a packed step, two decoding programs on an SM would leave a prefill no room.
+    """
+    profile = files.read(DATA / name)
     for stored in profile.entries:
-        kernels = kernels_for(profile.device, stored.problem.pass_)
-        assert stored.choice in [Choice.of(k, c) for k in kernels for c in k.configs(stored.problem, profile.device)]
+        kernels = kernels_for(profile.device, stored.problem.operation)
+        offered = [Choice.of(k, c) for k in kernels for c in k.configs(stored.problem, profile.device)]
+        fills_each_sm = stored.choice.kernel == "hopper.decode" and ("programs_per_sm", 2) in stored.choice.settings
+        assert (stored.choice in offered) != (fills_each_sm and stored.problem.varlen)
+
+
+def test_a_new_field_of_a_problem_comes_with_a_new_format():
+    """A release takes a file of its own format with an unknown field for damaged, and its `tune` sets that aside."""
+    entries = json.loads((DATA / f"format-{codec.FORMAT}/h100.json").read_text())["entries"]
+    stored = {name for one in entries for name in one["problem"]}
+    assert stored == {field.name.rstrip("_") for field in fields(Problem)}
 
 
 SELECT = """
@@ -95,7 +110,7 @@ def test_knobs_are_renamed_once_and_only_their_kernels(monkeypatch):
     ]
     added = replace(entry(problem()), choice=before[0].choice)
     files.update(device, [added])
-    assert json.loads(files.profile_path(device).read_text())["format"] == 2
+    assert json.loads(files.profile_path(device).read_text())["format"] == 3
     assert files.read(files.profile_path(device)).entries == (*before, added)
 
 

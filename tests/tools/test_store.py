@@ -117,8 +117,8 @@ DAMAGED = {
         ('"config": {}', '"config": {"warps": [4]}', "entries[0].config.warps"),
         ('"measured"', '"guessed"', "'measured' or 'estimated'"),
         ('"sms": 108', '"sms": null', "device.sms"),
-        ('"format": 2', '"format": 0', "format: "),
-        ('"format": 2,', '"format": 2', "line 3"),
+        ('"format": 3', '"format": 0', "format: "),
+        ('"format": 3,', '"format": 3', "line 3"),
     ],
     ids=lambda text: text[:30],
 )
@@ -159,11 +159,11 @@ def test_a_damaged_profile_warns_once_and_is_set_aside(kind):
 
 
 def test_a_later_format_is_refused_and_kept():
-    text = GOOD.replace('"format": 2', '"format": 3')
+    text = GOOD.replace('"format": 3', '"format": 4')
     path = store(text)
     with pytest.warns(FlashtuneWarning, match="upgrade flashtune"):
         assert not list(lookup.matches(problem(), CARD))
-    with pytest.raises(FlashtuneError, match="format 3"):
+    with pytest.raises(FlashtuneError, match="format 4"):
         files.update(CARD, [entry(problem())])
     assert path.read_text() == text
 
