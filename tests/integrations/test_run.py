@@ -78,6 +78,13 @@ def send():
 threading.Thread(target=send).start()
 sys.exit(run_program(["sleep", "20"], [], pathlib.Path()))
 """
+UNCOLLECTED = """
+import gc, types
+gc.disable()
+import flash_attn.layers.rotary
+generators = [one for one in gc.get_objects() if type(one) is types.GeneratorType]
+print(sum(one.gi_code.co_filename.endswith(("finder.py", "traceback.py")) for one in generators))
+"""
 XFORMERS = sorted((ROOT / ".venv-xformers").glob("*"))
 
 
@@ -90,6 +97,12 @@ def test_children_output_and_exit_status(tmp_path):
     done = run(tmp_path / "train.py", "--debug", "--help")
     assert (done.returncode, done.stdout) == (7, "--debug --help\n"), done.stderr
     assert done.stderr.endswith("ran 3 attention calls, and passed on 3\n  3: the tensors are not on a GPU\n")
+
+
+def test_importing_the_stand_in_leaves_no_generator_to_the_collector():
+    """Closing one would call the finder's hook, which would leave more, until the memory is full."""
+    done = run("-c", UNCOLLECTED)
+    assert done.stdout == "0\n", done.stderr
 
 
 def test_a_program_without_torch_does_not_load_it():

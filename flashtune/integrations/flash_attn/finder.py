@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from importlib.util import spec_from_file_location
+from traceback import walk_stack
 from types import FrameType, ModuleType
 from typing import Any
 
@@ -20,12 +21,6 @@ _SOURCE = str(STAND_IN / _NAME / "__init__.py")
 # These never choose flash-attn by themselves: diffusers uses it only as a back end that the user names, and
 # ring-flash-attn is nothing without it. PyTorch imports it only to compile or pickle code that already uses it.
 _LIBRARIES = (_NAME, "diffusers", "ring_flash_attn", "torch._dynamo", "torch.serialization")
-
-
-def _stack(frame: FrameType | None) -> Iterator[FrameType]:
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
 
 
 def _module_of(frame: FrameType) -> str:
@@ -66,7 +61,7 @@ class Finder:
             yield from map(PathDistribution, STAND_IN.glob(f"{_NAME}-*.dist-info"))
 
     def _answers(self) -> bool:
-        frames = (frame for frame in _stack(sys._getframe()) if not _only_passes_on(frame))
+        frames = (frame for frame, _ in walk_stack(sys._getframe()) if not _only_passes_on(frame))
         asker = next(frames, None)
         if asker and self.kept and (asker.f_code.co_filename, asker.f_lineno) in self._answered:
             return True
@@ -112,7 +107,13 @@ class _Loader(SourceFileLoader):
 
 
 def _is_being_imported() -> bool:
-    """Whether any thread is importing a part of the stand-in. Python then needs the package in `sys.modules`."""
-    frames = (frame for top in sys._current_frames().values() for frame in _stack(top))
-    importing = (frame for frame in frames if frame.f_code.co_filename == "<frozen importlib._bootstrap>")
-    return any(str(frame.f_locals.get("name")).startswith(_NAME) for frame in importing)
+    """Whether any thread is importing a part of the stand-in. Python then needs the package in `sys.modules`.
+
+    It must leave no generator to the garbage collector. Closing one is a call, which would come here and leave more.
+    """
+    for top in sys._current_frames().values():
+        for frame, _ in walk_stack(top):
+            is_import = frame.f_code.co_filename == "<frozen importlib._bootstrap>"
+            if is_import and str(frame.f_locals.get("name")).startswith(_NAME):
+                return True
+    return False
