@@ -132,6 +132,16 @@ def test_jagged_tensors_run_as_a_packed_batch(switched, causal):
     assert [prepared.call.problem.varlen for prepared in ran] == [True, True]
 
 
+def test_autocast_leaves_jagged_tensors_in_float64(switched):
+    offsets, (values,) = torch.tensor([0, 5, 22], device=switched["device"]), tensors(switched, (22, 2, 16))
+    x, wide = (
+        torch.nested.nested_tensor_from_jagged(one, offsets).transpose(1, 2) for one in (values, values.double())
+    )
+    with torch.no_grad(), torch.autocast(switched["device"], torch.float16), recorded() as ran:
+        assert sdpa(x, x, x).dtype == torch.float16 and len(ran) == 1
+        assert sdpa(wide, wide, wide).dtype == torch.float64
+
+
 def test_varlen_attn(switched):
     from torch.nn.attention.varlen import varlen_attn
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ...api.attend import attend
+from ...intercept.sdpa import arguments_of
 from ...runtime.request import Options
 from . import verdict
 from .sdpa import asks_for_math
@@ -50,13 +51,12 @@ def _as_packed_batch(
         return None
     tensors = {name: x.values().transpose(0, 1) for name, x in zip("qkv", (query, key, value), strict=True)}
     tensors |= {"cu_seqlens_q": query.offsets().int(), "cu_seqlens_k": key.offsets().int()}
-    if torch.is_autocast_enabled(kind := query.device.type):
-        tensors |= {name: tensors[name].to(torch.get_autocast_dtype(kind)) for name in "qkv"}
+    if torch.is_autocast_enabled(query.device.type):
+        tensors.update(zip("qkv", arguments_of(tensors["q"], tensors["k"], tensors["v"]).tensors, strict=True))
     queries, keys = (x._get_max_seqlen() for x in (query, key))
     options = Options(scale, is_causal, dropout=dropout_p, max_seqlen_q=queries, max_seqlen_k=keys)
     if verdict.passed_on(verdict.early_refusal(*tensors.values()) or verdict.refusal(tensors, options), query):
         return None
     lengths = {"min_seqlen": query._maybe_min_seqlen, "max_seqlen": queries}
-    return torch.nested.nested_tensor_from_jagged(attend(tensors, options)[0], query.offsets(), **lengths).transpose(
-        1, 2
-    )
+    out = attend(tensors, options)[0]
+    return torch.nested.nested_tensor_from_jagged(out, query.offsets(), **lengths).transpose(1, 2)
