@@ -64,7 +64,8 @@ class Clock:
         atexit.register(self._write)
         os.register_at_fork(after_in_child=self._steps.clear)
         os.register_at_fork(after_in_child=self._steps_of.clear)
-        # A process that multiprocessing forks skips atexit.
+        # A process that multiprocessing forks skips atexit. That may be this one, or one that it forks later.
+        util.Finalize(None, self._write, exitpriority=0)
         util.register_after_fork(self, lambda _: util.Finalize(None, self._write, exitpriority=0))
 
     def _before_a_step(self, optimizer: Any, *_: Any) -> None:

@@ -33,6 +33,11 @@ for step in range(7):
     torch.nn.functional.scaled_dot_product_attention(x, x, x).sum().backward()
     optimizer.step()
 """
+FORKED_BEFORE_TORCH = """
+import multiprocessing, sys
+child = multiprocessing.get_context("fork").Process(target=exec, args=(sys.argv[1], {}))
+child.start(), child.join()
+"""
 
 
 def bench(*words):
@@ -47,10 +52,11 @@ def stepping(without, with_):
     return compare({"without": [*map(run, without)], "with": [*map(run, with_)]})
 
 
-def test_a_run_gives_each_step_once(monkeypatch):
+@pytest.mark.parametrize("launcher", [[], [FORKED_BEFORE_TORCH]], ids=["directly", "forked before torch"])
+def test_a_run_gives_each_step_once(monkeypatch, launcher):
     monkeypatch.setenv("FLASHTUNE_BENCH_DIR", "")
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-    found = program.run_once([sys.executable, "-c", TRAINING], "with")
+    found = program.run_once([sys.executable, "-c", *launcher, TRAINING], "with")
     assert len(found.step_seconds) == 6 and min(found.step_seconds) > 0 and found.counts.total() == 7
     assert 0 < found.ready_at < found.first_step_at < found.wall - sum(found.step_seconds)
     assert found.host_bytes > 2**26 and bool(found.gpu_bytes) == torch.cuda.is_available()

@@ -27,7 +27,8 @@ def read_counts(folder: Path) -> Counter[str]:
 def report_at_exit(folder: str) -> None:
     atexit.register(_write, folder)
     os.register_at_fork(after_in_child=counts.clear)
-    # A process that multiprocessing forks skips atexit.
+    # A process that multiprocessing forks skips atexit. That may be this one, or one that it forks later.
+    util.Finalize(None, _write, (folder,), exitpriority=0)
     util.register_after_fork(counts, lambda _: util.Finalize(None, _write, (folder,), exitpriority=0))
 
 
