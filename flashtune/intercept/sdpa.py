@@ -169,11 +169,10 @@ def _set_clients(clients: tuple[Client, ...]) -> None:
 
 def _install() -> None:
     """Code that holds a function may compare another with it, so one that is held is never replaced."""
-    if functional.scaled_dot_product_attention is _stand_in:
-        _hook.callback(_withdraw)
-    elif functional.scaled_dot_product_attention is _pytorch and sys.getrefcount(_pytorch) <= _PYTORCH_REFERENCES:
+    if functional.scaled_dot_product_attention is _pytorch and sys.getrefcount(_pytorch) <= _PYTORCH_REFERENCES:
         _put_in_place(_stand_in)
         torch.jit._builtins._register_builtin(_stand_in, f"aten::{_NAME}")
+    if functional.scaled_dot_product_attention is _stand_in:
         _hook.callback(_withdraw)
     else:
         composite = _hooked(partial(_OPERATOR._op_dk, torch.DispatchKey.CompositeImplicitAutograd))

@@ -13,8 +13,8 @@ from ...core.counts import OURS, counts
 from .flash_attn import Mode, offer
 
 _GRAPH_CACHE = "torch._functorch._aot_autograd.autograd_cache"
-_undo: ExitStack | None = None  # None while the switch is off
-_mode: Mode | None = None
+_mode: Mode | None = None  # None while the switch is off
+_undo = ExitStack()
 
 
 def enable(flash_attn: Mode | None = None) -> AbstractContextManager[Any]:
@@ -38,19 +38,18 @@ def enable(flash_attn: Mode | None = None) -> AbstractContextManager[Any]:
 
 
 def _switch_to(mode: Mode | None) -> None:
-    global _undo, _mode
+    global _mode
     if mode == _mode:
         return
     disable()
     if mode is None:
         return
-    undo = _undo = ExitStack()
     _mode = mode
 
     def take_over(theirs: str, action: Callable[[ExitStack], None]) -> None:
-        undo.callback(when_imported(theirs, lambda: action(undo)))
+        _undo.callback(when_imported(theirs, lambda: action(_undo)))
 
-    offer(mode, undo, take_over)
+    offer(mode, _undo, take_over)
     take_over("torch", _installer("sdpa", "multi_head", "tally"))
     take_over("torch.nested._internal.ops", _installer("jagged"))
     take_over("torch.nn.attention.varlen", _installer("flash_operators"))
@@ -64,10 +63,9 @@ def _switch_to(mode: Mode | None) -> None:
 
 def disable() -> None:
     """Undo `enable`. Functions that were imported from the stand-in for `flash_attn` keep working."""
-    global _undo, _mode
-    undo, _undo, _mode = _undo, None, None
-    if undo is not None:
-        undo.close()
+    global _mode
+    _mode = None
+    _undo.close()
 
 
 def stats() -> dict[str, Any]:
@@ -85,7 +83,7 @@ def summarise(calls: Counter[str]) -> dict[str, Any]:
 
 
 def is_on() -> bool:
-    return _undo is not None
+    return _mode is not None
 
 
 def _installer(*modules: str) -> Callable[[ExitStack], None]:
