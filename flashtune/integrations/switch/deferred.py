@@ -16,6 +16,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ...intercept.sdpa import is_pytorchs
 from ...runtime.routes import hidden_from_dynamo
+from ..transformers.pattern import is_captured
 from . import verdict
 
 _PROPERTIES = "shape ndim dtype device layout is_cuda is_cpu is_meta is_nested is_sparse requires_grad grad_fn".split()
@@ -115,10 +116,6 @@ def can_defer(like: Tensor) -> bool:
         return False
     is_half = like.element_size() == 2 or torch.is_autocast_enabled(like.device.type)
     return (is_half or verdict.INTERPRETED) and verdict.is_fast_in_every_pass(like.device)
-
-
-def is_captured(like: Tensor) -> bool:
-    return like.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
 def _become_plain(compilation: CallbackArgs) -> None:

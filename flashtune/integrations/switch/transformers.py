@@ -20,10 +20,10 @@ from ...intercept.sdpa import arguments_of
 from ...runtime import routes
 from ...runtime.request import Options, Tensors
 from ..transformers.masks import compact
-from ..transformers.pattern import Pattern
+from ..transformers.pattern import Pattern, is_captured
 from . import verdict
 from .checkpointing import posing_as
-from .deferred import Deferred, Source, can_bypass, can_defer, is_captured, source_of
+from .deferred import Deferred, Source, can_bypass, can_defer, source_of
 from .sdpa import _copy, _TwiceDifferentiable
 
 _NO_SKIPPING: dict[str, Any] = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}

@@ -34,6 +34,5 @@ def attend_in_step(
         options["block_table"] = offsets[1][:-1, None] + torch.arange(longest, dtype=torch.int32, device=q.device)
         k, v = k[:, None], v[:, None]
     options |= {"causal": True, "window_size": ((more.get("sliding_window") or 0) - 1, 0)}
-    return flash_attn_varlen_func(q.to(v.dtype), k.to(v.dtype), v, *offsets, more["max_length_q"], longest, **options)[
-        None
-    ]
+    out = flash_attn_varlen_func(q.to(v.dtype), k.to(v.dtype), v, *offsets, more["max_length_q"], longest, **options)
+    return out[None]

@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers import masking_utils
 
 from ...api.tracing import Traced, trace
-from .pattern import Pattern
+from .pattern import Pattern, is_captured
 
 _REMAP = "remap_positions_for_packed_sequence."
 _AND = masking_utils.and_masks().__code__
@@ -84,7 +84,7 @@ def compact(
     if isinstance(used, Tensor):
         if queries == 1 or chunked or not causal:
             return False
-        if torch.compiler.is_compiling() or (used.is_cuda and torch.cuda.is_current_stream_capturing()):
+        if torch.compiler.is_compiling() or is_captured(used):
             pattern.cache_lengths = used.int().expand(batch)
             return padding is None
         used = int(used)  # one wait for each prefill

@@ -117,9 +117,13 @@ class Pattern:
 def _evaluated(function: Traced, shape: torch.Size, device: torch.device) -> Tensor:
     positions = (torch.arange(size, device=device).view(-1, *[1] * (3 - axis)) for axis, size in enumerate(shape))
     arguments, formula = dict(zip(("batch", "head", "query", "key"), positions, strict=True)), parse(function.text)
-    return evaluate([formula], arguments, dict(enumerate(function.tensors.values())), torch.float32)[formula].expand(
-        shape
-    )
+    values = evaluate([formula], arguments, dict(enumerate(function.tensors.values())), torch.float32)
+    return values[formula].expand(shape)
+
+
+def is_captured(like: Tensor) -> bool:
+    """Whether a CUDA graph is being captured, so that no value of a mask or a length can be read or relied on."""
+    return like.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
 def densify(values: Any) -> Any:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ....api.topk import attend_to_latent, topk_attention, topk_indices
-from ..pattern import Pattern
+from ..pattern import Pattern, is_captured
 from .scores import run_indexer
 
 # transformers builds no mask from the indices for an attention function with "flash" in its name.
@@ -79,9 +79,8 @@ class LatentLayer(SparseLayer):
         """(heads, dims of K and V, latent). An adapter or a quantised layer shows its matrix on the identity."""
         projection, rank = self.kv_b_proj, self.kv_lora_rank
         is_plain = type(projection) is nn.Linear and type(projection.weight) is nn.Parameter
-        if is_plain and not (
-            projection._forward_hooks or projection._forward_pre_hooks or "forward" in vars(projection)
-        ):
+        is_hooked = projection._forward_hooks or projection._forward_pre_hooks or "forward" in vars(projection)
+        if is_plain and not is_hooked:
             matrix = projection.weight
         else:
             matrix = projection(torch.eye(rank, dtype=like.dtype, device=like.device)).T
@@ -158,9 +157,8 @@ def _window_indices(window: Pattern) -> Tensor:
         return _places_of(window.full[:, 0]).expand(batch, 1, keys)
     used: Any = (window.used_keys or keys) if window.cache_lengths is None else window.cache_lengths[:, None, None]
     positions = torch.arange(queries, device=window.device)[:, None] + (used - queries)
-    indices = (positions - torch.arange(min(window.window[0] + 1, keys), device=window.device)).expand(
-        batch, queries, -1
-    )
+    distances = torch.arange(min(window.window[0] + 1, keys), device=window.device)
+    indices = (positions - distances).expand(batch, queries, -1)
     visible, sequences = indices >= 0, torch.arange(batch, device=window.device)[:, None, None]
     if window.key_mask is not None:
         visible = visible & window.key_mask[:, 0, 0][sequences, indices.clamp(0, keys - 1)]
@@ -190,7 +188,7 @@ class BlockLayer(SparseLayer):
         return None if self.original.indexer is None else given
 
     def _pick(self, states: Tensor, rotation: Any, counts: Tensor, cache: Any = None, **_: Any) -> tuple[None, None]:
-        with torch.no_grad():
+        with torch.no_grad():  # torch.compile cannot follow this method if it is decorated instead.
             self._find_indices(states, rotation, counts, cache)
         return None, None
 
@@ -207,7 +205,7 @@ class BlockLayer(SparseLayer):
 
         columns = torch.arange(k.shape[1], device=k.device) - counts[:, :1]
         is_real = functional.pad(counts.diff(), (0, 1)).gather(1, columns.clamp(max=counts.shape[1] - 1)) > 0
-        may_wait = queries > 1 and not torch.compiler.is_compiling() and not _is_captured(k)
+        may_wait = queries > 1 and not torch.compiler.is_compiling() and not is_captured(k)
         is_unpadded = may_wait and bool((is_real[:, 1:] <= is_real[:, :-1]).all())  # or padded only on the right
         first, ends = (is_real.cumsum(1) == 0).sum(1, keepdim=True), lengths[:, -queries:]
         key_range = torch.stack([first.expand_as(ends), ends], -1).int()
@@ -227,10 +225,6 @@ class BlockLayer(SparseLayer):
             return topk_attention(q, k, v, self.indices, more["scaling"])
         size = self.original.indexer.block_size
         return topk_attention(q, k[:, :used], v[:, :used], self.indices, more["scaling"], True, block_size=size)
-
-
-def _is_captured(like: Tensor) -> bool:
-    return like.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
 def _ranking_padding_last(q: Tensor, k: Tensor, is_real: Tensor) -> tuple[Tensor, Tensor]:
