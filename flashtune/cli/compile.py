@@ -7,7 +7,7 @@ import typer
 
 from ..core.errors import FlashtuneError
 from . import tune_program as program
-from .options import Config, Json, Models, Quick, chosen_workloads, present_gpus
+from .options import Config, Json, Models, Quick, TargetCard, chosen_workloads, device_to_compile_for
 from .output import counted, print_json, remark, say
 
 
@@ -18,24 +18,16 @@ def compile(
     quick: Quick = False,
     config: Config = None,
     models: Models = None,
-    target: Annotated[
-        str | None, typer.Option(metavar="CARD", help="With no GPU: compile for a card such as a100 or rtx4090.")
-    ] = None,
+    card: TargetCard = None,
     as_json: Json = False,
 ) -> None:
     """Fill the kernel cache ahead of time, and tune nothing."""
-    from ..hardware.cards import known_card
-    from ..hardware.cuda import cuda_device
-    from ..hardware.emulation import planned_device
-    from ..hardware.survey import require_compiler
-
-    began, card = time.monotonic(), None if target is None else known_card(target)
+    began = time.monotonic()
     if command:
         program.check_usage(command, bool(config or models or quick), "compile")
     else:
         workloads = chosen_workloads(config, models or [], quick)
-    device = card.device if card else planned_device(cuda_device(present_gpus(None)[0]))
-    require_compiler()
+    device = device_to_compile_for(card)
     from ..compiler.binary import cache_folder
     from .filling import fill_cache, likely_layouts, traced_calls
 

@@ -1,32 +1,22 @@
 """flashtune explain"""
 
-from typing import TYPE_CHECKING, Annotated, Any
-
-import typer
+from typing import Any
 
 from ..core.errors import FlashtuneError
-from .options import Config, Json, Models, Quick, chosen_workloads, present_gpus
+from .options import Config, Json, Models, Quick, TargetCard, chosen_workloads, device_to_compile_for
 from .output import figure, print_json, progress, say, size
-
-if TYPE_CHECKING:
-    from ..core.device import Device
 
 
 def explain(
     quick: Quick = False,
     config: Config = None,
     models: Models = None,
-    target: Annotated[
-        str | None, typer.Option(metavar="CARD", help="With no GPU: explain for a card such as a100 or rtx4090.")
-    ] = None,
+    card: TargetCard = None,
     as_json: Json = False,
 ) -> None:
     """Say what each problem runs, what bounds it and what would help."""
-    from ..hardware.cards import known_card
-
-    card = None if target is None else known_card(target)
     workloads = chosen_workloads(config, models or [], quick)
-    device = _device(card.device if card else None)
+    device = device_to_compile_for(card)
 
     from ..runtime.describe import call_of
     from ..tune.inspection import compile_ahead, inspect
@@ -43,16 +33,6 @@ def explain(
     (print_json if as_json else _show)({"device": device.name, "results": results})
     if failed := sum("error" in result for result in results):
         raise FlashtuneError(f"{failed} of {len(results)} problems cannot run on {device.name}")
-
-
-def _device(target: "Device | None") -> "Device":
-    from ..hardware.cuda import cuda_device
-    from ..hardware.emulation import planned_device
-    from ..hardware.survey import require_compiler
-
-    device = target or planned_device(cuda_device(present_gpus(None)[0]))
-    require_compiler()
-    return device
 
 
 def _origin(result: dict[str, Any]) -> str:

@@ -5,6 +5,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from ..core.device import Device
+from ..hardware.cards import CARDS, Card, known_card
+from ..hardware.emulation import planned_device
 from .output import console, remark
 
 if TYPE_CHECKING:
@@ -22,14 +25,25 @@ Models = Annotated[
     list[str] | None,
     typer.Option("--model", metavar="MODEL", help="Take the shapes from a hub name, a folder or a config.json."),
 ]
+_TARGET_HELP = "With no GPU: plan for a card such as a100 or rtx4090."
+TargetCard = Annotated[Card | None, typer.Option("--target", metavar="CARD", parser=known_card, help=_TARGET_HELP)]
 
 
 def present_gpus(device: str | None) -> list[int]:
     """The chosen GPUs. If there are none, the error points to --target."""
-    from ..hardware.cards import CARDS
     from ..hardware.survey import chosen_gpus
 
     return chosen_gpus(device or "all", f"For a card that is not here, pass --target with one of {', '.join(CARDS)}.")
+
+
+def device_to_compile_for(card: Card | None) -> Device:
+    """The card that --target names, or else the first GPU."""
+    from ..hardware.cuda import cuda_device
+    from ..hardware.survey import require_compiler
+
+    device = card.device if card else planned_device(cuda_device(present_gpus(None)[0]))
+    require_compiler()
+    return device
 
 
 def chosen_workloads(config: Path | None, models: list[str], quick: bool) -> "Workloads":

@@ -6,14 +6,15 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from ..core.device import Device
 from ..core.errors import FlashtuneError, UsageError
+from ..hardware.cards import Card
+from ..hardware.emulation import VARIABLE, emulated_card
 from . import tune_program as program
-from .options import Config, Json, Models, Quick, chosen_workloads, present_gpus
+from .options import Config, Json, Models, Quick, TargetCard, chosen_workloads, present_gpus
 from .output import counted, figure, print_json, print_table, progress, remark, say, warn
 
 if TYPE_CHECKING:
-    from ..core.device import Device
-    from ..hardware.cards import Card
     from ..tune.job import Target
     from ..tune.search import Outcome
     from ..workloads.expand import Workloads
@@ -29,17 +30,17 @@ def tune(
     config: Config = None,
     models: Models = None,
     budget: Annotated[str | None, typer.Option(metavar="TIME", help="Stop after this long, such as 90s or 5m.")] = None,
-    target: Annotated[
-        str | None, typer.Option(metavar="CARD", help="With no GPU: estimate for a card such as a100 or rtx4090.")
-    ] = None,
+    card: TargetCard = None,
     device: Annotated[str | None, typer.Option(metavar="N", help="The GPU: an index, several, or `all`.")] = None,
     exhaustive: Annotated[bool, typer.Option("--exhaustive", help="Try every config.")] = False,
     force: Annotated[bool, typer.Option("--force", help="Redo problems that are tuned already.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list the problems.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Find the fastest right config for each problem, and store it."""
-    from ..hardware.cards import known_card
+    """Find the fastest right config for each problem, and store it.
+
+    With --target, times are estimated and not measured.
+    """
     from ..workloads.values import duration
 
     began = time.monotonic()
@@ -47,9 +48,8 @@ def tune(
         budget_s = None if budget is None else duration(budget)
     except ValueError as error:
         raise UsageError(f"--budget is {budget!r}; {error}") from None
-    if target is not None and device is not None:
+    if card is not None and device is not None:
         raise UsageError("--target estimates for a card that is not present, so it takes no --device")
-    card = None if target is None else known_card(target)
     traced = None
     if command:
         program.check_usage(command, bool(config or models or quick), "tune")
@@ -93,9 +93,8 @@ def tune(
         raise FlashtuneError("every problem was skipped, so nothing was stored")
 
 
-def _targets(card: "Card | None", device: str | None) -> "list[Target]":
+def _targets(card: Card | None, device: str | None) -> "list[Target]":
     from ..hardware.cuda import cuda_device
-    from ..hardware.emulation import VARIABLE, emulated_card
     from ..hardware.survey import require_compiler
 
     indices = [] if card else present_gpus(device)
@@ -128,7 +127,7 @@ def _list_problems(workloads: "Workloads", as_json: bool) -> None:
     say(counted(len(workloads.problems), "problem"))
 
 
-def _card_json(device: "Device", outcomes: "list[Outcome]", workloads: "Workloads") -> dict[str, Any]:
+def _card_json(device: Device, outcomes: "list[Outcome]", workloads: "Workloads") -> dict[str, Any]:
     from ..store.codec import entry_to_json, problem_to_json
     from ..store.files import profile_path
 
