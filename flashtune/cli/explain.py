@@ -18,11 +18,10 @@ def explain(
     workloads = chosen_workloads(config, models or [], quick)
     device = device_to_compile_for(card)
 
-    from ..runtime.describe import call_of
     from ..tune.inspection import compile_ahead, inspect
 
     with progress("compiling", len(workloads.problems)) as advance:
-        compile_ahead(list(map(call_of, workloads.problems)), device, lambda call: advance(str(call.problem)))
+        compile_ahead(workloads.problems, device, advance)
     results = []
     for problem, workload in workloads.problems.items():
         try:

@@ -69,10 +69,9 @@ def _time_ratio(index: int, before: Setup, after: Setup, choice: Choice | None) 
 class Stopwatch(ExitStack):
     def __init__(self, notify: Callable[[str], None]) -> None:
         super().__init__()
-        self._notify, self._ended = notify, threading.Event()
-        self._worker = self.enter_context(closing(Worker(__name__, self._ended)))
-        self._builder = self.enter_context(closing(Builder(self._ended)))
-        self.callback(self._ended.set)
+        self._notify, ended = notify, threading.Event()
+        self._worker = self.enter_context(closing(Worker(__name__, ended)))
+        self._builder = self.enter_context(closing(Builder(ended)))
         self._indices = {uuid_of(index): index for index in range(device_count())}
         self.failures = 0
 

@@ -33,7 +33,7 @@ def _build(kernel: Kernel, call: Call, config: Any, device: Device, index: int) 
 
 
 class Builder:
-    """Each of its threads has a worker process."""
+    """Each of its threads has a worker process. Closing it sets `ended`, so that no build is waited for."""
 
     def __init__(self, ended: threading.Event) -> None:
         cores = len(os.sched_getaffinity(0)) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))  # ranks share a machine's
@@ -43,6 +43,7 @@ class Builder:
         )
         self._started: dict[Any, Future[Build]] = {}
         self._lock = threading.Lock()
+        self._ended = ended
 
     def _run(self, *job: Any) -> Build:
         return self._workers[threading.get_ident()].call(_COMPILE_SECONDS, _build, *job)
@@ -64,6 +65,7 @@ class Builder:
         return Build(refusal, max((build.spill_bytes for build in builds), default=0))
 
     def close(self) -> None:
+        self._ended.set()
         self._threads.shutdown()
         for worker in self._workers.values():
             worker.close()

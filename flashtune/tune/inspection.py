@@ -1,14 +1,13 @@
 """What each problem would run on a card, and what that takes of it. Kernels are compiled, never launched."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection
 from concurrent.futures import wait
 from contextlib import closing, suppress
 from typing import Any
 
 from ..compiler.compile import Binary
 from ..compiler.resources import resources_of
-from ..core.call import Call
 from ..core.device import Device
 from ..core.errors import FlashtuneError
 from ..core.plan import Launch
@@ -23,21 +22,18 @@ from .space import all_candidates
 _LAUNCH_US = 10  # about what an eager call costs the host
 
 
-def compile_ahead(calls: Sequence[Call], device: Device, on_each: Callable[[Call], None] = lambda _: None) -> None:
-    """Fills Triton's cache on all cores with what these calls would run. A failure shows when one is selected."""
-    ended = threading.Event()
-    with closing(Builder(ended)) as builder:
-        try:
-            started: list[list[Any]] = [[] for _ in calls]
-            for call, futures in zip(calls, started, strict=True):
-                with suppress(FlashtuneError):
-                    kernel, config = first_candidate(call, device)
-                    futures += builder.submit(kernel, call, config, device)
-            for call, futures in zip(calls, started, strict=True):
-                wait(futures)
-                on_each(call)
-        finally:
-            ended.set()
+def compile_ahead(problems: Collection[Problem], device: Device, on_each: Callable[[str], None]) -> None:
+    """Fills Triton's cache on all cores with what these problems would run. A failure shows when one is selected."""
+    started = {}
+    with closing(Builder(threading.Event())) as builder:
+        for problem in problems:
+            call = call_of(problem)
+            with suppress(FlashtuneError):
+                kernel, config = first_candidate(call, device)
+                started[problem] = builder.submit(kernel, call, config, device)
+        for problem in problems:
+            wait(started.get(problem, ()))
+            on_each(str(problem))
 
 
 def _tiles(launch: Launch) -> int:
