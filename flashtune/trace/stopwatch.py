@@ -2,8 +2,8 @@
 
 import threading
 from collections import Counter
-from collections.abc import Callable
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from operator import mul
 
@@ -75,9 +75,14 @@ class Stopwatch(ExitStack):
         self._indices = {uuid_of(index): index for index in range(device_count())}
         self.failures = 0
 
-    def _fail(self, subject: object, cause: object) -> None:
-        self.failures += 1
-        self._notify(f"cannot measure {subject}: {cause}")
+    @contextmanager
+    def _measuring(self, subject: str) -> Iterator[None]:
+        """A failure ends the block, and costs only this figure."""
+        try:
+            yield
+        except (WorkFailed, FlashtuneError, OSError) as error:
+            self.failures += 1
+            self._notify(f"cannot measure {subject}: {error}")
 
     def _index(self, row: Row) -> int:
         """The program may have numbered the GPUs its own way, and other people may be using those that it did not."""
@@ -88,11 +93,9 @@ class Stopwatch(ExitStack):
 
     def ceilings(self, row: Row) -> Ceilings | None:
         """Of the GPU that ran these calls."""
-        try:
+        ceilings, disturbances = None, []
+        with self._measuring(f"the roofline of {row.device and row.device.name}"):
             ceilings, disturbances = self._worker.call(_SECONDS, _survey, self._index(row))
-        except (WorkFailed, FlashtuneError) as error:
-            self._fail(f"the roofline of {row.device and row.device.name}", error)
-            return None
         for cause in disturbances:
             self._notify(f"{cause}, which may have spoilt the times and the advice; trace again when the GPU is quiet")
         return ceilings
@@ -101,14 +104,13 @@ class Stopwatch(ExitStack):
         """Gives a row of written-out attention its time. Its recipes count as often as they were seen."""
         problem, plainest = row.problem, Recipe((Operation("softmax", row.problem.dtype),))
         recipes, counts = zip(*Counter(row.recipes or [plainest]).most_common(_MOST_RECIPES), strict=True)
-        try:
+        with self._measuring(f"the written-out {problem}"):
             index, is_causal = self._index(row), row.is_only_causal
             each = [self._worker.call(_SECONDS, replayed, index, problem, one, is_causal) for one in recipes]
-        except (WorkFailed, FlashtuneError, OSError) as error:
-            return self._fail(f"the written-out {problem}", error)
-        row.replayed = Replayed(*(sum(map(mul, figures, counts)) / sum(counts) for figures in zip(*each, strict=True)))
-        share = sum(row.flops) / (row.calls * problem.flops) if row.grouped else 1  # Its lengths are upper bounds.
-        row.samples = [[share * one for one in (row.replayed.written_us, problem.flops, problem.bytes_moved)]]
+            means = (sum(map(mul, figures, counts)) / sum(counts) for figures in zip(*each, strict=True))
+            row.replayed = Replayed(*means)
+            share = sum(row.flops) / (row.calls * problem.flops) if row.grouped else 1  # Its lengths are upper bounds.
+            row.samples = [[share * one for one in (row.replayed.written_us, problem.flops, problem.bytes_moved)]]
 
     def _best(self, problem: Problem, index: int) -> Choice:
         """What `tune` would store."""
@@ -120,10 +122,8 @@ class Stopwatch(ExitStack):
         return outcome.entry.choice
 
     def __call__(self, row: Row, before: Setup, after: Setup) -> float | None:
-        try:
+        with self._measuring(f"a change to {row.problem}"):
             index = self._index(row)
             choice = self._best(after.problem, index) if after.tuned else None
             return self._worker.call(_SECONDS, _time_ratio, index, before, after, choice)
-        except (WorkFailed, FlashtuneError, OSError) as error:
-            self._fail(f"a change to {row.problem}", error)
-            return None
+        return None

@@ -206,6 +206,18 @@ def test_a_change_that_cannot_be_measured_is_said_so():
     assert not found["all_measured"] and not found["advice"] and "cannot measure a change" in said[1]
 
 
+def test_the_report_outlives_a_worker_that_cannot_be_started(monkeypatch):
+    def refuse(_):
+        raise OSError("no more processes")
+
+    monkeypatch.setattr(stopwatch.Stopwatch, "_index", lambda *_: 0)
+    monkeypatch.setattr(stopwatch.Worker, "start", refuse)
+    said = []
+    found = report.report_of(report.Trace(0, [row()], 0, Utilization()), said.append)
+    assert len(found["shapes"]) == 1 and not found["all_measured"]
+    assert said[0] == f"cannot measure the roofline of {CARD.name}: no more processes"
+
+
 def test_a_gpu_that_others_use_is_said_so(monkeypatch):
     monkeypatch.setattr(stopwatch.Worker, "call", lambda _, seconds, function, *arguments: function(*arguments))
     monkeypatch.setattr(stopwatch.Stopwatch, "_index", lambda *_: 0)
