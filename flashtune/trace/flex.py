@@ -21,7 +21,7 @@ from ..intercept.flex import PLACES, read, surround
 from ..runtime.checks import sizes_of
 from ..runtime.describe import block_density
 from ..runtime.request import Options
-from .recorder import Readers, never_raises, recorder
+from .recorder import Readers, Watch, never_raises, recorder
 
 _COUNTS = 2  # the place of `kv_num_blocks` in the operator's BlockMask
 
@@ -47,7 +47,7 @@ def _start(functions: Functions, qkv: list[Tensor], counts: list[Tensor]) -> Exi
     problem = replace(problem, score_mod=score, mask_mod=mask, block_size=(block_q, block_k)).as_dispatched()
     density = functools.partial(block_density, problem, counts) if mask else None
     if q.numel() and k.numel() and not is_fake(q):
-        watch.enter_context(recorder.watching(problem, "flex", q.device, Readers(density=density)))
+        watch.enter_context(Watch(recorder.shape(problem, "flex", q.device), lambda: Readers(density=density)))
     return watch
 
 

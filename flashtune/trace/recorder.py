@@ -46,7 +46,7 @@ class Readers(NamedTuple):
 
     lengths: Reader | None = None  # gives (2, batch): the real queries and keys of each sequence
     density: Reader | None = None  # of a BlockMask
-    mask: Reader | None = None  # from masks.py
+    mask: Reader | None = None  # from readers.py
     sharing: Reader | None = None  # gives the number of pages that have no reader, one, two and so on
 
 
@@ -95,7 +95,6 @@ class _Sample(NamedTuple):
     was_idle: bool | None  # whether the GPU had run out of work
 
 
-_NO_READERS = Readers()
 _quoted = functools.lru_cache(1024)(json.dumps)
 
 
@@ -163,9 +162,6 @@ class Recorder:
         if self._log:
             with self._lock:
                 self._log.append(line)
-
-    def watching(self, problem: Problem, via: str, where: torch.device, readers: Readers = _NO_READERS) -> Watch:
-        return Watch(self.shape(problem, via, where), lambda: readers)
 
     @never_raises
     def shape(self, problem: Problem, via: str, where: torch.device) -> Shape:
