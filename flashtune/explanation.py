@@ -90,6 +90,14 @@ def explain(*args: Any, derivatives: bool = False, **kwargs: Any) -> Explanation
     return Explanation(device.name, explained)
 
 
+def request_of_operator(func: Any, args: Any) -> tuple[Tensors, Options] | None:
+    """For a dispatch mode. None if `func` is not one of flashtune's attention operators."""
+    for operator in (ATTENTION, FLEX_ATTENTION):
+        if func is operator.overload:
+            return operator.unflatten(args)
+    return topk.REQUESTS[func](*args) if func in topk.REQUESTS else None
+
+
 class _Reached(Exception):
     """Carries the request out of the public function."""
 
@@ -98,11 +106,8 @@ class _Interceptor(TorchDispatchMode):
     """Stops a public function at the attention operator, and keeps it from having any effect before that."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        for operator in (ATTENTION, FLEX_ATTENTION):
-            if func is operator.overload:
-                raise _Reached(operator.unflatten(args))
-        if func in topk.REQUESTS:
-            raise _Reached(topk.REQUESTS[func](*args))
+        if request := request_of_operator(func, args):
+            raise _Reached(request)
         if func is APPEND.overload:
             return APPEND.fake(*args)
         if func.overloadpacket is torch.ops.aten.randint:

@@ -38,11 +38,8 @@ def check_problem(problem: Problem) -> Problem:
         batch, queries, keys = 3, problem.queries, _KEYS
     if problem.topk:  # Each query must still leave keys out.
         topk = max(min(problem.topk, keys // problem.topk_block // 3), problem.local_blocks, 1)
-        problem, kv_heads, queries = (
-            replace(problem, topk=topk),
-            min(problem.kv_heads, 2),
-            min(problem.queries, _QUERIES),
-        )
+        problem = replace(problem, topk=topk)
+        kv_heads, queries = min(problem.kv_heads, 2), min(problem.queries, _QUERIES)
     if problem.mask != "none":
         keys += (problem.keys - keys) % _ALIGNMENT
     left, right = (min(size, 401) for size in problem.window)

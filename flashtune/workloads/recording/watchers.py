@@ -8,8 +8,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ...core.problem import Problem
-from ...ops import topk
-from ...ops.operators import ATTENTION, FLEX_ATTENTION
+from ...explanation import request_of_operator
 from ...runtime.describe import problem_of
 from ..model_config import BATCH
 from .weightless import without_values
@@ -27,13 +26,10 @@ class FusedWatcher(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        for operator in (one for one in (ATTENTION, FLEX_ATTENTION) if func is one.overload):
-            tensors, options = operator.unflatten(args)
+        if request := request_of_operator(func, args):
+            tensors, options = request
             tensors = {name: without_values(tensor) for name, tensor in tensors.items()}
             self.problems.append(problem_of(tensors, options, "forward"))
-        if func in topk.REQUESTS:
-            tensors, options = topk.REQUESTS[func](*args)
-            self.problems.append(problem_of({n: without_values(t) for n, t in tensors.items()}, options, "forward"))
         return result
 
 
