@@ -7,7 +7,6 @@ from ..core.call import Call
 from .rotation import rotate_at
 
 
-@torch.no_grad()
 def append(call: Call, length: int, interleaved: bool, tensors: dict[str, Tensor]) -> None:
     """`length` is that of every sequence, unless there are `cache_seqlens`."""
     q, cache = tensors["q"], tensors["k"]

@@ -220,8 +220,6 @@ def per_row(tensor: Tensor, block: QueryBlock) -> Tensor:
     return (tensor if tensor.ndim == 3 else tensor[None])[block.q_at[0], :, block.q_at[1]]
 
 
-@torch.no_grad()
-@torch.autocast("cpu", enabled=False)
 def forward(call: Call, tensors: dict[str, Tensor]) -> None:
     """The statistics are as the kernels', but the row maxima are in nats."""
     out = view_of(call, tensors, "out").zero_()
@@ -240,8 +238,6 @@ def forward(call: Call, tensors: dict[str, Tensor]) -> None:
             log2_sum.copy_(block.log_sum.abs() / log(2))  # it is never negative, but for an empty row's -inf
 
 
-@torch.no_grad()
-@torch.autocast("cpu", enabled=False)
 def backward(call: Call, some_keys: bool, tensors: dict[str, Tensor]) -> None:
     """It takes the softmax again. Only with `some_keys` does it need the output and the statistics."""
     delta = tensors["delta"].copy_(-tensors["d_lse"]) if "d_lse" in tensors else tensors["delta"].zero_()

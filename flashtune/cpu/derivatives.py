@@ -37,8 +37,6 @@ def _tangents(call: Call, tensors: dict[str, Tensor], block: QueryBlock) -> _Tan
     return _Tangents(t_q, t_k, t_v, t_dots, t_lse, block.probabilities * (t_scores - t_lse))
 
 
-@torch.no_grad()
-@torch.autocast("cpu", enabled=False)
 def jvp(call: Call, tensors: dict[str, Tensor]) -> None:
     forward(call, tensors)
     t_out = view_of(call, tensors, "t_out").zero_()
@@ -50,8 +48,6 @@ def jvp(call: Call, tensors: dict[str, Tensor]) -> None:
         per_row(tensors["t_lse"], block).copy_(t.lse[..., 0].flatten(1, 2))
 
 
-@torch.no_grad()
-@torch.autocast("cpu", enabled=False)
 def double_backward(call: Call, tensors: dict[str, Tensor]) -> None:
     """It takes the softmax and its tangent again, so it reads none of the JVP's results."""
     d_q, d_k, d_v = (tensors["t_lse"].new_zeros(call.views[name].shape) for name in "qkv")

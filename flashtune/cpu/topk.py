@@ -49,7 +49,7 @@ def _blocks(call: Call, tensors: dict[str, Tensor]) -> Iterator[_Block]:
         yield _Block((entry, rows, heads), (entry, heads, rows), kv_head, keys, visible, q, *gathered, scores)  # type: ignore[call-arg]
 
 
-def _forward(call: Call, tensors: dict[str, Tensor]) -> None:
+def forward(call: Call, tensors: dict[str, Tensor]) -> None:
     for block in _blocks(call, tensors):
         logits = block.scores
         if "sinks" in tensors:
@@ -67,7 +67,7 @@ def _forward(call: Call, tensors: dict[str, Tensor]) -> None:
             tensors["statistics"][1][block.statistics_at] = total.log().where(total != 0, inf).T
 
 
-def _backward(call: Call, tensors: dict[str, Tensor]) -> None:
+def backward(call: Call, tensors: dict[str, Tensor]) -> None:
     wide = tensors["delta"].dtype
     sums = {name: torch.zeros_like(tensors[name], dtype=wide) for name in ("d_k", "d_v") if name in tensors}
     dv_sums = sums.get("d_v", sums["d_k"][..., : call.problem.v_dim])
@@ -97,7 +97,7 @@ def _candidates(call: Call, tensors: dict[str, Tensor], entry: int, rows: slice)
     return (keys < (positions + 1) // problem.compress_ratio) | (not problem.causal)
 
 
-def _indexer(call: Call, tensors: dict[str, Tensor]) -> None:
+def indexer(call: Call, tensors: dict[str, Tensor]) -> None:
     problem, wide = call.problem, torch.promote_types(tensors["q"].dtype, torch.float32)
     size, result = min(problem.topk_block, max(problem.keys, 1)), tensors["indices"].fill_(-1)
     step = max(1, _ELEMENTS_IN_A_BLOCK // max(problem.heads * problem.keys, 1))
@@ -119,10 +119,3 @@ def _indexer(call: Call, tensors: dict[str, Tensor]) -> None:
         precedence, places = precedence.gather(-1, order).sort(dim=-1, descending=True, stable=True)
         chosen = order.gather(-1, places).where(precedence > 0, problem.keys)[..., : problem.topk].sort(-1).values
         result[entry, rows][..., : chosen.shape[-1]] = chosen.where(chosen < problem.keys, -1)
-
-
-def run(call: Call, tensors: dict[str, Tensor]) -> None:
-    with torch.autocast("cpu", enabled=False):
-        {"topk_forward": _forward, "topk_backward": _backward, "indexer": _indexer}[call.problem.operation](
-            call, tensors
-        )

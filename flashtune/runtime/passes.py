@@ -222,20 +222,26 @@ def _prepare(layouts: Any, options: Options, pass_: str, tf32: bool, policy: Pol
         else:
             executable = Executable(plan, selection.binaries, (*layouts, *made), q.device)
             recipe, numbers = recipe._replace(launcher=executable.bind), executable.layout
-    elif options.topk:
-        launch = partial(cpu_topk.run, call)
-    elif pass_ == "append":
-        launch = partial(cpu_append.append, call, options.cache_length, options.interleaved)
-    elif pass_ == "backward":
-        launch = partial(cpu_attention.backward, call, options.some_keys)
-    elif pass_ in DERIVATIVE_PASSES:
-        launch = partial(getattr(cpu_derivatives, pass_), call)
     else:
-        launch = partial(cpu_attention.forward, call)
+        launch = partial(_in_plain_pytorch, pass_, call, options)
     if launch is not None:
         hash((options, *layouts.values()))  # these launches keep their sizes, so they must not be symbolic
         recipe = recipe._replace(launcher=partial(_by_name, launch, (*layouts, *made)))
     return recipe, tuple((view.shape, view.strides, getattr(torch, view.dtype)) for view in made.values()), numbers
+
+
+def _in_plain_pytorch(pass_: str, call: Call, options: Options, tensors: Tensors) -> None:
+    with torch.no_grad(), torch.autocast("cpu", enabled=False):
+        if options.topk:
+            getattr(cpu_topk, "indexer" if call.problem.indexer else pass_)(call, tensors)
+        elif pass_ == "append":
+            cpu_append.append(call, options.cache_length, options.interleaved, tensors)
+        elif pass_ == "backward":
+            cpu_attention.backward(call, options.some_keys, tensors)
+        elif pass_ in DERIVATIVE_PASSES:
+            getattr(cpu_derivatives, pass_)(call, tensors)
+        else:
+            cpu_attention.forward(call, tensors)
 
 
 def _by_name(launch: Callable[[Tensors], None], names: Sequence[str]) -> Callable[[Sequence[Tensor]], None]:

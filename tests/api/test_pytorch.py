@@ -87,6 +87,14 @@ def test_autocast_casts_mixed_inputs(device):
         flash_attn_func(q, k, v)
 
 
+def test_autocast_to_another_dtype_leaves_a_rotary_append_as_it_is(cpu_path):
+    q, k, v, cache = (randn("cpu", 1, rows, 2, 16, dtype=torch.float16) for rows in (1, 1, 1, 8))
+    cos, sin = randn("cpu", 2, 8, 4, dtype=torch.float16)
+    with torch.autocast("cpu", torch.bfloat16):
+        out = flash_attn_with_kvcache(q, cache.clone(), cache.clone(), k, v, cos, sin, 3)
+    assert torch.equal(out, flash_attn_with_kvcache(q, cache.clone(), cache.clone(), k, v, cos, sin, 3))
+
+
 def test_inference_mode(device):
     with torch.inference_mode():
         assert_accurate(inputs_for(device, "forward", queries=40))
