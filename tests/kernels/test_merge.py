@@ -37,6 +37,13 @@ def test_attention_over_parts_merges_into_that_over_all_keys(where):
     assert Checker(inputs, d_lse).refusal(results) is None
 
 
+def test_autocast_to_another_dtype_changes_nothing(where):
+    outs, lses = parts_of(where, 2, (2, 3, 4, 8), torch.float16)
+    with torch.autocast(where, torch.bfloat16):
+        found = merge_attention(outs, lses)
+    torch.testing.assert_close(found, merge_attention(outs, lses), atol=0, rtol=0)
+
+
 @pytest.mark.parametrize(("count", "shape"), [(1, (2, 3, 4, 8)), (3, (37, 3, 72)), (19, (2, 5, 3, 1)), (2, (0, 2, 8))])
 def test_results_and_gradients(where, count, shape):
     outs, lses = parts_of(where, count, shape)
