@@ -183,16 +183,17 @@ def _scores(
     return scores, derivative, curvature
 
 
-def _softmax(scores: Tensor, sinks: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The probabilities, `row_max` and `log_sum`."""
-    logits = torch.cat([scores, sinks.to(scores.dtype)[:, None, None].expand(*scores.shape[:-1], 1)], -1)
+def softmax_with_sinks(scores: Tensor, sinks: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The probabilities, `row_max` and `log_sum`. `sinks` broadcast to one more column of `scores`."""
+    logits = torch.cat([scores, sinks.to(scores.dtype).expand(*scores.shape[:-1], 1)], -1)
     row_max = logits.amax(-1, keepdim=True).nan_to_num(nan, inf, 0.0)
     log_sum = (logits - row_max).logsumexp(-1, keepdim=True)
     return logits.softmax(-1)[..., :-1].where(log_sum != -inf, 0.0), row_max[..., 0], log_sum[..., 0]
 
 
 def query_blocks(call: Call, tensors: dict[str, Tensor]) -> Iterator[QueryBlock]:
-    problem, generator, sinks = call.problem, torch.Generator(), tensors.get("sinks", torch.tensor([-inf]))
+    problem, generator = call.problem, torch.Generator()
+    sinks = tensors.get("sinks", torch.tensor([-inf]))[:, None, None]
     if problem.dropout:
         generator.manual_seed(hash(tuple(tensors["seed"].tolist())))
     for segment in _segments(call, tensors):
@@ -205,7 +206,7 @@ def query_blocks(call: Call, tensors: dict[str, Tensor]) -> Iterator[QueryBlock]
             at = segment.numbers, slice(None), slice(start - rows.start, end - rows.start), segment.keys
             q = _descaled(call, tensors, "q", segment, load(call, tensors, "q", q_at))
             scores, derivative, curvature = _scores(call, tensors, (q @ scored.mT).flatten(1, 2), at, segment)
-            probabilities, row_max, log_sum = _softmax(scores, sinks * nan if segment.faulty else sinks)
+            probabilities, row_max, log_sum = softmax_with_sinks(scores, sinks * nan if segment.faulty else sinks)
             probabilities = grouped(probabilities, call)
             dropout: Tensor | float = 1.0
             if problem.dropout:

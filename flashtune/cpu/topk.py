@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..core.call import Call
+from .attention import softmax_with_sinks
 
 _ELEMENTS_IN_A_BLOCK = 2**23
 
@@ -50,21 +51,15 @@ def _blocks(call: Call, tensors: dict[str, Tensor]) -> Iterator[_Block]:
 
 
 def forward(call: Call, tensors: dict[str, Tensor]) -> None:
+    sinks = tensors.get("sinks", torch.full([call.problem.heads], -inf))
     for block in _blocks(call, tensors):
-        logits = block.scores
-        if "sinks" in tensors:
-            sinks = tensors["sinks"][block.rows_at[2], None].to(logits.dtype)
-            logits = torch.cat([logits, sinks.expand(len(logits), -1, -1)], -1)
-        row_max = logits.amax(-1).nan_to_num(torch.nan, inf, 0.0)
-        weights = (logits - row_max[..., None]).exp()
-        total = weights.sum(-1)
-        probabilities = weights[..., : block.keys.shape[1]] / total.where(total != 0, 1.0)[..., None]
+        probabilities, row_max, log_sum = softmax_with_sinks(block.scores, sinks[block.rows_at[2], None])
         tensors["out"][block.rows_at] = (probabilities @ block.v).to(tensors["out"].dtype)
         if "lse" in tensors:
-            tensors["lse"][block.statistics_at] = (row_max + total.log()).T
+            tensors["lse"][block.statistics_at] = (row_max + log_sum).T
         if "statistics" in tensors:
             tensors["statistics"][0][block.statistics_at] = row_max.T
-            tensors["statistics"][1][block.statistics_at] = total.log().where(total != 0, inf).T
+            tensors["statistics"][1][block.statistics_at] = log_sum.where(log_sum != -inf, inf).T
 
 
 def backward(call: Call, tensors: dict[str, Tensor]) -> None:
