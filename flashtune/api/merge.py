@@ -9,6 +9,7 @@ from torch.autograd import forward_ad
 from ..core.problem import MAX_HEAD_DIM
 from ..cpu import merging as cpu_merging
 from ..ops import merging as operators
+from ..ops.autograd import wants_gradient
 from ..runtime import merging, passes, routes
 from .attend import public
 from .subclasses import kind_of
@@ -39,8 +40,7 @@ def _merge(outs: list[Tensor], lses: list[Tensor]) -> tuple[Tensor, Tensor]:
         merged = [_merge([out.float() for out in outs[group]], lses[group]) for group in groups]
         out, lse = _merge([out for out, _ in merged], [lse for _, lse in merged])
         return out.to(outs[0].dtype), lse
-    needs_gradients = torch.is_grad_enabled() and any(one.requires_grad for one in outs + lses)
-    if routes.is_plain(outs + lses) and not needs_gradients:
+    if routes.is_plain(outs + lses) and not wants_gradient(outs + lses):
         return merging.merge(outs, lses)
     return operators.merge(outs, lses)
 

@@ -7,16 +7,9 @@ from torch import Tensor
 
 from ..runtime import merging
 
-
-@torch.library.custom_op("flashtune::merge", mutates_args=())
-def merge(outs: list[Tensor], lses: list[Tensor]) -> tuple[Tensor, Tensor]:
-    return merging.merge(outs, lses)
-
-
-@torch.library.custom_op("flashtune::merge_backward", mutates_args=())
-def _merge_backward(d_out: Tensor, d_lse: Tensor, outs: list[Tensor], lses: list[Tensor]) -> list[Tensor]:
-    d_outs, d_lses = merging.merge_gradients(d_out, d_lse, outs, lses)
-    return d_outs + d_lses
+# Their schemas follow from these functions' signatures, and saved programs rely on them.
+merge = torch.library.custom_op("flashtune::merge", merging.merge, mutates_args=())
+_merge_backward = torch.library.custom_op("flashtune::merge_backward", merging.merge_gradients, mutates_args=())
 
 
 def _save(ctx: Any, inputs: tuple[list[Tensor], list[Tensor]], output: Any) -> None:

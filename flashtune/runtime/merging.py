@@ -26,12 +26,10 @@ def merge(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tenso
     return out, lse
 
 
-def merge_gradients(
-    d_out: Tensor, d_lse: Tensor, outs: Sequence[Tensor], lses: Sequence[Tensor]
-) -> tuple[list[Tensor], list[Tensor]]:
-    gradients = blanks(outs), blanks(lses)
-    _launch(_named("", outs, lses) | _named("d_", *gradients) | {"d_out": d_out, "d_lse": d_lse}, len(outs))
-    return gradients
+def merge_gradients(d_out: Tensor, d_lse: Tensor, outs: Sequence[Tensor], lses: Sequence[Tensor]) -> list[Tensor]:
+    d_outs, d_lses = blanks(outs), blanks(lses)
+    _launch(_named("", outs, lses) | _named("d_", d_outs, d_lses) | {"d_out": d_out, "d_lse": d_lse}, len(outs))
+    return d_outs + d_lses
 
 
 def _launch(tensors: Tensors, count: int) -> None:
