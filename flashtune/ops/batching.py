@@ -9,17 +9,7 @@ from torch import Tensor
 from ..runtime.checks import check
 from ..runtime.describe import result_layouts
 from ..runtime.request import TERM_TENSORS, Options, Tensors, axes_of, caller_name
-from .operators import (
-    APPEND,
-    ATTENTION,
-    BACKWARD,
-    DOUBLE_BACKWARD,
-    FLEX_ATTENTION,
-    FLEX_BACKWARD,
-    JVP,
-    LIBRARY,
-    Operator,
-)
+from .operators import APPEND, ATTENTION, ATTENTION_PASSES, JVP, LIBRARY, Operator, as_returned
 
 _BATCH, _HEADS = ("batch",), ("heads", "kv_heads")
 
@@ -117,8 +107,8 @@ def _rule(operator: Operator, info: Any, in_dims: tuple[int | None, ...], *argum
             results[name] = results[name][0].clone()
             del axes[name]
     out_dims = tuple(map(axes.get, operator.results))
-    return operator.returned(results, tensors["q"]), out_dims if len(out_dims) > 1 else out_dims[0]
+    return as_returned(operator.results, results, tensors["q"]), out_dims if len(out_dims) > 1 else out_dims[0]
 
 
-for _operator in (ATTENTION, BACKWARD, JVP, DOUBLE_BACKWARD, APPEND, FLEX_ATTENTION, FLEX_BACKWARD):
+for _operator in (*ATTENTION_PASSES, APPEND):
     torch.library.register_vmap(_operator.overload, partial(_rule, _operator), lib=LIBRARY)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ..runtime.checks import check
-from .operators import ATTENTION, BACKWARD, DOUBLE_BACKWARD, FLEX_ATTENTION, FLEX_BACKWARD, JVP, Operator
+from .operators import ATTENTION_PASSES, Operator
 
 # Each pass's MMAs over the head dim and over the V dim. The backward pass has S, dQ and dK, and then dP and dV.
 _MMAS = {"forward": (1, 1), "backward": (3, 2), "jvp": (3, 3), "double_backward": (7, 3)}
@@ -27,5 +27,5 @@ def _flops(operator: Operator, *arguments: Any, out_val: Any = None) -> int:
 def register() -> None:
     from torch.utils.flop_counter import register_flop_formula
 
-    for operator in (ATTENTION, BACKWARD, JVP, DOUBLE_BACKWARD, FLEX_ATTENTION, FLEX_BACKWARD):
+    for operator in ATTENTION_PASSES:
         register_flop_formula(operator.overload.overloadpacket, get_raw=True)(partial(_flops, operator))

@@ -58,6 +58,12 @@ def define(name: str, schema: str, kernel: Callable[..., Any], fake: Callable[..
     return getattr(torch.ops.flashtune, name).default
 
 
+def as_returned(names: Sequence[str], results: Tensors, q: Tensor) -> Any:
+    """An operator has a fixed number of results, so those that were not wanted are empty."""
+    flat = [results[name] if name in results else q.new_empty(0) for name in names]
+    return tuple(flat) if len(flat) > 1 else flat[0]
+
+
 @cache
 def _pickers(*classes: type) -> tuple[Any, Any] | None:
     """Functions that pick the tensors and the settings from arguments of these classes, if they are all plain."""
@@ -107,11 +113,6 @@ class Operator:
         tensors = {name: named[name] for name in self.inputs if named[name] is not None}
         return tensors, Options._make(_options_in(named))
 
-    def returned(self, results: Tensors, q: Tensor) -> Any:
-        """An operator has a fixed number of results, so those that were not wanted are empty."""
-        flat = [results[name] if name in results else q.new_empty(0) for name in self.results]
-        return tuple(flat) if len(flat) > 1 else flat[0]
-
     @routes.hidden_from_dynamo
     def _shortcut(self, *arguments: Any, **named: Any) -> Any:
         """A compiled graph calls the operator at every step. When nothing else must see it, it skips the dispatcher."""
@@ -139,26 +140,26 @@ class Operator:
                 raise unknown_subclass(caller_name(name, tensors, options), tensor)
         for name in self.written:
             torch.autograd.graph.increment_version(tensors[name])
-        return self.returned(getattr(passes, self.pass_)(tensors, options), tensors["q"])
+        return as_returned(self.results, getattr(passes, self.pass_)(tensors, options), tensors["q"])
 
     def fake(self, *arguments: Any) -> Any:
         tensors, options = self.unflatten(arguments)
         check(tensors, options)
         q, layouts = tensors["q"], result_layouts(self.pass_, tensors, options)
         blank = {n: q.new_empty_strided(v.shape, v.strides, dtype=getattr(torch, v.dtype)) for n, v in layouts.items()}
-        return self.returned(blank, q)
+        return as_returned(self.results, blank, q)
 
 
 ATTENTION = Operator("attention", "forward", ("out", "lse", "statistics"))
 _BACKWARD_INPUTS, _GRADIENTS = ("d_out", "d_lse", "out", "statistics"), ("d_q", "d_k", "d_v", "d_attn_mask", "delta")
 BACKWARD = Operator("attention_backward", "backward", _GRADIENTS, _BACKWARD_INPUTS, ["bool mask_gradient"])
-_TANGENTS, _OUT_TANGENTS = [f"t_{name}" for name in WITH_TANGENTS], ("t_out", "t_lse")
-JVP = Operator("attention_jvp", "jvp", (*ATTENTION.results, *_OUT_TANGENTS), _TANGENTS)
+TANGENTS, _OUT_TANGENTS = tuple(f"t_{name}" for name in WITH_TANGENTS), ("t_out", "t_lse")
+JVP = Operator("attention_jvp", "jvp", (*ATTENTION.results, *_OUT_TANGENTS), TANGENTS)
 DOUBLE_BACKWARD = Operator(
     "attention_double_backward",
     "double_backward",
     _GRADIENTS[:-1],
-    (*_BACKWARD_INPUTS, *_TANGENTS, *_OUT_TANGENTS),
+    (*_BACKWARD_INPUTS, *TANGENTS, *_OUT_TANGENTS),
     ["bool mask_gradient"],
 )
 APPEND = Operator("append", "append", ["rotated_q"], list(APPENDED), ["bool interleaved"])
@@ -171,6 +172,7 @@ FLEX_BACKWARD = Operator(
     _BACKWARD_INPUTS,
     [*_FUNCTIONS, "int captured_gradients"],
 )
+ATTENTION_PASSES = ATTENTION, BACKWARD, JVP, DOUBLE_BACKWARD, FLEX_ATTENTION, FLEX_BACKWARD
 
 
 def forward(tensors: Tensors, options: Options) -> Tensors:

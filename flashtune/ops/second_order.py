@@ -22,7 +22,7 @@ from torch._functorch.utils import enable_single_level_autograd_function
 from ..core.errors import FlashtuneError
 from ..runtime.request import WITH_TANGENTS, Options, Tensors, for_backward
 from .autograd import NO_INPUT_GRADIENT, USE_MATH, Node, redispatcher, register, wants_gradient, without_gradient
-from .operators import BACKWARD, DOUBLE_BACKWARD, JVP, Operator
+from .operators import BACKWARD, DOUBLE_BACKWARD, JVP, TANGENTS, Operator
 from .sinks import delta_of, sinks_gradient, sinks_gradient_tangent
 from .tangents import along, unpack_duals
 
@@ -32,7 +32,6 @@ NO_SECOND_TANGENT = (
     f"jacrev(jacfwd), which give the same. {USE_MATH} otherwise."
 )
 _INCOMING, _LEFT_BEFORE = ("d_out", "d_lse"), ("out", "statistics", "t_out", "t_lse")
-_TANGENTS = tuple(f"t_{name}" for name in WITH_TANGENTS)
 
 # It takes a pass's tensors and options, the cotangents of its results, and the names of the gradients to give.
 Rule = Callable[[Tensors, Options, Tensors, Collection[str]], Tensors]
@@ -169,7 +168,7 @@ def _kernel(pass_: _Pass, keys: Any, *arguments: Any) -> Any:
 
 for _pass in (
     _Pass(BACKWARD, backward_rule, (*WITH_TANGENTS, *_INCOMING)),
-    _Pass(JVP, _jvp_rule, (*WITH_TANGENTS, *_TANGENTS), tuple(JVP.results)),
-    _Pass(DOUBLE_BACKWARD, _double_backward_rule, _TANGENTS),
+    _Pass(JVP, _jvp_rule, (*WITH_TANGENTS, *TANGENTS), tuple(JVP.results)),
+    _Pass(DOUBLE_BACKWARD, _double_backward_rule, TANGENTS),
 ):
     register(_pass.operator.overload, partial(_kernel, _pass))

@@ -12,7 +12,7 @@ from ..runtime import passes
 from ..runtime.describe import result_layouts
 from ..runtime.request import Options, Tensors, TopK
 from ..runtime.topk import check_topk
-from .operators import LIBRARY, define
+from .operators import LIBRARY, as_returned, define
 from .sinks import sinks_gradient
 
 NO_HIGHER_DERIVATIVE = "topk_attention has only a first derivative, in reverse mode"
@@ -64,19 +64,16 @@ def indexer_request(*arguments: Any) -> tuple[Tensors, Options]:
 
 
 def _operator(name: str, schema: str, pass_: str, request: Any, results: tuple[str, ...]) -> Any:
-    def returned(found: Tensors, q: Tensor) -> Any:
-        flat = [found[name] if name in found else q.new_empty(0) for name in results]
-        return tuple(flat) if len(flat) > 1 else flat[0]
-
     def kernel(*arguments: Any) -> Any:
         tensors, options = request(*arguments)
-        return returned(getattr(passes, pass_)(tensors, options), tensors["q"])
+        return as_returned(results, getattr(passes, pass_)(tensors, options), tensors["q"])
 
     def fake(*arguments: Any) -> Any:
         tensors, options = request(*arguments)
         check_topk(tensors, options, options.topk)
         q, layouts = tensors["q"], result_layouts(pass_, tensors, options)
-        return returned({n: q.new_empty(v.shape, dtype=getattr(torch, v.dtype)) for n, v in layouts.items()}, q)
+        blank = {n: q.new_empty(v.shape, dtype=getattr(torch, v.dtype)) for n, v in layouts.items()}
+        return as_returned(results, blank, q)
 
     return define(name, f"({schema}) -> ({', '.join(['Tensor'] * len(results))})", kernel, fake)
 
