@@ -243,9 +243,7 @@ def flash_attn_with_kvcache(
     if isinstance(cache_seqlens, Tensor):
         tensors["cache_seqlens"] = cache_seqlens
     elif cache_seqlens is not None:
-        length = _integer("cache_seqlens", cache_seqlens)
-        if length < 0:
-            raise ValueError(f"cache_seqlens is {length}; expected 0 or more")
+        length = _integer("cache_seqlens", cache_seqlens, least=0)
     if k is not None or v is not None or rotary_cos is not None or rotary_sin is not None:
         if (rotary_cos is None) != (rotary_sin is None):
             raise ValueError("rotary_cos and rotary_sin must be given together")
@@ -317,14 +315,17 @@ def read_scoring(tensors: Tensors, scale: Any, causal: Any, window_size: Any, so
     return scale, bool(causal), left, right, () if softcap <= 0 else (("softcap", softcap),)
 
 
-def _integer(name: str, value: Any) -> int:
-    if isinstance(value, (int, torch.SymInt)):
-        return value  # type: ignore[return-value]
-    if isinstance(value, Tensor) and value.numel() == 1 and not value.is_floating_point():
-        return int(value.item())
-    if isinstance(value, Tensor) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} must be an int, not {type(value).__name__}")
-    return operator.index(value)
+def _integer(name: str, value: Any, least: int | None = None) -> int:
+    if not isinstance(value, (int, torch.SymInt)):
+        if isinstance(value, Tensor) and value.numel() == 1 and not value.is_floating_point():
+            value = int(value.item())
+        elif isinstance(value, Tensor) or not hasattr(value, "__index__"):
+            raise TypeError(f"{name} must be an int, not {type(value).__name__}")
+        else:
+            value = operator.index(value)
+    if least is not None and value < least:
+        raise ValueError(f"{name} is {value}; expected {least} or more")
+    return value
 
 
 def _longest(name: str, value: Any) -> int:

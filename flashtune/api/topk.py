@@ -74,7 +74,7 @@ def _attend(
     if indices.ndim and indices.shape[-1] == 0:
         indices = indices.new_full((*indices.shape[:-1], 1), -1)
     operands = tensors["q"], tensors["k"], tensors.get("v"), indices, tensors.get("sinks")
-    arguments = *operands, v_dim, scale, causal, _at_least(1, "block_size", block_size), deterministic
+    arguments = *operands, v_dim, scale, causal, _integer("block_size", block_size, least=1), deterministic
     if not routes.is_plain(tensors.values()) or (torch.is_grad_enabled() and torch._C._any_requires_grad(*operands)):
         return operators.ATTENTION(*arguments)[:2]
     tensors, options = operators.attention_request(*arguments)
@@ -122,10 +122,10 @@ def topk_indices(
         raise ValueError(f"k has shape {tuple(k.shape)}; expected (batch, keys, dim), with the batch and dim of q")
     tensors = {name: tensor.detach() for name, tensor in tensors.items()}
     autocast(tensors, Options())
-    is_causal, ratio = bool(causal) and key_range is None, _at_least(1, "compress_ratio", compress_ratio)
+    is_causal, ratio = bool(causal) and key_range is None, _integer("compress_ratio", compress_ratio, least=1)
     operands = tensors["q"], tensors["k"], tensors.get("weights"), key_range
-    blocks = _at_least(1, "block_size", block_size), _at_least(0, "local_blocks", local_blocks)
-    arguments = *operands, _at_least(1, "topk", topk), is_causal, ratio if is_causal else 1, *blocks
+    blocks = _integer("block_size", block_size, least=1), _integer("local_blocks", local_blocks, least=0)
+    arguments = *operands, _integer("topk", topk, least=1), is_causal, ratio if is_causal else 1, *blocks
     if not routes.is_plain(tensors.values()):
         return operators.INDEXER(*arguments)
     return passes.forward(*operators.indexer_request(*arguments))["indices"]
@@ -135,9 +135,3 @@ def _check_dense(tensors: Tensors) -> None:
     for name, tensor in tensors.items():
         if kind_of(name, tensor) != DENSE:
             raise TypeError(f"{name} is a {type(tensor).__name__}; pass this rank's shard, from .to_local()")
-
-
-def _at_least(least: int, name: str, value: Any) -> int:
-    if (value := _integer(name, value)) < least:
-        raise ValueError(f"{name} is {value}; expected {least} or more")
-    return value
