@@ -46,7 +46,7 @@ def sizes_of(tensors: Tensors, options: Options) -> Problem:
     return Problem("forward", dtype_name(tensors["q"].dtype), q[0], q[2], k[2], q[1], k[1], q[3], v[3])
 
 
-class _Expect:
+class Expect:
     """Each method raises unless a tensor of the request is as it says."""
 
     def __init__(self, tensors: Tensors, options: Options) -> None:
@@ -86,7 +86,7 @@ class _Expect:
 
 def check(tensors: Tensors, options: Options) -> Problem:
     """Gives the problem, whose sizes may be symbolic. `problem_of` adds its pass, its window and its kind of mask."""
-    expect = _Expect(tensors, options)
+    expect = Expect(tensors, options)
     _check_options(options)
     _check_kinds(expect)
     sizes = _with_features(_check_qkv(expect), tensors, options)
@@ -132,7 +132,7 @@ def _with_features(sizes: Problem, tensors: Tensors, options: Options) -> Proble
     )
 
 
-def _check_rules(expect: _Expect, problem: Problem) -> None:
+def _check_rules(expect: Expect, problem: Problem) -> None:
     """The pass is chosen later, by the sizes. So a call that reads a cache may do whatever decoding may."""
     tensors, options = expect.tensors, expect.options
     if "d_out" in tensors or "t_q" in tensors:
@@ -166,7 +166,7 @@ def _check_options(options: Options) -> None:
             raise ValueError(f"{name} is {value}; expected 0 or more")
 
 
-def _check_kinds(expect: _Expect) -> None:
+def _check_kinds(expect: Expect) -> None:
     tensors, q = expect.tensors, expect.tensors["q"]
     if q.device.type not in ("cuda", "cpu", "meta"):
         raise ValueError(f"{expect.name('q')} is on {q.device}; flashtune runs on CUDA and CPU tensors")
@@ -199,7 +199,7 @@ def _check_kinds(expect: _Expect) -> None:
         raise ValueError("cache_batch_idx cannot go with block_table; select the rows of block_table instead")
 
 
-def _check_qkv(expect: _Expect) -> Problem:
+def _check_qkv(expect: Expect) -> Problem:
     tensors, options = expect.tensors, expect.options
     varlen, paged = "cu_seqlens_q" in tensors, "block_table" in tensors
     for name, last in (("q", "k"), ("k", "v"), ("v", None)):
@@ -243,7 +243,7 @@ def _check_qkv(expect: _Expect) -> Problem:
     return replace(sizes_of(tensors, options), dtype=dtype, batch=batch, queries=queries, keys=keys)
 
 
-def _check_append(expect: _Expect, sizes: Problem) -> None:
+def _check_append(expect: Expect, sizes: Problem) -> None:
     tensors = expect.tensors
     leading = sizes.batch, expect.options.appended, sizes.kv_heads
     expect.exactly("new_k", "(batch, new tokens, KV heads, dim)", (*leading, sizes.head_dim))
@@ -258,7 +258,7 @@ def _check_append(expect: _Expect, sizes: Problem) -> None:
         expect.shape("rotary_cos", shape[0] >= sizes.keys, "a row for every position of the cache that may be written")
 
 
-def _check_functions(expect: _Expect, sizes: Problem) -> None:
+def _check_functions(expect: Expect, sizes: Problem) -> None:
     tensors, options = expect.tensors, expect.options
     for role, text in (("score_mod", options.score_mod), ("mask_mod", options.mask_mod)):
         for load in loads_of(parse(text)) if text else ():

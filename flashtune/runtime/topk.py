@@ -6,35 +6,31 @@ import torch
 
 from ..core.call import View
 from ..core.problem import Problem
-from .checks import check
+from .checks import Expect, check
 from .request import Options, Tensors, TopK
-
-_INTEGERS = (torch.int32, torch.int64)
 
 
 def check_topk(tensors: Tensors, options: Options, topk: TopK) -> Problem:
     """Gives the problem, as `check` does. To that function, the indexer's keys are one head that is K and V."""
-    problem = check(tensors, options)
+    problem, expect = check(tensors, options), Expect(tensors, options)
     if not topk.picks:
-        return _with_indices(problem, tensors["indices"], topk)
+        return _with_indices(expect, problem, topk)
     for name, last, axis in (("weights", problem.heads, "heads"), ("key_range", 2, "2")):
-        expected = problem.batch, problem.queries, last
-        if name in tensors and (len(tensors[name].shape) != 3 or tuple(tensors[name].shape) != expected):
-            shape = tuple(tensors[name].shape)
-            raise ValueError(f"{name} has shape {shape}; expected (batch, queries, {axis}) = {expected}")
+        if name in tensors:
+            expect.exactly(name, f"(batch, queries, {axis})", (problem.batch, problem.queries, last))
     ranking = {"compress_ratio": topk.compress_ratio, "local_blocks": topk.local_blocks}
     problem = replace(problem, topk=topk.picks, topk_block=topk.block, indexer=True, k_is_v=True, **ranking)  # type: ignore[arg-type]
     return _valid(replace(problem, topk_per_head="weights" not in tensors), tensors["q"].is_cuda)
 
 
-def _with_indices(problem: Problem, indices: torch.Tensor, topk: TopK) -> Problem:
+def _with_indices(expect: Expect, problem: Problem, topk: TopK) -> Problem:
+    expect.dtype("indices", (torch.int32, torch.int64))
+    indices = expect.tensors["indices"]
     shape, leading = tuple(indices.shape), (problem.batch, problem.queries)
-    if indices.dtype not in _INTEGERS:
-        raise TypeError(f"indices has dtype {indices.dtype}; expected torch.int32 or torch.int64")
     heads = shape[2] if len(shape) == 4 else 1
     if len(shape) not in (3, 4) or shape[:2] != leading or not (heads == 1 or heads == problem.kv_heads):
         expected = f"{(*leading, 'topk')} or {(*leading, problem.kv_heads, 'topk')}".replace("'", "")
-        raise ValueError(f"indices has shape {shape}; expected (batch, queries, [KV heads,] topk) = {expected}")
+        expect.shape("indices", False, f"(batch, queries, [KV heads,] topk) = {expected}")
     fields = {"topk_block": topk.block, "topk_per_head": bool(heads > 1), "k_is_v": topk.k_is_v}
     return _valid(replace(problem, topk=shape[-1], **fields), indices.is_cuda)  # type: ignore[arg-type]
 
