@@ -8,7 +8,7 @@ from torch import Tensor
 from ..core.problem import Problem
 from ..formulas.derivative import by_loads, by_score
 from ..formulas.faults import checked
-from ..formulas.graph import MOST_TENSORS, Node
+from ..formulas.graph import ARGUMENTS, MOST_TENSORS, Node
 from ..formulas.text import parse
 from .formula import evaluate, places
 
@@ -26,7 +26,7 @@ def _evaluate(
         torch.arange(part.start or 0, (part.start or 0) + size) for part, size in zip(at, scores.shape, strict=True)
     )
     positions = (one.view(-1, *[1] * (3 - axis)) for axis, one in enumerate(ranges))
-    arguments = dict(zip(("score", "batch", "head", "query", "key"), (scores, *positions), strict=True))
+    arguments = dict(zip(ARGUMENTS, (scores, *positions), strict=True))
     return evaluate(results, arguments, _numbered(tensors, role), scores.dtype)
 
 

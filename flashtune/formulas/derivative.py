@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial, reduce
 from math import log, pi
 
-from .graph import FLOATS, INTEGERS, Node, Operand, apply, in_order, literal
+from .graph import FLOATS, INTEGERS, Node, Operand, apply, in_order, literal, loads_of
 
 ONE = literal(1.0)
 _add, _sub, _mul, _div, _where = (partial(apply, op) for op in ("add", "sub", "mul", "div", "where"))
@@ -90,5 +90,5 @@ def by_score(formula: Node) -> Node:
 
 def by_loads(formula: Node, tensors: list[int]) -> dict[Node, Node]:
     """The derivative with respect to each load from `tensors`, wherever it is not 0."""
-    loads = (node for node in in_order(formula) if node.op == "load" and node.value[0] in tensors)
+    loads = (node for node in loads_of(formula) if node.value[0] in tensors)
     return {node: slope for node in loads if (slope := derivative(formula, node))}

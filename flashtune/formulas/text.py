@@ -9,7 +9,7 @@ import hashlib
 from collections import Counter
 from math import inf, nan
 
-from .graph import ARGUMENTS, MOST_NODES, FormulaError, Node, apply, argument, in_order, literal, load
+from .graph import ARGUMENTS, MOST_NODES, FormulaError, Node, apply, argument, arguments_of, in_order, literal, load
 
 LONGEST = 64 * MOST_NODES
 _LONGEST_PART = 100  # a longer one gets a name, which also bounds the nesting
@@ -145,7 +145,7 @@ def formula_refusal(text: str, is_mask: bool) -> str | None:
         formula = parse(text)
     except ValueError as error:
         return str(error)
-    if is_mask and any(node.op == "argument" and node.value == "score" for node in in_order(formula)):
+    if is_mask and "score" in arguments_of(formula):
         return "it reads the score"
     if (formula.dtype == "bool") != is_mask:
         return f"it gives a {formula.dtype}; expected a {'bool' if is_mask else 'number'}"

@@ -194,10 +194,8 @@ def _prepare(layouts: Any, options: Options, pass_: str, tf32: bool, policy: Pol
     numbers: tuple[Any, ...] = ()
     launch: Callable[[Tensors], None] | None = None
     if pass_ != "append" and (0 in q.shape or call.problem.batch == 0):
-        recipe, launch = (
-            recipe._replace(kernel=None),
-            partial(_fill_empty, (*made, *["out"] * ("out" in layouts and pass_ == "forward"))),
-        )
+        recipe = recipe._replace(kernel=None)
+        launch = partial(_fill_empty, (*made, "out") if "out" in layouts and pass_ == "forward" else (*made,))
     elif uses_kernels(q):
         from ..compiler.executable import Executable
         from . import ahead, dispatch  # these load Triton
