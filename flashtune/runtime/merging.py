@@ -20,13 +20,13 @@ def blanks(tensors: Sequence[Tensor]) -> list[Tensor]:
     return [tensor.new_empty(tensor.shape) for tensor in tensors]
 
 
-def merge(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+def merge(outs: list[Tensor], lses: list[Tensor]) -> tuple[Tensor, Tensor]:
     out, lse = blanks([outs[0], lses[0]])
     _launch(_named("", outs, lses) | {"out": out, "lse": lse}, len(outs))
     return out, lse
 
 
-def merge_gradients(d_out: Tensor, d_lse: Tensor, outs: Sequence[Tensor], lses: Sequence[Tensor]) -> list[Tensor]:
+def merge_gradients(d_out: Tensor, d_lse: Tensor, outs: list[Tensor], lses: list[Tensor]) -> list[Tensor]:
     d_outs, d_lses = blanks(outs), blanks(lses)
     _launch(_named("", outs, lses) | _named("d_", d_outs, d_lses) | {"d_out": d_out, "d_lse": d_lse}, len(outs))
     return d_outs + d_lses
