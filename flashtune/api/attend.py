@@ -44,6 +44,11 @@ def is_traced() -> bool:
     return torch.compiler.is_compiling() or torch._C._is_tracing() or torch._C._are_functorch_transforms_active()
 
 
+def is_captured(like: Tensor) -> bool:
+    """Whether a CUDA graph is being captured, so that no value of a mask or a length can be read or relied on."""
+    return like.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
 def number(name: str, value: Any, tensors: Tensors) -> float:
     """If it requires a gradient, q comes to depend on it through a node that raises when that gradient is asked for."""
     if type(value) is float:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch._subclasses import FakeTensor
 
 from ..runtime.request import Options, Tensors
-from .attend import Function, attend, attend_into, is_traced, number, public
+from .attend import Function, attend, attend_into, is_captured, is_traced, number, public
 
 _PACKED: Any = ...  # in place of k or v: it is packed into the argument before
 _MAKE_FX = torch._C._TorchDispatchModeKey.PROXY
@@ -334,6 +334,6 @@ def _longest(name: str, value: Any) -> int:
         return value
     if isinstance(value, Tensor):
         absent = is_traced() or value.is_meta or isinstance(value, FakeTensor) or torch._C._get_dispatch_mode(_MAKE_FX)
-        if absent or (value.is_cuda and torch.cuda.is_current_stream_capturing()):
+        if absent or is_captured(value):
             return 2**31 - 1
     return _integer(name, value)

@@ -14,9 +14,9 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ...api.attend import is_captured
 from ...intercept.sdpa import is_pytorchs
 from ...runtime.routes import hidden_from_dynamo
-from ..transformers.pattern import is_captured
 from . import verdict
 
 _PROPERTIES = "shape ndim dtype device layout is_cuda is_cpu is_meta is_nested is_sparse requires_grad grad_fn".split()

@@ -15,12 +15,12 @@ from transformers import AttentionInterface, AttentionMaskInterface, masking_uti
 from transformers.integrations.sdpa_attention import create_position_bias_mask, sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-from ...api.attend import attend, route_of
+from ...api.attend import attend, is_captured, route_of
 from ...intercept.sdpa import arguments_of
 from ...runtime import routes
 from ...runtime.request import Options, Tensors
 from ..transformers.masks import compact
-from ..transformers.pattern import Pattern, is_captured
+from ..transformers.pattern import Pattern
 from . import verdict
 from .checkpointing import posing_as
 from .deferred import Deferred, Source, can_bypass, can_defer, source_of

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 from transformers import masking_utils
 
+from ...api.attend import is_captured
 from ...api.tracing import Traced, trace
-from .pattern import Pattern, is_captured
+from .pattern import Pattern
 
 _REMAP = "remap_positions_for_packed_sequence."
 _AND = masking_utils.and_masks().__code__

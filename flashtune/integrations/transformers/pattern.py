@@ -121,11 +121,6 @@ def _evaluated(function: Traced, shape: torch.Size, device: torch.device) -> Ten
     return values[formula].expand(shape)
 
 
-def is_captured(like: Tensor) -> bool:
-    """Whether a CUDA graph is being captured, so that no value of a mask or a length can be read or relied on."""
-    return like.is_cuda and torch.cuda.is_current_stream_capturing()
-
-
 def densify(values: Any) -> Any:
     """`values`, with a real mask in place of each pattern in its tuples, lists and dicts."""
     return tree_map_only(Pattern, Pattern.dense, values)

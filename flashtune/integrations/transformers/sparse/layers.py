@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ....api.attend import is_captured
 from ....api.topk import attend_to_latent, topk_attention, topk_indices
-from ..pattern import Pattern, is_captured
+from ..pattern import Pattern
 from .scores import run_indexer
 
 # transformers builds no mask from the indices for an attention function with "flash" in its name.
