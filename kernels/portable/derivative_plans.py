@@ -120,7 +120,11 @@ class Jvp(Kernel):
         tensors = *rows_arguments(call, "q", "out"), kv_argument(call, device), statistics_argument(call)
         attention, schedule = plan_query_tiles(plan, call, device, config.block_q)
         sweep = plan_block_lists(plan, call, attention, schedule, config.block_k, list_order(problem))
-        arguments = *tensors, tangents_argument(call), *sweep, Constant(config.block_k), Constant(config.fixed_max)
+        # With two stages a block is loaded at the end of the step before its own, too late to hide DRAM's latency.
+        # Nor does another program hide it, since one of eight warps takes all of an SM's registers.
+        prefetch = config.fixed_max and config.stages == 2 and config.warps == 8
+        settings = map(Constant, (config.block_k, config.fixed_max, prefetch))
+        arguments = *tensors, tangents_argument(call), *sweep, *settings
         plan.add(jvp_kernel, schedule.tiles, *arguments, warps=config.warps, stages=config.stages, label=problem.label)
         return plan
 

@@ -19,12 +19,12 @@ from ..common.dropout import kept, seed_philox, with_gain
 from ..common.fixed_max import in_safe_range
 from ..common.kv_layout import KVLayout
 from ..common.matmul import matmul
-from ..common.numerics import INF, round_pairs, round_to, widen_pairs
+from ..common.numerics import INF, INTERPRETED, round_pairs, round_to, widen_pairs
 from ..common.scheduler import Schedule, find_tile
 from ..common.scores import portable_scores
 from ..common.sequences import Sequence, lse_index
 from ..common.softmax import Softmax, Statistics, exp_below, finish_softmax, finite_max
-from ..common.tensors import Rows, load_rows, look_up, store_rows, zero_tile
+from ..common.tensors import Rows, address, load_rows, look_up, padded, store_rows, zero_tile
 from .operands import Keys, Queries, find_keys, load_block
 from .row_sums import State, add_row_sums, empty_state
 from .tangents import Tangents, score_tangents
@@ -51,6 +51,7 @@ def jvp_kernel(
     schedule: Schedule,
     BLOCK_K: tl.constexpr,
     FIXED_MAX: tl.constexpr,
+    PREFETCH: tl.constexpr,
 ) -> None:
     work, sequence = find_tile(schedule, attention.batch, tl.program_id(0))
     if work.start >= sequence.q.length:
@@ -64,7 +65,7 @@ def jvp_kernel(
     blocks, sums = listed(attention.lists, sequence, head, work.start, blocks), _empty(sequence, out, schedule.block)
     # The fixed maximum needs the partial blocks first. Under a dense mask, ptxas serialises the MMAs in that order.
     sums = _sweep(sums, queries, t_q, kv, tangents, attention, blocks, BLOCK_K, PARTIAL=FIXED_MAX, FIXED=False)
-    sums = _sweep(sums, queries, t_q, kv, tangents, attention, blocks, BLOCK_K, PARTIAL=not FIXED_MAX, FIXED=FIXED_MAX)
+    sums = _sweep(sums, queries, t_q, kv, tangents, attention, blocks, BLOCK_K, not FIXED_MAX, FIXED_MAX, PREFETCH)
     if FIXED_MAX:
         if _is_unsafe(sums, attention):
             sums = _empty(sequence, out, schedule.block)
@@ -99,15 +100,32 @@ def _sweep(
     BLOCK_K: tl.constexpr,
     PARTIAL: tl.constexpr,
     FIXED: tl.constexpr,
+    PREFETCH: tl.constexpr = False,
 ) -> Sums:
     """Adds the partial or the full blocks."""
-    for n in range(count_of_kind(blocks, PARTIAL)):
+    count = count_of_kind(blocks, PARTIAL)
+    for n in range(count):
         keys = find_keys(kv, q, nth_of_kind(blocks, n, BLOCK_K, PARTIAL), BLOCK_K, PARTIAL, False)
+        if PREFETCH and not INTERPRETED:
+            first_key = nth_of_kind(blocks, tl.minimum(n + 2, count - 1), BLOCK_K, PARTIAL)
+            later = find_keys(kv, q, first_key, BLOCK_K, PARTIAL, False)
+            _prefetch(kv.k, later, q.kv_head)
+            _prefetch(kv.v, later, q.kv_head)
+            _prefetch(tangents.k, later, q.kv_head)
+            _prefetch(tangents.v, later, q.kv_head)
         if FIXED:
             sums = _fixed_step(sums, q, t_q, kv, tangents, attention, keys)
         else:
             sums = _online_step(sums, q, t_q, kv, tangents, attention, keys, nth_entry(blocks, n), PARTIAL)
     return sums
+
+
+@triton.jit
+def _prefetch(tensor: Rows, keys: Keys, kv_head: tl.tensor) -> None:
+    """Has L2 fetch a full block of K or V, a line of 64 columns at a time."""
+    columns = tl.minimum(64 * tl.arange(0, (padded(tensor.dim) + 63) // 64), tensor.dim - 1).to(tl.int64)
+    lines = address(tensor, keys.entry, keys.row, kv_head)[:, None] + columns[None, :] * tensor.column
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [lines], tl.int32, is_pure=False, pack=1)
 
 
 @triton.jit

@@ -110,6 +110,12 @@ def test_features(name):
     assert_accurate(inputs_for(WHERE, "double_backward", **{"queries": 40, "batch": 1} | FEATURES[name]))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(("dim", "v_dim", "keys"), [(128, 128, 700), (72, 72, 129), (192, 128, 64)])
+def test_a_jvp_that_prefetches_its_full_blocks(dim, v_dim, keys):
+    assert_accurate(inputs_for(WHERE, "jvp", queries=200, keys=keys, kv_heads=1, dim=dim, v_dim=v_dim))
+
+
 @pytest.mark.parametrize(("mask", "shape"), [("dense", (2, 30, 30)), ("keys", (1, 1, 1, 30))])
 def test_a_learned_bias(mask, shape):
     inputs = inputs_for(WHERE, "double_backward", batch=1, queries=30, mask=mask, causal=True, softcap=4.0)
