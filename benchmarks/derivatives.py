@@ -38,7 +38,7 @@ def measure(problem: Problem) -> Row:
     long = replace(problem, batch=1, queries=LONG, keys=LONG)
     training, jvp, penalty = (peak_bytes(partial(step_of, long, one)) for one in ("backward", "jvp", "double_backward"))
     return {
-        "case": str(problem),
+        "heads × dim": f"{problem.heads} × {problem.head_dim}" + ", causal" * problem.causal,
         "a JVP over a forward pass, ×": round(times["jvp"].microseconds / times["forward"].microseconds, 2),
         "training at 64k, MB": round(training / 1e6),
         "a JVP over that, ×": round(jvp / training, 2),
@@ -48,4 +48,4 @@ def measure(problem: Problem) -> Row:
 
 if __name__ == "__main__":
     problems = [case.problem for case in SUITES["derivatives"] if case.problem.pass_ == "jvp"]
-    report("Time at 4 × 4k tokens, and peak memory at 1 × 64k.", map(measure, problems))
+    report("Time at 4 × 4k tokens, and peak memory at 1 × 64k, inputs included.", map(measure, problems))

@@ -9,40 +9,54 @@ import sys
 from collections.abc import Callable, Iterable
 from decimal import Decimal
 from pathlib import Path
+from statistics import geometric_mean
 from typing import Any
 
 ROOT = Path(__file__).resolve().parents[1]
 RESULTS = ROOT / "benchmarks/results"
 PAGES = ROOT / "README.md", ROOT / "docs/performance.md"
 
-_PLAIN_SCRIPTS = "sustained_load fp8_error host_time ring_compute planted trace_overhead long_topk"
+_PLAIN_SCRIPTS = "sustained_load fp8_error long_topk derivatives host_time trace_overhead"
+_FLASHINFER = ",".join(f"flashinfer{kind}" for kind in ("", "-fa3", "-persistent", "-xqa", "-cascade", "-cascade-fa3"))
+
+
+def _bench(suites: str, peers: str) -> str:
+    return f"flashtune bench --json --suite {suites} --peers {peers}"
+
+
 # The command that prints each file of results/.
 RUNS = {
-    "training": "flashtune bench --json --suite forward,backward,deterministic,dims "
-    "--peers cudnn,fa2,efficient,fa3,fa4",
-    "models": "flashtune bench --json --suite models,decode,caches --peers cudnn,fa2,fa3",
-    "features": "flashtune bench --json --suite features,custom,bias,fp32,serving,mla,fp8",
-    "peaks": "flashtune bench --json --suite peaks --peers none",
-    "a100": "FLASHTUNE_EMULATE=a100 flashtune bench --json --suite older,features,decode,fp32 --peers fa2,efficient",
-    "rtx4090": "FLASHTUNE_EMULATE=rtx4090 flashtune bench --json --suite older,decode --peers fa2",
+    "training": _bench("forward,backward,deterministic", "cudnn,fa2,fa3,fa4"),
+    "models": _bench("dims,models", "cudnn,efficient,fa3,fa4"),
+    "wide": _bench("wide", "efficient,ffpa,cudnn-open"),
+    "ffpa": _bench("wide", "ffpa"),
+    "features": _bench("features,custom,bias,fp32,gaps", "cudnn,fa2,efficient,fa3,fa4,flex"),
+    "peaks": _bench("peaks", "none"),
+    "decoding": _bench("decode,caches,fp8", "cudnn,fa3"),
+    "serving": _bench("serving,prefix,mla", f"fa3,flash-mla,{_FLASHINFER}"),
+    "sparse": _bench("topk,indexer", "cudnn-sparse,attn-gym,flash-mla-sparse,fa3-sparse"),
+    "higher_order": _bench("derivatives", "math"),
+    "a100": "FLASHTUNE_EMULATE=a100 " + _bench("older,features,decode,fp32", "fa2,efficient"),
+    "rtx4090": "FLASHTUNE_EMULATE=rtx4090 " + _bench("older,decode", "fa2"),
     **{name: f"python benchmarks/{name}.py" for name in _PLAIN_SCRIPTS.split()},
-    "first_call": "python benchmarks/first_call.py --head-dims 64 --against CHECKOUT_OF_0.2.0",
+    "planted": "python benchmarks/planted.py --only causal pack graph einsum multi_head nothing",
+    "first_call": "python benchmarks/first_call.py --head-dims 64",
     "programs": "python benchmarks/programs.py --seconds 2.5",
-    "model_benchmark": "python benchmarks/model_benchmark.py --rounds 3",
-    "tuner_quality": "python benchmarks/tuner_quality.py",
-    "tuner_quality_rtx4090": "FLASHTUNE_EMULATE=rtx4090 python benchmarks/tuner_quality.py 0 2",
-    "tuner_quality_a100": "FLASHTUNE_EMULATE=a100 python benchmarks/tuner_quality.py 1 2",
+    "tuner_quality": "python benchmarks/tuner_quality.py 0 3",
 }
 HEADLINES = {
     "forward": ("training", "forward"),
     "backward": ("training", "backward"),
-    "head dims 192/128, 72 and 32, few keys and short sequences": ("training", "dims"),
+    "both passes of eight real models": ("models", "models"),
+    "head dims 192/128, 72 and 32, few keys and short sequences": ("models", "dims"),
+    "head dim 512": ("wide+ffpa", "wide"),
     "custom masks": ("features", "custom"),
     "dense biases": ("features", "bias"),
-    "decoding": ("models", "decode"),
-    "serving steps": ("features", "serving"),
-    "MLA decoding": ("features", "mla"),
-    "FP8 prefill": ("features", "fp8"),
+    "decoding": ("decoding", "decode"),
+    "serving steps": ("serving", "serving"),
+    "shared prefixes, against a peer that is told the groups": ("serving", "prefix"),
+    "MLA decoding": ("serving", "mla"),
+    "FP8 prefill": ("decoding", "fp8"),
 }
 SHAPE = "batch × length, heads × dim"
 OWN = "tuned", "untuned"  # the first is what a call takes, with the bundled profile
@@ -55,6 +69,10 @@ def load(run: str) -> Json:
 
 
 def cases(run: str, suite: str) -> list[Json]:
+    """Of several runs, joined by `+`, each case comes from the one in which a peer did best."""
+    if "+" in run:
+        by_run = (cases(one, suite) for one in run.split("+"))
+        return [min(same, key=lambda case: case["speedup"]) for same in zip(*by_run, strict=True)]
     found = [case for case in load(run)["cases"] if case["workload"] == suite]
     return found or sys.exit(f"{run}.json lacks the suite {suite}; store the output of: {RUNS[run]}")
 
@@ -74,14 +92,13 @@ def figure(case: Json, name: str = "tuned", field: str = "time_us") -> int | Dec
     return value and round(value, 1 if value < 100 else None)
 
 
-def multiple(value: Decimal | None) -> str | None:
+def multiple(value: Decimal | float | None) -> str | None:
     return f"{value:.2f}×" if value else None
 
 
 def speedup(case: Json, named: bool = False) -> str | None:
-    peer = case["fastest_peer"]
-    ratio = peer and multiple(case["results"][peer]["speedup"])
-    return f"{ratio} {peer}" if ratio and named else ratio
+    ratio = multiple(case["speedup"])
+    return f"{ratio} {case['fastest_peer']}" if ratio and named else ratio
 
 
 def shape(case: Json) -> str:
@@ -103,13 +120,18 @@ def label(case: Json, by: str) -> Json:
     return {"case": title} if by == "title" else {SHAPE: ": ".join(filter(None, [title, shape(case)]))}
 
 
-def summary(run: str, suite: str) -> Json:
-    return load(run)["speedups"].get(suite, {}).get("fastest peer", {})
+def summary(found: list[Json]) -> Json:
+    """Over the cases that a peer ran."""
+    ratios = [float(case["speedup"]) for case in found if case["speedup"]]
+    return {"geometric mean": multiple(geometric_mean(ratios)), "worst case": multiple(min(ratios))}
 
 
-def with_mean(rows: Iterable[Json], run: str, suite: str) -> str:
-    mean = multiple(summary(run, suite).get("geometric_mean"))
-    return markdown(rows) + (f"\n\nThe geometric mean is {mean}." if mean else "")
+def with_mean(rows: Iterable[Json], found: list[Json]) -> str:
+    return f"{markdown(rows)}\n\nThe geometric mean is {summary(found)['geometric mean']}."
+
+
+def pass_of(case: Json) -> Json:
+    return {"pass": case["case"].split()[0]}
 
 
 def peers(run: str, suite: str, by: str, field: str = "time_us") -> str:
@@ -120,10 +142,23 @@ def peers(run: str, suite: str, by: str, field: str = "time_us") -> str:
     rows = (
         label(case, by)
         | {column: figure(case, name, field) or "" for column, name in columns.items()}
-        | {"speed-up": speedup(case, named=not names)}
+        | {"speed-up": speedup(case)}
         for case in found
     )
-    return with_mean(rows, run, suite)
+    return with_mean(rows, found)
+
+
+def fastest(run: str, suite: str, by: str) -> str:
+    """For suites with many peers, or of unlike cases: only the fastest peer, and no mean."""
+    found = cases(run, suite)
+    are_steps = all(case["problem"].get("step") for case in found)
+    return markdown(
+        label(case, by)
+        | ({} if are_steps else pass_of(case))
+        | {"flashtune, µs": figure(case), "fastest peer, µs": figure(case, case["fastest_peer"])}
+        | {"speed-up": speedup(case, named=True)}
+        for case in found
+    )
 
 
 def passes(run: str, suite: str) -> str:
@@ -135,7 +170,7 @@ def passes(run: str, suite: str) -> str:
         | {"backward, µs": figure(backward), "backward speed-up": speedup(backward, named=True)}
         for forward, backward in zip(found[::2], found[1::2], strict=True)
     )
-    return with_mean(rows, run, suite)
+    return with_mean(rows, found)
 
 
 def speedups(suite: str, *runs: str) -> str:
@@ -144,7 +179,7 @@ def speedups(suite: str, *runs: str) -> str:
     for run in runs:
         card = load(run)["device"].partition(" (")[0]
         for case in cases(run, suite):
-            row = rows.setdefault(case["case"], label(case, "shape") | {"pass": case["case"].split()[0]})
+            row = rows.setdefault(case["case"], label(case, "shape") | pass_of(case))
             row[f"as {card}"] = speedup(case, named=True)
     return markdown(rows.values())
 
@@ -154,7 +189,7 @@ def bandwidths(run: str, suite: str) -> str:
 
 
 def peaks(run: str) -> str:
-    """Each shape comes first with plain scores. A result may hold its ratio to that in place of its time."""
+    """Each shape comes first with plain scores."""
     rows: list[Json] = []
     for case in cases(run, "peaks"):
         result, lead = case["results"]["tuned"], re.search(r"key \d+ leads by \d+", case["case"])
@@ -162,13 +197,13 @@ def peaks(run: str) -> str:
             plain_us = result["time_us"]
             rows.append(label(case, "shape") | {"plain scores, µs": figure(case)})
         else:
-            rows[-1][f"{lead[0]} nats"] = multiple(result.get("over_plain") or result["time_us"] / plain_us)
+            rows[-1][f"{lead[0]} nats"] = multiple(result["time_us"] / plain_us)
     return markdown(rows)
 
 
-def script(*runs: str) -> str:
+def script(run: str) -> str:
     """What a script gave to `report`."""
-    return f"{load(runs[0])['caption']}\n\n{markdown(row for run in runs for row in load(run)['rows'])}"
+    return f"{load(run)['caption']}\n\n{markdown(load(run)['rows'])}"
 
 
 def programs() -> str:
@@ -178,11 +213,7 @@ def programs() -> str:
 
 
 def headlines() -> str:
-    columns = {"geometric mean": "geometric_mean", "worst case": "worst"}
-    return markdown(
-        {"suite": title} | {column: multiple(summary(*place)[field]) for column, field in columns.items()}
-        for title, place in HEADLINES.items()
-    )
+    return markdown({"suite": title} | summary(cases(*place)) for title, place in HEADLINES.items())
 
 
 def runs() -> str:
@@ -198,7 +229,8 @@ def runs() -> str:
 
 
 KINDS: dict[str, Callable[..., str]] = {
-    kind.__name__: kind for kind in (peers, passes, speedups, bandwidths, peaks, script, programs, headlines, runs)
+    kind.__name__: kind
+    for kind in (peers, fastest, passes, speedups, bandwidths, peaks, script, programs, headlines, runs)
 }
 
 

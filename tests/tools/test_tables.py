@@ -58,10 +58,19 @@ def test_the_output_of_bench_can_be_stored_as_it_is(tables, results):
         "| fa2 | fa3 | speed-up |\n|---|---|---|---|---|\n| prefix-LM | 12.3 | 1,234 | 18.5 | 1.50× |",
         "| 4 × 4k, 16 × 128, fp16, causal | 12.3 | 2.00× | 2.00× |",
         "| the same in FP8 | 12.3 | 4,321 |",
+        "| 32 drafts of 4 tokens over 4k | 12.3 | 18.5 | 1.50× fa3 |",
+        "| Qwen4 | backward | 12.3 | 18.5 | 1.50× fa3 |",
         "cudnn 9.19 |\n| `models.json`",
     ):
         assert row in page
     assert "| decoding | 1.50× | 1.50× |" in tables.headlines()
+
+
+def test_of_two_runs_the_one_that_is_better_for_the_peer_counts(tables, results):
+    for run, speedups in {"wide": (1.2, 1.1), "ffpa": (0.9, 1.5)}.items():
+        cases = [{"workload": "wide", "speedup": speedup} for speedup in speedups]
+        (results / f"{run}.json").write_text(json.dumps({"cases": cases}))
+    assert tables.summary(tables.cases("wide+ffpa", "wide")) == {"geometric mean": "0.99×", "worst case": "0.90×"}
 
 
 def test_the_output_of_a_script_can_be_stored_as_it_is(tables, results, capsys):
