@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flashtune.api.flash_attn import (  # noqa: F401
+from flashtune.api.flash_attn import (
     flash_attn_func,
     flash_attn_kvpacked_func,
     flash_attn_qkvpacked_func,
@@ -17,7 +17,15 @@ from flashtune.api.flash_attn import (  # noqa: F401
 from flashtune.integrations.flash_attn import low_level
 from flashtune.intercept.flash_style import read, read_saved
 
-__all__ = [name for name in dir() if name.startswith("flash_attn_")]
+__all__ = [
+    "flash_attn_func",
+    "flash_attn_kvpacked_func",
+    "flash_attn_qkvpacked_func",
+    "flash_attn_varlen_func",
+    "flash_attn_varlen_kvpacked_func",
+    "flash_attn_varlen_qkvpacked_func",
+    "flash_attn_with_kvcache",
+]
 
 
 def _forward(given: dict[str, Any]) -> tuple[Tensor, ...]:
