@@ -209,8 +209,9 @@ def _rounded(problem: Problem, device: Device) -> Problem:
 def _default(kernel: Kernel, problem: Problem, device: Device) -> list[Any]:
     kernels = kernels_for(device, problem.operation)
     drawbacks = [other.drawback(problem, device) for other in kernels]
-    is_beaten = kernel is not kernels[0] and not drawbacks[0] and problem.item_bytes == 2
-    configs = [one.configs(problem, device)[:1] for one in (kernel, *kernels[:is_beaten])]
+    beat_the_default = kernel is not kernels[0] and not drawbacks[0] and problem.item_bytes == 2
+    compared = [kernel, kernels[0]] if beat_the_default else [kernel]
+    configs = [one.configs(problem, device)[:1] for one in compared]
     return [*drawbacks, *configs, is_starved(problem, device)]
 
 
