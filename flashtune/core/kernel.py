@@ -50,7 +50,10 @@ class Kernel(ABC):
 
     @abstractmethod
     def configs(self, problem: Problem, device: Device) -> list[Any]:
-        """The configs that should fit the card, best guess first. No other config is ever launched."""
+        """The configs that should fit the card, best guess first. No other config is ever launched.
+
+        Dispatch also asks for those of a problem that the kernel refuses.
+        """
 
     @abstractmethod
     def footprint(self, problem: Problem, config: Any) -> Footprint: ...

@@ -70,6 +70,19 @@ for batch in (20, 18, 30):
     assert run(script) == ["portable", "portable", "hopper"]
 
 
+def test_an_entry_applies_where_the_cards_own_kernel_takes_no_such_heads():
+    script = """
+from flashtune.store import lookup
+for card in (CARDS["a100"].device, CARDS["rtx4090"].device):
+    for wide in (problem(pass_, dim=512, v_dim=v_dim) for pass_ in ("forward", "backward") for v_dim in (512, 64)):
+        last = all_candidates(wide, card)[-1]
+        files.update(card, [replace(entry(wide), choice=last.choice)])
+        lookup.forget()
+        print(dispatch.first_candidate(last.call, card) == (last.kernel, last.config))
+"""
+    assert run(script) == ["True"] * 8
+
+
 def test_a_fault_of_the_machine_marks_no_kernel_as_broken(tmp_path):
     script = f"""
 import os, tempfile

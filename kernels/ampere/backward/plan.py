@@ -90,6 +90,8 @@ class Backward(Kernel):
         return 2 * (self.footprint(problem, config).shared_bytes + 1024) > device.shared_per_sm
 
     def configs(self, problem: Problem, device: Device) -> list[Config]:
+        if problem.is_wide:
+            return []
         dim, v_dim = covered_dim(problem.head_dim), covered_dim(problem.v_dim)
 
         def feasible(config: Config) -> bool:

@@ -57,6 +57,9 @@ class Forward(Kernel):
         return common_refusal(call.problem) or copy_refusal(call, "q", "k", "v", "out")
 
     def configs(self, problem: Problem, device: Device) -> list[Config]:
+        if problem.is_wide:
+            return []
+
         def shared(config: Config) -> int:
             return self.footprint(problem, config).shared_bytes + 16  # the guard's reduction takes a few bytes
 
