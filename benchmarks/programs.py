@@ -19,7 +19,6 @@ import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from multiprocessing.connection import Connection
-from operator import truediv
 from typing import Any
 from unittest.mock import Mock
 
@@ -36,7 +35,7 @@ FAR_BEHIND = 3  # A side that takes so many times as long as the fastest has onl
 MOST_STEPS, MOST_NEW_LENGTHS = 60, 2  # in a round. A program has only so many lengths.
 CAPTION = (
     "Milliseconds for a step. Where lengths change, no batch's length has been seen before, and PyTorch is also timed "
-    "without its cuDNN back end; the speed-up is over the faster of the two, and is the median of the rounds' ratios."
+    "without its cuDNN back end; the speed-up is over the faster of the two."
 )
 
 
@@ -123,8 +122,8 @@ class Worker:
         return self.answer()
 
 
-def race(name: str, workers: dict[str, Worker], seconds: float) -> dict[str, list[float]]:
-    """By side, its rounds. A first round of one step sets their length."""
+def race(name: str, workers: dict[str, Worker], seconds: float) -> dict[str, float]:
+    """By side, the median of its rounds. The first round is of one step, and sets the others' length."""
     times, sides, first, count, began = defaultdict(list), [*workers], WARM_TURNS, 1, time.monotonic()
     most = MOST_NEW_LENGTHS if PROGRAMS[name].lengths_change else MOST_STEPS
     for number in range(MOST_ROUNDS):
@@ -137,17 +136,15 @@ def race(name: str, workers: dict[str, Worker], seconds: float) -> dict[str, lis
         first, count = first + count, max(1, min(most, int(1e3 * seconds / MOST_ROUNDS / round_ms)))
         if number > 1 and time.monotonic() - began > seconds:
             break
-    return {side: found[1:] for side, found in times.items()}
+    return {side: statistics.median(found[1:]) for side, found in times.items()}
 
 
 def measure(name: str, team: list[Worker], seconds: float) -> Row:
     first_steps = {side: found for worker in team for side, found in worker.answer().items()}
     workers = {side: worker for worker in team for side in worker.sides}
-    rounds = race(name, workers, seconds)
-    times = {side: statistics.median(found) for side, found in rounds.items()}
+    times = race(name, workers, seconds)
     row: Row = {"program": PROGRAMS[name].title, **{side: round(times[side], 2) for side in SIDES if side in times}}
-    rival = min(times.keys() - {OURS}, key=times.__getitem__)
-    row["speed-up"] = round(statistics.median(map(truediv, rounds[rival], rounds[OURS])), 3)  # The host's pace drifts.
+    row["speed-up"] = round(min(times[side] for side in times if side != OURS) / times[OURS], 3)
     # An eager program has had its first step without the switch already.
     (our_seconds, ours), (their_seconds, theirs) = first_steps[OURS], first_steps[THEIRS]
     added = our_seconds - (their_seconds if PROGRAMS[name].is_compiled else times[OURS] / 1e3)
