@@ -27,6 +27,7 @@ from report import Row, report
 from unchanged_programs import DEVICE, PROGRAMS, TWINS, build
 
 import flashtune
+from flashtune.bench.program import noise_of
 from flashtune.runtime import ahead
 
 THEIRS, NO_CUDNN, OURS = SIDES = "PyTorch", "without cuDNN", "flashtune"
@@ -122,8 +123,8 @@ class Worker:
         return self.answer()
 
 
-def race(name: str, workers: dict[str, Worker], seconds: float) -> dict[str, float]:
-    """By side, the median of its rounds. The first round is of one step, and sets the others' length."""
+def race(name: str, workers: dict[str, Worker], seconds: float) -> dict[str, list[float]]:
+    """By side, the times of its rounds. One round of a single step comes before them, and sets their length."""
     times, sides, first, count, began = defaultdict(list), [*workers], WARM_TURNS, 1, time.monotonic()
     most = MOST_NEW_LENGTHS if PROGRAMS[name].lengths_change else MOST_STEPS
     for number in range(MOST_ROUNDS):
@@ -136,15 +137,18 @@ def race(name: str, workers: dict[str, Worker], seconds: float) -> dict[str, flo
         first, count = first + count, max(1, min(most, int(1e3 * seconds / MOST_ROUNDS / round_ms)))
         if number > 1 and time.monotonic() - began > seconds:
             break
-    return {side: statistics.median(found[1:]) for side, found in times.items()}
+    return {side: found[1:] for side, found in times.items()}
 
 
 def measure(name: str, team: list[Worker], seconds: float) -> Row:
     first_steps = {side: found for worker in team for side, found in worker.answer().items()}
     workers = {side: worker for worker in team for side in worker.sides}
-    times = race(name, workers, seconds)
+    rounds = race(name, workers, seconds)
+    times = {side: statistics.median(found) for side, found in rounds.items()}
+    baseline = min(times.keys() - {OURS}, key=times.__getitem__)
     row: Row = {"program": PROGRAMS[name].title, **{side: round(times[side], 2) for side in SIDES if side in times}}
-    row["speed-up"] = round(min(times[side] for side in times if side != OURS) / times[OURS], 3)
+    row["speed-up"] = round(times[baseline] / times[OURS], 3)
+    row["noise"] = f"±{noise_of(rounds[baseline], rounds[OURS]):.0%}"
     # An eager program has had its first step without the switch already.
     (our_seconds, ours), (their_seconds, theirs) = first_steps[OURS], first_steps[THEIRS]
     added = our_seconds - (their_seconds if PROGRAMS[name].is_compiled else times[OURS] / 1e3)
