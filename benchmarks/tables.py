@@ -16,7 +16,7 @@ ROOT = Path(__file__).resolve().parents[1]
 RESULTS = ROOT / "benchmarks/results"
 PAGES = ROOT / "README.md", ROOT / "docs/performance.md"
 
-_PLAIN_SCRIPTS = "sustained_load fp8_error long_topk derivatives host_time trace_overhead"
+_PLAIN_SCRIPTS = "sustained_load fp8_error long_topk derivatives host_time trace_overhead vllm_engine ring_compute"
 _FLASHINFER = ",".join(f"flashinfer{kind}" for kind in ("", "-fa3", "-persistent", "-xqa", "-cascade", "-cascade-fa3"))
 
 
@@ -36,12 +36,14 @@ RUNS = {
     "serving": _bench("serving,prefix,mla", f"fa3,flash-mla,{_FLASHINFER}"),
     "sparse": _bench("topk,indexer", "cudnn-sparse,attn-gym,flash-mla-sparse,fa3-sparse"),
     "higher_order": _bench("derivatives", "math"),
+    "sweep": _bench("sweep --seed 2", "cudnn,efficient,fa2,torch-varlen,fa3,fa4,flash-mla,flex"),
     "a100": "FLASHTUNE_EMULATE=a100 " + _bench("older,features,decode,fp32", "fa2,efficient"),
     "rtx4090": "FLASHTUNE_EMULATE=rtx4090 " + _bench("older,decode", "fa2"),
     **{name: f"python benchmarks/{name}.py" for name in _PLAIN_SCRIPTS.split()},
     "planted": "python benchmarks/planted.py --only causal pack graph einsum multi_head nothing",
     "first_call": "python benchmarks/first_call.py --head-dims 64",
     "programs": "python benchmarks/programs.py --seconds 2.5",
+    "model_benchmark": "python benchmarks/model_benchmark.py --rounds 3",
     "tuner_quality": "python benchmarks/tuner_quality.py 0 3",
 }
 HEADLINES = {
@@ -201,6 +203,17 @@ def peaks(run: str) -> str:
     return markdown(rows)
 
 
+def sweep(run: str) -> str:
+    """By kind of problem. A padded batch counts only if `sdpa-mask`, which suits it best, was among the peers."""
+    raced = (case for case in cases(run, "sweep") if case["speedup"])
+    found = [case for case in raced if case["problem"].get("mask") != "keys" or "sdpa-mask" in case["results"]]
+    kinds: dict[str, list[Json]] = {}
+    for case in found:
+        kinds.setdefault(case["title"].partition(": ")[2], []).append(case)
+    groups = *sorted(kinds.items(), key=lambda kind: kind[0].lower()), ("all", found)
+    return markdown({"kind": kind, "problems": len(some)} | summary(some) for kind, some in groups)
+
+
 def script(run: str) -> str:
     """What a script gave to `report`."""
     return f"{load(run)['caption']}\n\n{markdown(load(run)['rows'])}"
@@ -230,7 +243,7 @@ def runs() -> str:
 
 KINDS: dict[str, Callable[..., str]] = {
     kind.__name__: kind
-    for kind in (peers, fastest, passes, speedups, bandwidths, peaks, script, programs, headlines, runs)
+    for kind in (peers, fastest, passes, speedups, bandwidths, peaks, sweep, script, programs, headlines, runs)
 }
 
 

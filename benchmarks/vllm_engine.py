@@ -179,7 +179,7 @@ def main() -> int:
             verdicts.append(row["verdict"])
             yield row
 
-    report("A decoding step in vLLM, and the speed-up over FlashAttention", rows(), ["vllm"])
+    report("A decoding step in vLLM, and the speed-up over FlashAttention.", rows(), ["vllm"])
     return int(set(verdicts) != {"ok"})
 
 

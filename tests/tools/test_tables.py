@@ -11,6 +11,7 @@ from support import ROOT
 from flashtune.bench.report import bench_json
 from flashtune.bench.run import CaseReport, Result
 from flashtune.bench.suites import SUITES
+from flashtune.bench.sweep import draw
 from flashtune.hardware.cards import CARDS
 from flashtune.measure.ceilings import Ceilings
 
@@ -45,9 +46,10 @@ def test_the_output_of_bench_can_be_stored_as_it_is(tables, results):
         found = {name: Result("ok", None, us, 0.01, 567.8, 4321.2, 0.5, 1, us / ours) for name, us in times.items()}
         return CaseReport(case, 1e9, 1e6, "compute", found | {"flex": Result("unsupported", "no")})
 
+    every_suite = SUITES | {"sweep": [draw(2, number) for number in range(20)]}
     for run, command in tables.RUNS.items():
         if suites := re.search(r"--suite (\S+)", command):
-            groups = {name: list(map(timed, SUITES[name])) for name in suites[1].split(",")}
+            groups = {name: list(map(timed, every_suite[name])) for name in suites[1].split(",")}
             report = bench_json(CARDS["h100"].device, Ceilings(3000.0, 800.0), groups, [])
             report["versions"]["cudnn"] = 91900
             (results / f"{run}.json").write_text(json.dumps(report))
@@ -60,6 +62,7 @@ def test_the_output_of_bench_can_be_stored_as_it_is(tables, results):
         "| the same in FP8 | 12.3 | 4,321 |",
         "| 32 drafts of 4 tokens over 4k | 12.3 | 18.5 | 1.50× fa3 |",
         "| Qwen4 | backward | 12.3 | 18.5 | 1.50× fa3 |",
+        "| MLA decoding | 1 | 1.50× | 1.50× |",
         "cudnn 9.19 |\n| `models.json`",
     ):
         assert row in page
@@ -71,6 +74,16 @@ def test_of_two_runs_the_one_that_is_better_for_the_peer_counts(tables, results)
         cases = [{"workload": "wide", "speedup": speedup} for speedup in speedups]
         (results / f"{run}.json").write_text(json.dumps({"cases": cases}))
     assert tables.summary(tables.cases("wide+ffpa", "wide")) == {"geometric mean": "0.99×", "worst case": "0.90×"}
+
+
+def test_a_padded_batch_counts_only_beside_the_peer_that_suits_it(tables, results):
+    raced = [(40.0, "keys", ["flex"]), (2.0, "keys", ["flex", "sdpa-mask"]), (0.5, "none", ["fa3"]), (None, "none", [])]
+    cases = [
+        {"workload": "sweep", "title": "7: vision", "speedup": speedup, "problem": {"mask": mask}, "results": peers}
+        for speedup, mask, peers in raced
+    ]
+    (results / "sweep.json").write_text(json.dumps({"cases": cases}))
+    assert tables.sweep("sweep").endswith("| vision | 2 | 1.00× | 0.50× |\n| all | 2 | 1.00× | 0.50× |")
 
 
 def test_the_output_of_a_script_can_be_stored_as_it_is(tables, results, capsys):
