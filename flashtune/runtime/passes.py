@@ -79,7 +79,7 @@ class Bound:
     """One pass, ready to run on tensors of given layouts."""
 
     def __init__(self, pass_: str, tensors: Tensors, options: Options) -> None:
-        self._copied, self._counts, self._poisons = [], pass_ == "forward", active.poison
+        self._copied, self._poisons = [], active.poison
         if pass_ == "forward" and in_context_parallel():
             raise FlashtuneError(
                 "flashtune cannot run inside PyTorch's context_parallel: it would attend to this rank's shard alone. "
@@ -98,7 +98,7 @@ class Bound:
         recipe, self._allocations, numbers = self._shaped.derive(_prepare, active.classes, *self._how)
         self.kernel, self.choice, self.passed_over, self.results, launcher = recipe
         self._launch = launcher(*numbers)
-        self._counts &= self.kernel is not None
+        self._is_forward, self._is_jvp = (pass_ == one and self.kernel is not None for one in ("forward", "jvp"))
 
     @cached_property
     def call(self) -> Call:
@@ -113,7 +113,8 @@ class Bound:
             self._launch_watched(buffers)
         else:
             self._launch(buffers)
-        if self._counts:
+        # A JVP is a call of the program's, unless a backward pass runs it for a second derivative.
+        if self._is_forward or (self._is_jvp and torch._C._current_graph_task_id() < 0):
             counts[OURS] += 1
         return made[: len(self.results)]  # without the scratch memory
 

@@ -63,6 +63,13 @@ def test_it_runs_whether_or_not_a_plain_call_would_be_taken(switched, monkeypatc
     assert not ran
 
 
+@pytest.mark.parametrize("name", ["jvp", "dual", "compiled jvp", "penalty", "grad of grad", "jvp of grad"])
+def test_each_call_counts_once_whatever_its_derivatives(switched, name):
+    PROGRAMS[name](torch.randn(1, 2, 12, 16, **switched))
+    stats = flashtune.stats()
+    assert stats["ran"] + sum(stats["passed_on"].values()) == 2
+
+
 def test_first_derivatives_that_stay_with_pytorch_keep_their_bits(switched):
     x = torch.randn(1, 2, 12, 16, **switched)
     with recorded() as ran:
