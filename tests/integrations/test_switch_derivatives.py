@@ -70,6 +70,23 @@ def test_each_call_counts_once_whatever_its_derivatives(switched, name):
     assert stats["ran"] + sum(stats["passed_on"].values()) == 2
 
 
+def test_a_call_that_no_tangent_reaches_is_trained_inside_a_jvp(switched):
+    x, weight = torch.randn(2, 1, 2, 16, 16, **switched)
+
+    def scaled_by_attention(x):
+        bias = weight.sin()
+        return x * functional.scaled_dot_product_attention(2 * weight, bias, bias, bias)
+
+    def gradient():
+        out, tangent = func.jvp(scaled_by_attention, (x,), (x.cos(),))
+        return torch.autograd.grad((out + tangent).sum(), weight)
+
+    weight.requires_grad_()
+    found = gradient()
+    with sdpa_kernel(SDPBackend.MATH):
+        close(found, gradient())
+
+
 def test_first_derivatives_that_stay_with_pytorch_keep_their_bits(switched):
     x = torch.randn(1, 2, 12, 16, **switched)
     with recorded() as ran:

@@ -42,9 +42,12 @@ def are_known(tensors: Iterable[Tensor]) -> bool:
 
 
 def in_forward_mode(tensors: Iterable[Tensor]) -> bool:
-    """Whether a tangent may reach the call. Under `torch.func`, an inner transform hides those of the outer ones."""
+    """Under `torch.func.jvp` every call counts, whether or not it shows a tangent.
+
+    An inner transform may hide one. And `jvp` hides from PyTorch's SDPA what needs a gradient, so it prepares none.
+    """
     levels = torch._C._functorch.get_interpreter_stack() or []
-    return any(level.key() == torch._C._functorch.TransformType.Jvp for level in levels[:-1]) or has_tangent(tensors)
+    return any(level.key() == torch._C._functorch.TransformType.Jvp for level in levels) or has_tangent(tensors)
 
 
 def early_refusal(*tensors: Tensor) -> str:
