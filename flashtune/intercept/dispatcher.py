@@ -23,15 +23,21 @@ def register(operator: Any, kernel: Callable[..., Any], key: str, undo: ExitStac
     operator._dispatch_cache.clear()
 
 
+def namer(operator: Any) -> Callable[..., Arguments]:
+    """Gives all of a call's arguments by name. The dispatcher leaves out trailing ones that have their defaults."""
+    defaults = {argument.name: argument.default_value for argument in operator._schema.arguments}
+    return lambda *args, **kwargs: defaults | dict(zip(defaults, args, strict=False), **kwargs)
+
+
 def surround(operator: Any, around: Around, undo: ExitStack) -> None:
     """`around` gets the arguments by name, and a function that runs the operator's own kernel on them."""
-    names, key = [argument.name for argument in operator._schema.arguments], torch.DispatchKey.BackendSelect
+    by_name, key = namer(operator), torch.DispatchKey.BackendSelect
     clients, registration = _surrounded.setdefault(operator, ([], ExitStack()))
 
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         run: Any = partial(operator.redispatch, keys.remove(key), *args, **kwargs)
         for client in clients:
-            run = partial(client, dict(zip(names, args, strict=False), **kwargs), run)
+            run = partial(client, by_name(*args, **kwargs), run)
         return run()
 
     if not clients:

@@ -199,20 +199,20 @@ def _multi_head(given: Arguments, run: Callable[[], Any]) -> Any:
     """In inference nn.MultiheadAttention is one operator, which writes attention out if it must give the weights."""
     result = run()
     _forget()
-    if given.get("need_weights", True) and _is_dense(given["query"]) and given["query"].numel():
+    if given["need_weights"] and _is_dense(given["query"]) and given["query"].numel():
         _count_multi_head(given)
     return result
 
 
 @never_raises
 def _count_multi_head(given: Arguments) -> None:
-    x, heads, mask = given["query"], given["num_head"], given.get("mask")
+    x, heads, mask = given["query"], given["num_head"], given["mask"]
     dtype, (batch, tokens, width) = dtype_name(x.dtype), x.shape
     problem = Problem("forward", dtype, batch, heads, heads, tokens, tokens, width // heads, width // heads)
     shape: Any = recorder.shape(problem, WRITTEN, x.device)
-    operations = [Operation("softmax", dtype)] + [Operation("average", dtype)] * given.get("average_attn_weights", True)
+    operations = [Operation("softmax", dtype)] + [Operation("average", dtype)] * given["average_attn_weights"]
     if mask is not None:
-        is_dense = given.get("mask_type") != _KEY_PADDING
+        is_dense = given["mask_type"] != _KEY_PADDING
         operations.insert(0, Operation("mask", dtype, (True, is_dense, is_dense, True)))
     _count(shape, None, Recipe(tuple(operations)) if shape.is_sampled else None)
 

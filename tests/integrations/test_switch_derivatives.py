@@ -10,6 +10,7 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import flashtune
+from flashtune.intercept.dispatcher import namer
 
 pytestmark = pytest.mark.usefixtures("cpu_path")
 
@@ -85,6 +86,45 @@ def test_a_call_that_no_tangent_reaches_is_trained_inside_a_jvp(switched):
     found = gradient()
     with sdpa_kernel(SDPBackend.MATH):
         close(found, gradient())
+
+
+def test_an_argument_that_the_dispatcher_leaves_out_has_its_default():
+    by_name = namer(torch.ops.aten._scaled_dot_product_efficient_attention_backward.default)
+    given = by_name(*range(11), scale=0.5)
+    assert (given["query"], given["is_causal"], given["scale"]) == (1, False, 0.5)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("backend", "dtype", "dim", "masks"),
+    [
+        (SDPBackend.FLASH_ATTENTION, torch.float16, 60, "none causal"),
+        (SDPBackend.CUDNN_ATTENTION, torch.float16, 64, "none causal padding"),
+        (SDPBackend.EFFICIENT_ATTENTION, torch.float16, 64, "none causal padding learned"),
+        (SDPBackend.EFFICIENT_ATTENTION, torch.float32, 64, "none causal padding learned"),
+    ],
+    ids=["flash", "cudnn", "efficient", "efficient-fp32"],
+)
+def test_each_of_pytorchs_fused_kernels_gets_a_second_derivative(switched, monkeypatch, backend, dtype, dim, masks):
+    monkeypatch.setattr("flashtune.integrations.switch.verdict._judge", lambda *_: "PyTorch was faster")
+    qkv, bias = torch.randn(3, 2, 2, 70, dim, device="cuda"), torch.randn(1, 2, 70, 70, device="cuda")
+    padding = torch.arange(70, device="cuda") < torch.tensor([70, 33], device="cuda").view(2, 1, 1, 1)
+
+    def second_derivatives(mask, dtype):
+        leaves = [x.to(dtype, copy=True).requires_grad_() for x in (qkv, bias)[: 1 + (mask == "learned")]]
+        attn_mask = {"padding": padding, "learned": leaves[-1]}.get(mask)
+        out = functional.scaled_dot_product_attention(*leaves[0], attn_mask, is_causal=mask == "causal")
+        gradients = torch.autograd.grad(out.float().square().sum(), leaves, create_graph=True)
+        return torch.autograd.grad(sum(one.float().square().sum() for one in gradients) / 100, leaves)
+
+    for mask in masks.split():
+        with sdpa_kernel(backend), recorded() as ran:
+            found = second_derivatives(mask, dtype)
+        assert [one.call.problem.pass_ for one in ran] == ["jvp", "double_backward"]
+        with sdpa_kernel(SDPBackend.MATH):
+            wanted = second_derivatives(mask, torch.float64)
+        for ours, exact in zip(found, wanted, strict=True):
+            assert (ours - exact).norm() < (1e-4 if dtype == torch.float32 else 1e-2) * exact.norm(), mask
 
 
 def test_first_derivatives_that_stay_with_pytorch_keep_their_bits(switched):

@@ -26,7 +26,7 @@ def install(undo: ExitStack) -> None:
 
 
 def _refusal(given: dict[str, Any], x: Tensor, mask: Tensor | None) -> str | None:
-    if given.get("need_weights", True):
+    if given["need_weights"]:
         return "nn.MultiheadAttention was asked for its weights"
     attends_to_itself = x is given["key"] is given["value"]
     return None if attends_to_itself and x.numel() and (mask is None or not x.is_nested) else verdict.UNSUPPORTED
@@ -34,7 +34,7 @@ def _refusal(given: dict[str, Any], x: Tensor, mask: Tensor | None) -> str | Non
 
 def _multi_head(given: dict[str, Any]) -> tuple[Tensor, None] | None:
     """A padded batch may arrive as a strided nested tensor, whose buffer is the packed batch."""
-    x, mask, heads = given["query"], given.get("mask"), given["num_head"]
+    x, mask, heads = given["query"], given["mask"], given["num_head"]
     if verdict.passed_on(verdict.early_refusal(x) or _refusal(given, x, mask), x):
         return None
 
@@ -46,7 +46,7 @@ def _multi_head(given: dict[str, Any]) -> tuple[Tensor, None] | None:
         options = Options(max_seqlen_q=max(lengths), max_seqlen_k=max(lengths))
     elif mask is not None:  # whatever is not 0 hides its key
         mask = mask[tuple(slice(None if stride else 1) for stride in mask.stride())]  # without its expanded axes
-        extra = {"attn_mask": (mask[:, None, None] if given.get("mask_type") == _KEY_PADDING else mask) == 0}
+        extra = {"attn_mask": (mask[:, None, None] if given["mask_type"] == _KEY_PADDING else mask) == 0}
     like_q = rows.unflatten(-1, (heads, -1))
     if verdict.passed_on(verdict.refusal(dict.fromkeys("qkv", like_q) | extra, options), x):
         return None

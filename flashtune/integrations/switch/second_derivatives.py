@@ -14,7 +14,7 @@ from torch import Tensor
 from torch._functorch.utils import enable_single_level_autograd_function
 
 from ...api.sdpa import read_arguments
-from ...intercept.dispatcher import Arguments, register
+from ...intercept.dispatcher import Arguments, namer, register
 from ...intercept.sdpa import CUDNN, EFFICIENT, FLASH
 from ...ops.autograd import Node, redispatcher, wants_gradient
 from ...ops.second_order import backward_rule
@@ -59,16 +59,16 @@ def _request(given: Arguments, is_flash: bool) -> tuple[Tensors, Options] | None
         return None
     if is_flash and given["is_causal"] and q.shape[2] != k.shape[2]:  # this operator's diagonal is the other one
         return None
-    tensors, options, _ = read_arguments(q, k, v, mask, 0.0, given["is_causal"], given.get("scale"), True)
+    tensors, options, _ = read_arguments(q, k, v, mask, 0.0, given["is_causal"], given["scale"], True)
     return tensors | {"d_out": d_out}, options
 
 
 def _kernel_of(operator: Any, theirs: Any, is_flash: bool) -> Callable[..., Any]:
-    names = [argument.name for argument in operator._schema.arguments]
+    by_name = namer(operator)
 
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         is_wanted = wants_gradient(args) and not has_tangent(args)
-        if not (request := is_wanted and _request(dict(zip(names, args, strict=False), **kwargs), is_flash)):
+        if not (request := is_wanted and _request(by_name(*args, **kwargs), is_flash)):
             return theirs.call_boxed(keys, *args, **kwargs)
         (tensors, options), run = request, partial(redispatcher(operator, keys), *args, **kwargs)
         with enable_single_level_autograd_function():
