@@ -42,7 +42,7 @@ RUNS = {
     **{name: f"python benchmarks/{name}.py" for name in _PLAIN_SCRIPTS.split()},
     "planted": "python benchmarks/planted.py --only causal pack graph einsum multi_head nothing",
     "first_call": "python benchmarks/first_call.py --head-dims 64",
-    "programs": "python benchmarks/programs.py --seconds 2.5",
+    "programs": "python benchmarks/programs.py --seconds 6",
     "model_benchmark": "python benchmarks/model_benchmark.py --rounds 3",
     "tuner_quality": "python benchmarks/tuner_quality.py 0 3",
 }
