@@ -88,6 +88,23 @@ def test_a_call_that_no_tangent_reaches_is_trained_inside_a_jvp(switched):
         close(found, gradient())
 
 
+@pytest.mark.parametrize("is_trained", [False, True])
+def test_a_call_that_pytorch_can_run_inside_a_jvp_stays_with_it(switched, is_trained):
+    x, weight = torch.randn(2, 1, 2, 16, 16, **switched)
+    weight.requires_grad_(is_trained)
+
+    def results():
+        with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+            out, _ = func.jvp(lambda x: x * functional.scaled_dot_product_attention(*[2 * weight] * 3), (x,), (x,))
+        return out, *(torch.autograd.grad(out.sum(), weight) if is_trained else ())
+
+    with recorded() as ran:
+        found = results()
+    flashtune.disable()
+    assert not ran
+    close(found, results())
+
+
 def test_an_argument_that_the_dispatcher_leaves_out_has_its_default():
     by_name = namer(torch.ops.aten._scaled_dot_product_efficient_attention_backward.default)
     given = by_name(*range(11), scale=0.5)

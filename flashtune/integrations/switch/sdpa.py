@@ -13,7 +13,7 @@ from ...api.attend import attend, route_of
 from ...api.sdpa import read_arguments
 from ...hardware.cuda import cuda_device
 from ...intercept import sdpa as hook
-from ...intercept.sdpa import EFFICIENT, MATH
+from ...intercept.sdpa import CUDNN, EFFICIENT, MATH
 from ...runtime import passes
 from ...runtime.request import Options, Tensors
 from ...runtime.routes import Route
@@ -42,18 +42,24 @@ def asks_for_math() -> bool:
     return not (cuda.flash_sdp_enabled() or cuda.mem_efficient_sdp_enabled())
 
 
-def _needs_a_jvp(arguments: hook.Arguments) -> bool:
-    """Whether PyTorch would raise, since its fused kernels have no forward mode. Speed then does not matter."""
+def _fails_in_forward_mode(arguments: hook.Arguments) -> bool:
+    """Whether PyTorch's fused kernels would, for a tangent or a hidden gradient. Speed then does not matter."""
     tensors = arguments.tensors
-    if not (verdict.are_known(tensors) and verdict.in_forward_mode(tensors)) or passes.in_context_parallel():
+    if not verdict.are_known(tensors) or passes.in_context_parallel():
+        return False
+    has_tangent = verdict.in_forward_mode(tensors)
+    if not (has_tangent or verdict.jvp_hides_a_gradient(tensors)):
         return False
     has_kernels = tensors[0].is_cpu or (tensors[0].is_cuda and cuda_device(tensors[0].device.index).capability >= 80)
-    return has_kernels and arguments.backend() not in ("", MATH)
+    if not has_kernels or (backend := arguments.backend()) in ("", MATH):
+        return False
+    # These two keep the LSE only for a gradient that they see. The flash kernels always do, and lack only a bias's.
+    return has_tangent or backend in (EFFICIENT, CUDNN) or verdict.jvp_hides_a_gradient(tensors[3:])
 
 
 def judge(arguments: hook.Arguments) -> str | _Taken:
     """A string is the reason to pass the call on."""
-    is_needed = not arguments.is_plain and _needs_a_jvp(arguments)
+    is_needed = not arguments.is_plain and _fails_in_forward_mode(arguments)
     if refusal := not is_needed and verdict.early_refusal(*arguments.tensors):
         return refusal
     try:

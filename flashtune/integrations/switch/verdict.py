@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _functorch
 from torch._subclasses import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
@@ -42,12 +43,22 @@ def are_known(tensors: Iterable[Tensor]) -> bool:
 
 
 def in_forward_mode(tensors: Iterable[Tensor]) -> bool:
-    """Under `torch.func.jvp` every call counts, whether or not it shows a tangent.
+    """Whether a tangent may reach the call. Under `torch.func`, an inner transform hides those of the outer ones."""
+    levels = _functorch.get_interpreter_stack() or []
+    return any(level.key() == _functorch.TransformType.Jvp for level in levels[:-1]) or has_tangent(tensors)
 
-    An inner transform may hide one. And `jvp` hides from PyTorch's SDPA what needs a gradient, so it prepares none.
-    """
-    levels = torch._C._functorch.get_interpreter_stack() or []
-    return any(level.key() == torch._C._functorch.TransformType.Jvp for level in levels) or has_tangent(tensors)
+
+def jvp_hides_a_gradient(tensors: Iterable[Tensor]) -> bool:
+    """Inside `torch.func.jvp`, PyTorch's SDPA does not see that a tensor needs one."""
+    level = _functorch.peek_interpreter_stack()
+    is_in_jvp = level is not None and level.key() == _functorch.TransformType.Jvp
+    return is_in_jvp and torch.is_grad_enabled() and any(map(_requires_grad_at_any_level, tensors))
+
+
+def _requires_grad_at_any_level(tensor: Tensor) -> bool:
+    while not tensor.requires_grad and _functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = _functorch.get_unwrapped(tensor)
+    return tensor.requires_grad
 
 
 def early_refusal(*tensors: Tensor) -> str:
