@@ -1,5 +1,7 @@
 """Under the switch, a program gets the derivatives that PyTorch's fused kernels lack."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 from support import recorded
@@ -71,19 +73,29 @@ def test_each_call_counts_once_whatever_its_derivatives(switched, name):
     assert stats["ran"] + sum(stats["passed_on"].values()) == 2
 
 
-def test_a_call_that_no_tangent_reaches_is_trained_inside_a_jvp(switched):
+@pytest.mark.parametrize(
+    ("backend", "has_bias"),
+    [
+        (None, True),
+        pytest.param(SDPBackend.CUDNN_ATTENTION, False, marks=pytest.mark.gpu),
+        pytest.param(SDPBackend.EFFICIENT_ATTENTION, False, marks=pytest.mark.gpu),
+    ],
+)
+def test_a_call_that_no_tangent_reaches_is_trained_inside_a_jvp(switched, backend, has_bias):
+    """Left to itself, cuDNN gives a wrong gradient with no error, and the others raise."""
     x, weight = torch.randn(2, 1, 2, 16, 16, **switched)
 
     def scaled_by_attention(x):
         bias = weight.sin()
-        return x * functional.scaled_dot_product_attention(2 * weight, bias, bias, bias)
+        return x * functional.scaled_dot_product_attention(2 * weight, bias, bias, bias if has_bias else None)
 
     def gradient():
         out, tangent = func.jvp(scaled_by_attention, (x,), (x.cos(),))
         return torch.autograd.grad((out + tangent).sum(), weight)
 
     weight.requires_grad_()
-    found = gradient()
+    with sdpa_kernel(backend) if backend else nullcontext():
+        found = gradient()
     with sdpa_kernel(SDPBackend.MATH):
         close(found, gradient())
 
