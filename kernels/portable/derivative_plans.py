@@ -1,5 +1,6 @@
 """The host side of the JVP and the double backward: their configs and their launches."""
 
+from collections.abc import Iterator
 from dataclasses import astuple, dataclass, replace
 
 from flashtune.core.call import Call
@@ -34,6 +35,7 @@ class Config:
     warps: int
     stages: int
     fixed_max: bool = False
+    v_splits: int = 1  # launches, each of which computes all the scores again for its share of V's columns
 
 
 # The first that fits the card is the untuned default. The last is tried whatever the estimates say.
@@ -43,6 +45,7 @@ JVP_CONFIGS = [
     Config(64, 64, 4, 2),
     Config(128, 32, 8, 4),
     Config(128, 32, 8, 2),
+    Config(128, 32, 8, 2, v_splits=2),
     Config(64, 32, 4, 2),
     Config(64, 16, 4, 2),
     Config(32, 32, 4, 2),
@@ -82,6 +85,7 @@ FP32_DOUBLE_BACKWARD_CONFIGS = {
     "registers": {32: [SweepsConfig(64, 16, 4, 2), _NARROW], 256: [_NARROW]},
 }
 MOST_CONFIGS = 6
+_LONG = 1024  # queries, and keys that a query sees on average
 
 
 def _shared_bytes(problem: Problem, outer: int, inner: int, stages: int, held: int, swept: int) -> int:
@@ -93,6 +97,21 @@ def _shared_bytes(problem: Problem, outer: int, inner: int, stages: int, held: i
     return operands + mask_bytes(problem, outer, inner, stages)
 
 
+def _split_pays(problem: Problem, device: Device, block_q: int) -> bool:
+    """A wide V can then have tiles that are large enough for `wgmma`. They need long sweeps, and two waves or more."""
+    if device.capability != 90 or problem.v_dim <= 128 or problem.queries < _LONG:
+        return False
+    tiles = problem.batch * problem.heads * (problem.queries // block_q)
+    return tiles >= 2 * device.sms and problem.visible_pairs >= _LONG * problem.queries
+
+
+def _split_by_v(call: Call, columns: int) -> Iterator[Call]:
+    for first in range(0, call.problem.v_dim, columns):
+        end = min(first + columns, call.problem.v_dim)
+        views = {name: call.views[name].columns(first, end) for name in ("v", "t_v", "out", "t_out")}
+        yield replace(call, views={**call.views, **views})
+
+
 class Jvp(Kernel):
     family, pass_ = "portable", "jvp"
 
@@ -100,7 +119,9 @@ class Jvp(Kernel):
         of_a_key = 1.25 if device.capability // 10 in (9, 10) else 2.25  # `mma.sync` also holds its operands
 
         def feasible(c: Config) -> bool:
-            accumulators = 2 * c.block_q * (row_widths(problem)[1] + of_a_key * c.block_k)
+            if c.v_splits > 1 and not _split_pays(problem, device, c.block_q):
+                return False
+            accumulators = 2 * c.block_q * (row_widths(problem)[1] // c.v_splits + of_a_key * c.block_k)
             return fits(problem, device, self.footprint(problem, c), accumulators)
 
         if uses_limbs(problem):
@@ -111,21 +132,23 @@ class Jvp(Kernel):
         return [*fixed, *online, JVP_CONFIGS[-1]]
 
     def footprint(self, problem: Problem, config: Config) -> Footprint:
-        (dim, v_dim), (queries, keys, warps, stages, fixed_max) = row_widths(problem), astuple(config)
-        shared = _shared_bytes(problem, queries, keys, stages, 2 * dim, 2 * (dim + v_dim))
-        return Footprint(queries, keys, warps, stages, shared, peak_share=0.65 if fixed_max else 0.55)
+        (dim, v_dim), (queries, keys, warps, stages, fixed_max, splits) = row_widths(problem), astuple(config)
+        shared = _shared_bytes(problem, queries, keys, stages, 2 * dim, 2 * (dim + v_dim // splits))
+        share = (0.65 if fixed_max else 0.55) * (dim + v_dim) / (splits * dim + v_dim)
+        return Footprint(queries, keys, warps, stages, shared, peak_share=share)
 
     def plan(self, call: Call, config: Config, device: Device) -> Plan:
         problem, plan = call.problem, Plan()
-        tensors = *rows_arguments(call, "q", "out"), kv_argument(call, device), statistics_argument(call)
         attention, schedule = plan_query_tiles(plan, call, device, config.block_q)
         sweep = plan_block_lists(plan, call, attention, schedule, config.block_k, list_order(problem))
         # With two stages a block is loaded at the end of the step before its own, too late to hide DRAM's latency.
         # Nor does another program hide it, since one of eight warps takes all of an SM's registers.
         prefetch = config.fixed_max and config.stages == 2 and config.warps == 8
-        settings = map(Constant, (config.block_k, config.fixed_max, prefetch))
-        arguments = *tensors, tangents_argument(call), *sweep, *settings
-        plan.add(jvp_kernel, schedule.tiles, *arguments, warps=config.warps, stages=config.stages, label=problem.label)
+        settings = [*map(Constant, (config.block_k, config.fixed_max, prefetch))]
+        options = {"warps": config.warps, "stages": config.stages, "label": problem.label}
+        for part in _split_by_v(call, row_widths(problem)[1] // config.v_splits):
+            tensors = *rows_arguments(part, "q", "out"), kv_argument(part, device), statistics_argument(part)
+            plan.add(jvp_kernel, schedule.tiles, *tensors, tangents_argument(part), *sweep, *settings, **options)
         return plan
 
 

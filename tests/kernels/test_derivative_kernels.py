@@ -116,6 +116,18 @@ def test_a_jvp_that_prefetches_its_full_blocks(dim, v_dim, keys):
     assert_accurate(inputs_for(WHERE, "jvp", queries=200, keys=keys, kv_heads=1, dim=dim, v_dim=v_dim))
 
 
+@pytest.mark.parametrize(
+    ("v_dim", "features"), [(256, {"causal": True, "sinks": True}), (160, {"dropout": 0.2, "dtype": "float16"})]
+)
+def test_a_jvp_takes_a_wide_v_in_two_launches(monkeypatch, v_dim, features):
+    monkeypatch.setattr("flashtune.kernels.portable.derivative_plans._split_pays", lambda *_: True)
+    dim = v_dim if ON_GPU and device_of(WHERE).capability == 90 else 16  # most cards lack the shared memory for more
+    sizes = {"batch": 1, "kv_heads": 1, "queries": 130 if ON_GPU else 20, "keys": 150, "dim": dim}
+    with recorded() as ran:
+        assert_accurate(inputs_for(WHERE, "jvp", v_dim=v_dim, **sizes, **features))
+    assert "v_splits=2" in ran[0].choice
+
+
 @pytest.mark.parametrize(("mask", "shape"), [("dense", (2, 30, 30)), ("keys", (1, 1, 1, 30))])
 def test_a_learned_bias(mask, shape):
     inputs = inputs_for(WHERE, "double_backward", batch=1, queries=30, mask=mask, causal=True, softcap=4.0)
