@@ -36,7 +36,7 @@ RUNS = {
     "serving": _bench("serving,prefix,mla", f"fa3,flash-mla,{_FLASHINFER}"),
     "sparse": _bench("topk,indexer", "cudnn-sparse,attn-gym,flash-mla-sparse,fa3-sparse"),
     "higher_order": _bench("derivatives", "math"),
-    "sweep": _bench("sweep --seed 2", "cudnn,efficient,fa2,torch-varlen,fa3,fa4,flash-mla,flex"),
+    "sweep": _bench("sweep --seed 2", "cudnn,efficient,sdpa-mask,fa2,torch-varlen,fa3,fa4,flash-mla,flex"),
     "a100": "FLASHTUNE_EMULATE=a100 " + _bench("older,features,decode,fp32", "fa2,efficient"),
     "rtx4090": "FLASHTUNE_EMULATE=rtx4090 " + _bench("older,decode", "fa2"),
     **{name: f"python benchmarks/{name}.py" for name in _PLAIN_SCRIPTS.split()},
