@@ -99,7 +99,7 @@ def _shared_bytes(problem: Problem, outer: int, inner: int, stages: int, held: i
 
 def _split_pays(problem: Problem, device: Device, block_q: int) -> bool:
     """A wide V can then have tiles that are large enough for `wgmma`. They need long sweeps, and two waves or more."""
-    if device.capability != 90 or problem.v_dim <= 128 or problem.queries < _LONG:
+    if device.capability != 90 or problem.queries < _LONG:
         return False
     tiles = problem.batch * problem.heads * (problem.queries // block_q)
     return tiles >= 2 * device.sms and problem.visible_pairs >= _LONG * problem.queries
@@ -119,7 +119,7 @@ class Jvp(Kernel):
         of_a_key = 1.25 if device.capability // 10 in (9, 10) else 2.25  # `mma.sync` also holds its operands
 
         def feasible(c: Config) -> bool:
-            if c.v_splits > 1 and not _split_pays(problem, device, c.block_q):
+            if c.v_splits > 1 and problem.v_dim <= 128:
                 return False
             accumulators = 2 * c.block_q * (row_widths(problem)[1] // c.v_splits + of_a_key * c.block_k)
             return fits(problem, device, self.footprint(problem, c), accumulators)
@@ -129,7 +129,8 @@ class Jvp(Kernel):
         online = list(filter(feasible, JVP_CONFIGS[:-1]))[:MOST_CONFIGS]
         may_fix = problem.item_bytes == 2 and problem.mask == "none" and not problem.dropout
         fixed = [replace(c, fixed_max=True) for c in online] if may_fix and fixed_max_options(problem)[0] else []
-        return [*fixed, *online, JVP_CONFIGS[-1]]
+        ranked = sorted(fixed + online, key=lambda c: c.v_splits > 1 and not _split_pays(problem, device, c.block_q))
+        return [*ranked, JVP_CONFIGS[-1]]
 
     def footprint(self, problem: Problem, config: Config) -> Footprint:
         (dim, v_dim), (queries, keys, warps, stages, fixed_max, splits) = row_widths(problem), astuple(config)

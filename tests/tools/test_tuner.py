@@ -169,6 +169,8 @@ def test_every_candidate_can_be_checked(card, monkeypatch):
     device, lengths = CARDS[card].device, (7, 49, 64, 65, 128, 129, 5000)
     shapes = product(("forward", "backward"), (1, 4096), lengths, lengths, (8, 1), (32, 128))
     problems = [problem(pass_, b, q, k, heads=8, kv_heads=g, dim=d) for pass_, b, q, k, g, d in shapes]
+    derivatives = product(("jvp", "double_backward"), lengths, (128, 256), (False, True))
+    problems += [problem(pass_, 4, n, n, heads=8, kv_heads=2, dim=d, causal=c) for pass_, n, d, c in derivatives]
     for path in ("profiles/workloads.yaml", "benchmarks/unbundled.yaml"):
         problems += read_workloads(ROOT / path).problems
     for wanted in problems:
